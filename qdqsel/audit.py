@@ -1,0 +1,118 @@
+"""`audit`: what the stock provider does with a model, and what qdqsel would do instead."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from qdqsel import progress
+from qdqsel.errors import QdqselError
+from qdqsel.files import StrPath, check_output, write_text
+from qdqsel.graph import io
+from qdqsel.graph.ops import QDQ
+from qdqsel.graph.prepare import prepare
+from qdqsel.pipeline import diagnose
+from qdqsel.pipeline.job import Job, Options, open_job
+from qdqsel.pipeline.survey import roster, survey
+from qdqsel.policy.decision import CPU, FAILS, FLOAT, INTEGER
+from qdqsel.policy.reasons import reason
+from qdqsel.report.findings import Finding, Report
+from qdqsel.runtime import provider
+from qdqsel.runtime.backend import Outcome, ask
+from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.runtime.feeds import Feed
+
+_ERROR_SAMPLES = 4
+_FAILURES = ("load-failure", "batch-first", "empty-tensor")
+
+
+def audit(
+    model: io.ModelSource, *, static: bool = False, html: StrPath | None = None, **options: Unpack[Options]
+) -> Report:
+    """Ask the real provider, unless `static` is set or it is not installed. With `data`, measure each group's error."""
+    job = open_job(model, options)
+    page = None if html is None else check_output(html, *job.sources)
+    nodes, asking = roster(job.original), not static and provider.is_installed()
+    prepared = job.prepared if asking else prepare(job.original).model  # only the provider needs the original
+    report = Report(job.label, job.settings.target.arch, survey(prepared, nodes, job.settings))
+    if asking:
+        _consult_provider(job, report)
+    elif not static:
+        report.warnings.append("The QNN provider is not installed, so this audit is from the tables alone.")
+    if page is not None:
+        from qdqsel.report.html import audit_page
+
+        write_text(page, audit_page(report))
+    return report
+
+
+def _consult_provider(job: Job, report: Report) -> None:
+    soc_model = job.settings.target.soc_model
+    feeds = job.samples.pick(_ERROR_SAMPLES) if job.samples else []
+    with progress.step("Asking the provider"):
+        outcome = ask(job.original, soc_model, feeds[:1] or _one_made_up_sample(job, report))
+    report.evidence = f"the provider, on the {'device' if outcome.on_device else 'emulator'}"
+    _place(report.groups, outcome)
+    if outcome.failure:
+        report.failure = outcome.failure
+        _blame(job, report)
+    elif feeds:
+        with progress.step("Measuring each group's error"):
+            errors = diagnose.errors_along(job.prepared, soc_model, feeds, job.settings.tolerance)
+        diverged = False
+        for row in report.groups:
+            if (error := errors.get(row.node)) is not None:
+                row.error, row.diverges = error.error, not error.passed and not diverged
+                row.silently_wrong |= row.diverges
+                diverged |= row.diverges
+
+
+def _one_made_up_sample(job: Job, report: Report) -> list[Feed]:
+    """Some faults show only when the model runs. That takes long, so it is done only where one is suspected."""
+    if not any(row.stock == FAILS for row in report.groups):
+        return []
+    try:
+        feeds = job.feeds()[:1]
+        run_on_cpu(job.original, feeds)
+    except QdqselError:
+        return []
+    return feeds
+
+
+def _place(rows: Sequence[Finding], outcome: Outcome) -> None:
+    """The provider's word replaces the tables'. It is silent on nodes that ONNX Runtime fused or inlined."""
+    if not outcome.placements and outcome.failure:
+        return
+    stock_of = {row.node: row for row in rows}
+    for row in rows:
+        real, parent = outcome.placements.get(row.node), stock_of.get(row.parent or "")
+        if real is None and parent is not None:
+            real = parent.stock if parent.stock in (CPU, FLOAT) else None
+        if real is None and row.stock in (CPU, FAILS) and not outcome.on_cpu:
+            real = FLOAT if outcome.in_float else INTEGER
+        if real == INTEGER and any(outcome.placements.get(name) == FLOAT for name in row.members):
+            real = FLOAT
+        if real is not None and any(outcome.placements.get(name) == CPU for name in row.members):
+            real = CPU if row.stock == CPU else real
+        row.partition = outcome.partition_of.get(row.node)
+        if real is None or real == row.stock or (row.folded and real != CPU):
+            continue
+        if (not row.reasons and row.op not in QDQ) or row.folded:
+            row.reasons += (reason("provider-differs", op=row.op),)
+        row.stock, row.folded = real, False
+        row.silently_wrong &= real != CPU
+
+
+def _blame(job: Job, report: Report) -> None:
+    """Trust the tables if they expected a failure. Otherwise search for the op."""
+    culprits = [row for row in report.groups if any(each.code in _FAILURES for each in row.reasons)]
+    if not culprits:
+        culprits = [
+            row for row in report.groups if f"'{row.node}'" in report.failure or f"({row.node})" in report.failure
+        ]
+    if not culprits:
+        node = diagnose.first_fault_on_htp(job.prepared, job.settings.target.soc_model, [], job.settings.tolerance)
+        culprits = [row for row in report.groups if node and row.node == node.name] or report.groups[-1:]
+    for row in culprits:
+        row.stock, row.folded = FAILS, False
+        row.reasons += (reason("provider-failure", op=row.op, detail=report.failure.rstrip(".")),)

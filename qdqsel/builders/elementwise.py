@@ -1,0 +1,199 @@
+"""Activations and other functions of each element, by identities that neither overflow fp16 nor cancel."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from qdqsel.builders.registry import builds
+from qdqsel.graph import patterns
+from qdqsel.graph.emitter import Emitter, Term
+
+FLOAT_MASK = -1e4  # far below any score, and a few of them still fit fp16
+_LOG_OF_LEAST = -12.0  # log(2^-17): no 16-bit argument is smaller without being zero
+
+
+def exp(x: Term) -> Term:
+    return x.apply("Exp")
+
+
+def log(x: Term) -> Term:
+    return x.apply("Log").within(_LOG_OF_LEAST, math.inf)
+
+
+def sqrt(x: Term) -> Term:
+    return x.apply("Sqrt")
+
+
+def positive(x: Term) -> Term:
+    return x.apply("Relu")
+
+
+def negative(x: Term) -> Term:
+    return x.apply("Min", 0)
+
+
+@builds("Erf")
+def erf(_: Emitter, x: Term) -> Term:
+    """tanh of an odd polynomial, fitted by least squares: within 6e-5, absolute and relative."""
+    x = x.clip(-4, 4)
+    square = x * x
+    return (x * ((square * -0.00164014 + 0.10368145) * square + 1.12830842)).apply("Tanh")
+
+
+@builds("fuse_gelu")
+def fuse_gelu(e: Emitter, *_: Term) -> Term:
+    return e.op("Gelu", e.term(patterns.gelu_input(e.result.value) or e.result.value))
+
+
+@builds("Softplus")
+def softplus(_: Emitter, x: Term) -> Term:
+    return positive(x) + log(exp(-abs(x)) + 1)
+
+
+@builds("Mish")
+def mish(_: Emitter, x: Term) -> Term:
+    """tanh(softplus(x)) = (1 - s²) / (1 + s²), where s = sigmoid(-x)."""
+    rising = x.apply("Sigmoid")
+    gap = (rising * (2 - rising)).within(0, 1)
+    return x * (gap / (2 - gap))
+
+
+@builds("Softsign")
+def softsign(_: Emitter, x: Term) -> Term:
+    return (x / (abs(x) + 1)).within(-1, 1)
+
+
+@builds("Celu")
+def celu(_: Emitter, x: Term, *, alpha: float = 1.0) -> Term:
+    return positive(x) + negative((exp(negative(x) / alpha) - 1) * alpha)
+
+
+@builds("Selu")
+def selu(_: Emitter, x: Term, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Term:
+    return x.apply("Elu", alpha=alpha) * gamma
+
+
+@builds("PRelu")
+def prelu(_: Emitter, x: Term, slope: Term) -> Term:
+    return positive(x) + negative(x) * slope
+
+
+@builds("ThresholdedRelu")
+def thresholded_relu(e: Emitter, x: Term, *, alpha: float = 1.0) -> Term:
+    return e.where(x > alpha, x, 0)
+
+
+@builds("Shrink")
+def shrink(e: Emitter, x: Term, *, bias: float = 0.0, lambd: float = 0.5) -> Term:
+    return e.where(x < -lambd, x + bias, e.where(x > lambd, x - bias, 0))
+
+
+@builds("Clip")
+def clip(_: Emitter, x: Term, low: Term | None = None, high: Term | None = None) -> Term:
+    x = x if low is None else x.apply("Max", low)
+    return x if high is None else x.apply("Min", high)
+
+
+@builds("Asin")
+def asin(_: Emitter, x: Term) -> Term:
+    """The half-angle form has no pole at ±1."""
+    return (x / (sqrt(((1 - x) * (1 + x)).within(0, 1)) + 1)).apply("Atan") * 2
+
+
+@builds("Acos")
+def acos(e: Emitter, x: Term) -> Term:
+    return math.pi / 2 - asin(e, x)
+
+
+@builds("Sinh")
+def sinh(e: Emitter, x: Term) -> Term:
+    return x.apply("Tanh") * cosh(e, x)
+
+
+@builds("Cosh")
+def cosh(_: Emitter, x: Term) -> Term:
+    return (exp(x) + exp(-x)) * 0.5
+
+
+@builds("Asinh")
+def asinh(e: Emitter, x: Term) -> Term:
+    """log(a + sqrt(a² + 1)), with max(a, 1) taken out so that the square cannot overflow."""
+    size = abs(x)
+    outer = size.apply("Max", 1)
+    ratio, inverse = size.apply("Min", 1), 1 / outer
+    result = log(outer) + log(ratio + sqrt(ratio * ratio + inverse * inverse))
+    return e.where(x < 0, -result, result)
+
+
+@builds("Acosh")
+def acosh(_: Emitter, x: Term) -> Term:
+    return log(x + sqrt(x - 1) * sqrt(x + 1))
+
+
+@builds("Atanh")
+def atanh(_: Emitter, x: Term) -> Term:
+    return (log(1 + x) - log(1 - x)) * 0.5
+
+
+@builds("Expm1")
+def expm1(_: Emitter, x: Term) -> Term:
+    return (x * 0.5).apply("Tanh") * (exp(x) + 1)
+
+
+@builds("Log1p")
+def log1p(_: Emitter, x: Term) -> Term:
+    return log(x + 1)
+
+
+@builds("Reciprocal")
+def reciprocal(_: Emitter, x: Term) -> Term:
+    return 1 / x
+
+
+@builds("Sum")
+def add_all(_: Emitter, *inputs: Term) -> Term:
+    return functools.reduce(operator.add, inputs)
+
+
+@builds("Mean")
+def mean(e: Emitter, *inputs: Term) -> Term:
+    return add_all(e, *inputs) / len(inputs)
+
+
+@builds("Max", "Min")
+def pairwise(e: Emitter, *inputs: Term) -> Term:
+    return functools.reduce(lambda a, b: a.apply(e.node.op_type, b), inputs)
+
+
+@builds("Dropout")
+def dropout(e: Emitter, x: Term, *_: Term | None, **__: Any) -> list[Term | None]:
+    return [x, e.const(np.ones(x.shape, bool)) if e.wants(1) else None]
+
+
+@builds("tame_mask")
+def tame_mask(e: Emitter, *inputs: Term, level: float = FLOAT_MASK) -> list[Term]:
+    masks = patterns.mask_slots(e.node)
+    tamed = [
+        np.where(x.array <= patterns.MASK_LEVEL, level, x.array) if n in masks else x for n, x in enumerate(inputs)
+    ]
+    return e.again(*(x if isinstance(x, Term) else e.const(x, np.float32) for x in tamed))
+
+
+@builds("spread_factor")
+def spread_factor(e: Emitter, a: Term, b: Term) -> Term:
+    """The provider fuses only a scalar factor into Softmax, so this one is repeated along an axis."""
+    x, factor = (b, a) if a.is_constant else (a, b)
+    shape = e.result.shape
+    axis = max(axis for axis, size in enumerate(shape) if size > 1)
+    return x.reshape(*shape) * np.full((shape[axis], *shape[axis + 1 :]), factor.array.item())
+
+
+@builds("Softmax")
+def softmax(e: Emitter, x: Term, *, axis: int = -1) -> Term:
+    """With the largest score taken off first, and the rest cut off where their exponential is nothing."""
+    return (x - x.reduce("ReduceMax", [axis])).clip(-30, 0).apply("Softmax", axis=axis)

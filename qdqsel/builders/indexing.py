@@ -1,0 +1,156 @@
+"""Gathers and scatters, brought to the one form that the HTP gets right: rows, by int32 indices that are not negative."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
+
+_COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+_MASK_ELEMENTS = 1 << 24
+
+
+def wrapped(indices: Term, sizes: Any) -> Term:
+    """The final Max changes no valid index. It lets policy see that none is negative."""
+    indices = indices.cast(np.int32)
+    return indices.e.where(indices < 0, indices + np.asarray(sizes), indices).apply("Max", 0)
+
+
+def _row_numbers(indices: Term, sizes: tuple[int, ...]) -> Term:
+    """From [..., k] coordinates into k axes, to positions along those axes flattened."""
+    coordinates = wrapped(indices.reshape(-1, len(sizes)), sizes)
+    rows = coordinates.at(0, 1)
+    for axis in range(1, len(sizes)):
+        rows = rows * sizes[axis] + coordinates.at(axis, 1)
+    return rows
+
+
+def _element_numbers(shape: tuple[int, ...], indices: Term, axis: int) -> Term:
+    """Flat positions of the elements that GatherElements and ScatterElements address."""
+    axis %= len(shape)
+    coordinates = np.indices(indices.shape)
+    coordinates[axis] = 0
+    base = np.ravel_multi_index(tuple(coordinates), shape).ravel()
+    return wrapped(indices.reshape(-1), shape[axis]) * math.prod(shape[axis + 1 :]) + base
+
+
+@builds("Gather")
+def gather(_: Emitter, x: Term, indices: Term, *, axis: int = 0) -> Term:
+    return x.take(wrapped(indices, x.shape[axis]), axis)
+
+
+@builds("GatherElements")
+def gather_elements(_: Emitter, x: Term, indices: Term, *, axis: int = 0) -> Term:
+    return x.reshape(-1).take(_element_numbers(x.shape, indices, axis)).reshape(*indices.shape)
+
+
+@builds("GatherND")
+def gather_nd(e: Emitter, x: Term, indices: Term, *, batch_dims: int = 0) -> Term:
+    sizes, batches = x.shape[batch_dims:][: indices.shape[-1]], math.prod(x.shape[:batch_dims])
+    rows = _row_numbers(indices, sizes)
+    if batches > 1:
+        rows += np.repeat(np.arange(batches) * math.prod(sizes), rows.size // batches)
+    return x.reshape(batches * math.prod(sizes), -1).take(rows).reshape(*e.result.shape)
+
+
+@builds("ScatterND")
+def scatter_nd(_: Emitter, x: Term, indices: Term, updates: Term, *, reduction: str = "none") -> Term:
+    sizes = x.shape[: indices.shape[-1]]
+    rows = _row_numbers(indices, sizes)
+    return _scatter(x.reshape(math.prod(sizes), -1), rows, updates.reshape(rows.size, -1), reduction).reshape(*x.shape)
+
+
+@builds("ScatterElements")
+def scatter_elements(
+    _: Emitter, x: Term, indices: Term, updates: Term, *, axis: int = 0, reduction: str = "none"
+) -> Term:
+    rows = _element_numbers(x.shape, indices, axis)
+    return _scatter(x.reshape(-1, 1), rows, updates.reshape(-1, 1), reduction).reshape(*x.shape)
+
+
+def _scatter(x: Term, rows: Term, updates: Term, reduction: str) -> Term:
+    if rows.is_constant:
+        return _scatter_known(x, rows.array, updates, reduction)
+    if reduction not in ("min", "max"):
+        return x.apply("ScatterND", rows.unsqueeze(1).cast(np.int64), updates, reduction=reduction)
+    if x.size * rows.size > _MASK_ELEMENTS:
+        raise Unbuildable("comparing every row with every run-time index takes too much memory")
+    hit = rows.reshape(1, -1, 1).equals(np.arange(x.shape[0]).reshape(-1, 1, 1))
+    candidates = x.e.where(hit, updates.unsqueeze(0), x.unsqueeze(1))
+    return x.apply(_COMBINE[reduction], candidates.reduce(f"Reduce{_COMBINE[reduction]}", [1], keepdims=0))
+
+
+def _scatter_known(x: Term, rows: np.ndarray, updates: Term, reduction: str) -> Term:
+    """Each row gathers its update. A row that is named n times takes n rounds."""
+    count, seen = len(rows), Counter[int]()
+    rounds: dict[int, dict[int, int]] = {}
+    for update, row in enumerate(rows.tolist()):
+        rounds.setdefault(seen[row] if reduction != "none" else 0, {})[row] = update
+        seen[row] += 1
+    for chosen in rounds.values():
+        if reduction in ("add", "mul"):
+            others, sources = (
+                x.e.const(np.full((1, x.shape[1]), reduction == "mul", x.dtype)),
+                np.full(x.shape[0], count),
+            )
+        else:
+            others, sources = x, count + np.arange(x.shape[0])
+        sources[list(chosen)] = list(chosen.values())
+        picked = _rows_of(updates, others, sources)
+        x = picked if reduction == "none" else x.apply(_COMBINE[reduction], picked)
+    return x
+
+
+def _rows_of(first: Term, second: Term, sources: np.ndarray) -> Term:
+    """Rows of the two tensors laid end to end. A few long runs are sliced, which is cheaper than a Gather."""
+    count = first.shape[0]
+    runs = np.split(sources, np.flatnonzero((np.diff(sources) != 1) | (sources[1:] == count)) + 1)
+    if len(runs) > 4:
+        return first.e.concat([first, second], 0).take(sources)
+    located = [(first, run) if run[0] < count else (second, run - count) for run in runs]
+    return first.e.concat([source.slice(0, int(run[0]), int(run[-1]) + 1) for source, run in located], 0)
+
+
+def _positions(shape: tuple[int, ...], axis: int) -> np.ndarray:
+    return np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+
+
+@builds("OneHot")
+def one_hot(e: Emitter, indices: Term, _: Term, values: Term, *, axis: int = -1) -> Term:
+    shape, indices = e.result.shape, indices.cast(np.int32).unsqueeze(axis)
+    positions = _positions(shape, axis)
+    return e.where(indices.equals(positions) | indices.equals(positions - shape[axis]), values.at(1), values.at(0))
+
+
+@builds("Hardmax")
+def hardmax(e: Emitter, x: Term, *, axis: int = -1) -> Term:
+    return e.where(x.apply("ArgMax", axis=axis).equals(_positions(x.shape, axis)), e.const(1, x.dtype), 0)
+
+
+@builds("ArgMax", "ArgMin")
+def arg_extreme(e: Emitter, x: Term, *, axis: int = 0, select_last_index: int = 0, **_: Any) -> Term:
+    if not select_last_index:
+        return e.again(x)[0]
+    last = x.shape[axis] - 1
+    return last - e.again(x.take(np.arange(last, -1, -1), axis), select_last_index=None)[0]
+
+
+@builds("Trilu")
+def trilu(e: Emitter, x: Term, k: Term | None = None, *, upper: int = 1) -> Term:
+    offsets = e.const(np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None], np.int64)
+    diagonal = e.const(0, np.int64) if k is None else k.reshape()
+    return e.where(offsets >= diagonal if upper else diagonal >= offsets, x, 0)
+
+
+@builds("ReverseSequence")
+def reverse_sequence(e: Emitter, x: Term, lengths: Term, *, batch_axis: int = 1, time_axis: int = 0) -> Term:
+    x = x.move_axis(batch_axis, 0)
+    (batch, steps), ends = x.shape[:2], lengths.cast(np.int32).unsqueeze(1)
+    time = np.arange(steps)
+    rows = e.where(ends > time, ends - (time + 1), time) + np.arange(batch)[:, None] * steps
+    return x.reshape(batch * steps, -1).take(rows.reshape(-1)).reshape(*x.shape).move_axis(0, batch_axis)

@@ -1,0 +1,41 @@
+"""Padding, joining and transposing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
+
+
+@builds("Pad")
+def pad(
+    e: Emitter, x: Term, pads: Term, value: Term | None = None, axes: Term | None = None, *, mode: Any = "constant"
+) -> Term:
+    """A constant is concatenated, so that it has its own range. Every other mode is a Gather."""
+    padded = range(x.rank) if axes is None else axes.array.tolist()
+    for axis, before, after in zip(padded, *pads.array.reshape(2, -1).tolist()):
+        x = x.slice(axis, max(-before, 0), x.shape[axis] + min(after, 0))
+        widths = max(before, 0), max(after, 0)
+        if mode != "constant":
+            x = x.take(np.pad(np.arange(x.shape[axis]), widths, mode), axis)
+            continue
+        fill = value.array.item() if value is not None and value.size else 0
+        shapes = ([width if n == axis % x.rank else size for n, size in enumerate(x.shape)] for width in widths)
+        head, tail = (e.const(np.full(shape, fill, x.dtype)) for shape in shapes)
+        x = e.concat([head, x, tail], axis)
+    return x
+
+
+@builds("Concat")
+def concat(e: Emitter, *parts: Term, axis: int) -> Term:
+    return e.concat(parts, axis)
+
+
+@builds("Transpose")
+def transpose(_: Emitter, x: Term, *, perm: Sequence[int] | None = None) -> Term:
+    carried = x.cast(np.int32) if x.dtype == np.int64 else x
+    return carried.transpose(*(perm or range(x.rank)[::-1])).cast(x.dtype)

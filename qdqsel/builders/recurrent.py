@@ -1,0 +1,211 @@
+"""GRU, LSTM and RNN, unrolled into Gemm, Add, Mul and activations; and the HTP's own GRU kernel, made right.
+
+The input projection of all steps is one Gemm, hoisted out of the recurrence. Each op is then just its cell.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
+from qdqsel.graph.encodings import I32, Interval, grid_of
+from qdqsel.graph.ranges import known_range
+from qdqsel.graph.recurrent import KERNEL_STATE, Activation, activations
+from qdqsel.graph.weights import bias_encoding
+
+State = list[Term]
+Gates = tuple[int, int]  # a run of gates in the op's own order: first, and one past the last
+
+
+@dataclass
+class Side:
+    """One direction's weights and settings."""
+
+    x: Term
+    w: Term
+    r: Term
+    bias: Term | None
+    peepholes: Term | None
+    functions: Sequence[Activation]
+    settings: dict[str, Any]
+    step: int = 0
+    _made: dict[object, Any] = field(default_factory=dict)
+
+    @property
+    def hidden(self) -> int:
+        return self.r.shape[1]
+
+    def _once(self, key: object, make: Callable[[], Any]) -> Any:
+        """So that all steps share one copy of each weight."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _rows(self, tensor: Term, gates: Gates, offset: int = 0) -> Term:
+        first, last = (offset + gate * self.hidden for gate in gates)
+        return self._once((tensor, first, last), lambda: tensor.slice(0, first, last))
+
+    def _bias(self, gates: Gates, recurrent: bool) -> Term | None:
+        return self.bias and self._rows(self.bias, gates, self.w.shape[0] if recurrent else 0)
+
+    def driven(self, gates: Gates, both_biases: bool = True) -> Term:
+        """x·Wᵀ + Wb for this step, and Rb too unless `recurrent` adds it."""
+
+        def all_steps() -> Term:
+            bias = self._bias(gates, recurrent=False)
+            if bias and both_biases:
+                bias += self._bias(gates, recurrent=True)
+            return self.x.reshape(-1, self.x.shape[2]).apply("Gemm", self._rows(self.w, gates), bias, transB=1)
+
+        batch = self.x.shape[1]
+        return self._once(gates, all_steps).slice(0, self.step * batch, (self.step + 1) * batch)
+
+    def recurrent(self, h: Term, gates: Gates, biased: bool = False) -> Term:
+        return h.apply("Gemm", self._rows(self.r, gates), self._bias(gates, True) if biased else None, transB=1)
+
+    def gates(self, h: Term, gates: Gates) -> Term:
+        return self.driven(gates) + self.recurrent(h, gates)
+
+    def split(self, x: Term) -> list[Term]:
+        return [x.slice(1, first, first + self.hidden) for first in range(0, x.shape[1], self.hidden)]
+
+    def peephole(self, gate: int, c: Term) -> Term:
+        assert self.peepholes is not None
+        return self._rows(self.peepholes, (gate, gate + 1)) * c
+
+    def activate(self, index: int, x: Term, clipped: bool = True) -> Term:
+        if clipped and (limit := self.settings.get("clip")) is not None:
+            x = x.clip(-limit, limit)
+        name, parameters = self.functions[index]
+        if name == "Affine":
+            return x * parameters[0] + parameters[1]
+        if name == "ScaledTanh":
+            return (x * parameters[1]).apply("Tanh") * parameters[0]
+        result = x.apply(name, **dict(zip(("alpha", "beta"), parameters)))
+        if name == "Softsign":
+            return result.within(-1, 1)
+        reach = self.settings.get("state_reach")
+        return result.within(-reach, reach) if reach else result
+
+
+def rnn_cell(side: Side, h: Term) -> State:
+    return [side.activate(0, side.gates(h, (0, 1)))]
+
+
+def gru_cell(side: Side, h: Term) -> State:
+    """h' = (1 - z) n + z h, written n + z (h - n). Gates are z, r, n."""
+    z, r = side.split(side.activate(0, side.gates(h, (0, 2))))
+    if side.settings.get("linear_before_reset"):
+        n = side.activate(1, side.driven((2, 3), both_biases=False) + r * side.recurrent(h, (2, 3), biased=True))
+    else:
+        n = side.activate(1, side.gates(r * h, (2, 3)))
+    return [n + z * (h - n)]
+
+
+def lstm_cell(side: Side, h: Term, c: Term) -> State:
+    """c' = f c + i g and h' = o tanh(c'). Gates are i, o, f, g."""
+    if side.peepholes is None:
+        i, o, f = side.split(side.activate(0, side.gates(h, (0, 3))))
+    else:
+        i, o, f = side.split(side.gates(h, (0, 3)))
+        i, f = side.activate(0, i + side.peephole(0, c)), side.activate(0, f + side.peephole(2, c))
+    if side.settings.get("input_forget"):
+        f = 1 - i
+    reach = side.settings.get("cell_reach", math.inf)
+    c = (f * c + i * side.activate(1, side.gates(h, (3, 4)))).within(-reach, reach)
+    if side.peepholes is not None:
+        o = side.activate(0, o + side.peephole(1, c))
+    return [o * side.activate(2, c, clipped=False), c]
+
+
+_CELLS: dict[str, Callable[..., State]] = {"RNN": rnn_cell, "GRU": gru_cell, "LSTM": lstm_cell}
+
+
+def _state_range(op: str, side: Side, start: Term) -> Interval:
+    """A gated state is a blend of its past and a bounded activation, which interval arithmetic cannot see."""
+    name, parameters = side.functions[-1]
+    reach = {"Sigmoid": 1, "HardSigmoid": 1, "Tanh": 1, "Softsign": 1}.get(name, math.inf)
+    reach = abs(parameters[0]) if name == "ScaledTanh" else reach
+    if op != "RNN" and side.functions[0].name not in ("Sigmoid", "HardSigmoid"):
+        reach = math.inf
+    reach = side.settings.get("state_reach", reach)
+    return Interval(-reach, reach).join(known_range(start.value))
+
+
+def _run(e: Emitter, side: Side, state: State, span: Interval, lengths: Term | None, backwards: bool) -> State:
+    """Y, then the final state. A sequence that has ended keeps its state and gives zeros."""
+    steps, outputs = side.x.shape[0], []
+    for side.step in reversed(range(steps)) if backwards else range(steps):
+        e.next_step()
+        new = _CELLS[e.node.op_type](side, *state)
+        output = new[0].within(*span)
+        if lengths is not None:
+            live = lengths > side.step
+            output, new = e.where(live, output, 0), [e.where(live, a, b) for a, b in zip(new, state)]
+        state = new
+        outputs.append(output)
+    if lengths is not None:
+        state = [e.where(lengths > 0, part, 0) for part in state]
+    y = e.concat(outputs[::-1] if backwards else outputs, 0) if e.wants(0) else None
+    return [y.reshape(steps, -1, side.hidden) if y else outputs[0], *state]
+
+
+@builds("GRU", "LSTM", "RNN")
+def unroll(
+    e: Emitter,
+    x: Term,
+    w: Term,
+    r: Term,
+    bias: Term | None = None,
+    lengths: Term | None = None,
+    initial_h: Term | None = None,
+    initial_c: Term | None = None,
+    peepholes: Term | None = None,
+    *,
+    direction: str = "forward",
+    layout: int = 0,
+    **settings: Any,
+) -> list[Term | None]:
+    op, x = e.node.op_type, x.transpose(1, 0, 2) if layout else x
+    zeros = e.const(np.zeros((x.shape[1], r.shape[2]), x.dtype))
+    sides = []
+    for index, functions in enumerate(activations(e.node) or ()):
+        side = Side(x, *(part and part.at(index) for part in (w, r, bias, peepholes)), functions, settings)  # type: ignore[arg-type, call-arg]
+        given = [initial_h, initial_c][: 2 if op == "LSTM" else 1]
+        state = [zeros if part is None else part.at(index, layout) for part in given]
+        span = _state_range(op, side, initial_h or zeros)
+        sides.append(_run(e, side, state, span, lengths and lengths.unsqueeze(1), direction == "reverse" or index == 1))
+    y, *finals = zip(*sides)
+    stacked = functools.partial(e.stack, axis=1)
+    outputs = [(stacked(y).transpose(2, 0, 1, 3) if layout else stacked(y)) if e.wants(0) else None]
+    return outputs + [e.stack(parts, layout) if e.wants(slot) else None for slot, parts in enumerate(finals, 1)]
+
+
+@builds("gru_kernel")
+def gru_kernel(
+    e: Emitter,
+    x: Term,
+    w: Term,
+    r: Term,
+    bias: Term | None = None,
+    _: Term | None = None,
+    initial_h: Term | None = None,
+    **__: Any,
+) -> list[Term]:
+    """The HTP's quantized GRU, with its state pinned to the encoding that it assumes and an int32 bias."""
+    x_grid, w_grid = grid_of(x.value), grid_of(w.value)
+    assert x_grid is not None and w_grid is not None
+    state = KERNEL_STATE[x_grid.dtype]
+    bias = bias or e.const(np.zeros((1, 2 * w.shape[1]), x.dtype))
+    if (grid := grid_of(bias.value)) is None or grid.dtype != I32:
+        bias = bias.pinned(bias_encoding(x_grid, w_grid))
+    outputs = e.again(x, w, r, bias, None, initial_h and initial_h.pinned(state))
+    e.verbatim(outputs)
+    return [output.pinned(state) for output in outputs]

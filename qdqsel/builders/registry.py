@@ -1,0 +1,20 @@
+"""Builders by name: an op's name, or a lower-case name for one that serves many ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from qdqsel.graph.emitter import Term
+
+Builder = Callable[..., Term | Sequence[Term | None]]
+_B = TypeVar("_B", bound=Builder)
+BUILDERS: dict[str, Builder] = {}
+
+
+def builds(*names: str) -> Callable[[_B], _B]:
+    def register(builder: _B) -> _B:
+        BUILDERS.update(dict.fromkeys(names, builder))
+        return builder
+
+    return register

@@ -1,0 +1,31 @@
+"""The command line. Each command is a thin call of the public function of the same name."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import warnings
+from typing import NoReturn
+
+from qdqsel.cli.commands import app
+from qdqsel.errors import GateError, QdqselError
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    print("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(message)), file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
+    try:
+        app(prog_name="qdqsel")
+    except GateError as error:
+        _fail(f"Failed: {error}", 1)
+    except QdqselError as error:
+        _fail(f"Error: {error}", 2)
+    except OSError as error:  # a scratch folder's disk is full, for instance
+        _fail(f"Error: {error}. Check the disk's space and rights, or set TMPDIR.", 2)

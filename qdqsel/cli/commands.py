@@ -1,0 +1,102 @@
+"""The commands. Heavy libraries are imported only when one runs."""
+
+from __future__ import annotations
+
+import gc
+import json
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import qdqsel
+from qdqsel import progress
+from qdqsel.cli.options import with_shared
+from qdqsel.errors import GateError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=qdqsel.__doc__)
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is never changed.")]
+Output = Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The model to write.")]
+Verify = Annotated[bool, typer.Option(help="Pass the four gates before writing.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Reproducer = Annotated[Path | None, typer.Option(metavar="DIR", help="Save each group that fails a gate here.")]
+
+
+class Level(StrEnum):
+    cpu = "cpu"
+    float = "float"
+    wrong = "wrong"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"qdqsel {qdqsel.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    gc.set_threshold(200_000, 50, 1000)  # a graph is millions of objects that all stay alive
+
+
+def _show(report: qdqsel.Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report.to_json(), check_circular=False))
+        return
+    from rich.console import Console
+
+    from qdqsel.report.terminal import show
+
+    show(report, Console(width=None if sys.stdout.isatty() else 120))
+
+
+def _report(work: Callable[[], qdqsel.Report], as_json: bool) -> qdqsel.Report:
+    try:
+        with progress.shown():
+            report = work()
+    except GateError as error:
+        if error.report is not None:
+            _show(error.report, as_json)
+        raise
+    _show(report, as_json)
+    return report
+
+
+@app.command()
+@with_shared()
+def audit(
+    model: Model,
+    static: Annotated[bool, typer.Option("--static", help="Work from the tables; do not ask the provider.")] = False,
+    as_json: Json = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one HTML file.")] = None,
+    fail_on: Annotated[
+        list[Level] | None,
+        typer.Option(help="Exit 1 if the untouched model has CPU nodes; those or float ones; or silent faults."),
+    ] = None,
+    **options: Any,
+) -> None:
+    """Say what the stock provider does with a model, and what `lower` would do."""
+    report = _report(lambda: qdqsel.audit(model, static=static, html=html, **options), as_json)
+    for level in fail_on or ():
+        if report.trips(level):
+            raise GateError(f"The model does not pass --fail-on {level}.")
+
+
+@app.command()
+@with_shared()
+def lower(
+    model: Model,
+    output: Output,
+    verify: Verify = True,
+    reproducer: Reproducer = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Rewrite a model so that it runs rightly on the HTP, and prove it."""
+    _report(lambda: qdqsel.lower(model, output, verify=verify, reproducer=reproducer, **options), as_json)

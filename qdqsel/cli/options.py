@@ -1,0 +1,88 @@
+"""The options that commands share, and their conversion from text."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qdqsel.errors import QdqselError
+
+
+def _option(kind: Any, metavar: str, text: str, panel: str) -> Any:
+    return Annotated[kind | None, typer.Option(metavar=metavar, help=text, rich_help_panel=panel, show_default=False)]
+
+
+SHARED = {
+    "arch": _option(str, "ARCH", "v68, v69, v73 (default), v75, v79, v81, or emulator for no chip.", "Target"),
+    "soc": _option(str, "NAME", "A chip instead of an arch, such as 'X Elite' or SM8550.", "Target"),
+    "policy": _option(str, "POLICY", "auto (default), conservative or float.", "Policy"),
+    "tolerance": _option(str, "SHARE", "The error allowed, as a share of an output's range (default 0.4%).", "Policy"),
+    "tolerances": _option(Path, "FILE", "Your own bounds, as `sweep` writes them.", "Policy"),
+    "patch": _option(list[str], "OP", "Rewrite this op even where the provider does not need it.", "Policy"),
+    "max_trips": _option(int, "N", "A bound for loops that data ends.", "Policy"),
+    "node_budget": _option(int, "N", "The most nodes that one group may unroll to (default 20000).", "Policy"),
+    "data": _option(Path, "SAMPLES", "An .npz or .npy file, a folder, or a qnn-net-run input list.", "Inputs"),
+    "shape": _option(list[str], "NAME=1,3,224,224", "Fix an input's shape.", "Inputs"),
+    "freeze": _option(list[str], "NAME=VALUE[,VALUE...]", "Make an input a constant.", "Inputs"),
+    "state": _option(list[str], "IN=OUT", "Feed an output back into an input, from sample to sample.", "Inputs"),
+}
+
+
+def _number(text: str) -> float:
+    word = text.strip().lower()
+    return (
+        word == "true" if word in ("true", "false") else int(word) if re.fullmatch(r"[+-]?\d+", word) else float(word)
+    )
+
+
+def _values(text: str) -> Any:
+    numbers = [_number(word) for word in text.strip("[]() ").split(",")]
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+_PAIRS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "shape": (lambda text: [int(size) for size in re.split("[,x]", text.strip("[]() ")) if text], "x=1,3,224,224"),
+    "freeze": (_values, "sr=16000"),
+    "state": (str, "h_in=h_out"),
+}
+
+
+def _pairs(option: str, given: list[str]) -> dict[str, Any]:
+    parse, example = _PAIRS[option]
+    pairs = {}
+    for item in given:
+        name, _, text = item.rpartition("=")
+        try:
+            if not name or name in pairs:
+                raise ValueError
+            pairs[name] = parse(text)
+        except ValueError:
+            raise QdqselError(
+                f"Cannot read --{option} {item}. Name each input once, like --{option} {example}."
+            ) from None
+    return pairs
+
+
+def with_shared(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these shared options, or all of them. It receives those that were set as keywords."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            chosen = {name: value for name, value in given.items() if name not in SHARED or value is not None}
+            command(**{name: _pairs(name, value) if name in _PAIRS else value for name, value in chosen.items()})
+
+        *own, _ = inspect.signature(command, eval_str=True).parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [inspect.Parameter(name, keyword, default=None, annotation=SHARED[name]) for name in names or SHARED]
+        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return wrapper
+
+    return decorate

@@ -1,0 +1,1 @@
+"""onnx-ir helpers: values, encodings, inference, ranges, the emitter, load and save."""

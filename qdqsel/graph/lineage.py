@@ -1,0 +1,27 @@
+"""What a node remembers about where it came from, so that reports speak in the user's names."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+# In a node's metadata, and so in the saved model: this Loop only keeps its body off the HTP.
+PINNED = "qdqsel.pinned_to_cpu"
+# The output added by --max-trips, true when a loop was cut short.
+TRIP_LIMIT_HIT = "qdqsel_trip_limit_hit"
+
+
+class Lineage(NamedTuple):
+    origin: str  # the name of the user's node
+    role: tuple[object, ...]  # equal for the copies of one operation in every step or trip
+    guards: tuple[tuple[str, bool], ...] = ()  # boolean values, and what each must be for this node to matter
+    generated: bool = False  # made by a builder, rather than copied from the user's graph
+
+
+def lineage(node: ir.Node) -> Lineage:
+    return node.meta.get("lineage") or Lineage(node.name or "", (node.name,))
+
+
+def set_lineage(node: ir.Node, value: Lineage | None) -> None:
+    node.meta["lineage"] = value

@@ -1,0 +1,119 @@
+"""One sweep that infers shapes and folds constants together, since each feeds the other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from qdqsel import limits
+from qdqsel.errors import QdqselError, gist
+from qdqsel.graph.editing import Editor, detach, remove_dead
+from qdqsel.graph.encodings import encoding_of
+from qdqsel.graph.folding import Typed, fold
+from qdqsel.graph.inference import InvalidNode, infer
+from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, QUANTIZE
+from qdqsel.graph.opsets import Upgrade
+from qdqsel.graph.rehearsal import outline
+from qdqsel.graph.values import bodies, is_constant, made_by, op_of, operand, static_shape
+
+
+def simplify(editor: Editor, upgrades: Mapping[ir.Node, Upgrade] | None = None) -> None:
+    """The first sweep passes `upgrades`, and trusts no shape that the model declares for a standard op."""
+    _sweep(editor, editor.model.graph, upgrades)
+    remove_dead(editor.model.graph)
+
+
+def _sweep(editor: Editor, graph: ir.Graph, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
+    for node in graph:
+        added: list[ir.Node] = []
+        if upgrades and node in upgrades:
+            before = set(node.inputs)
+            upgrades[node](editor, node)
+            readers = (user for value in before if value is not None for user in value.consumers())
+            added = [user for user in readers if user is not node and user.meta.get("lineage")]
+        for each in (*added, node):
+            try:
+                _visit(editor, each, upgrades)
+            except InvalidNode as error:
+                if graph is editor.model.graph:  # in a body, the node may never run
+                    raise QdqselError(
+                        f"{each.op_type} {each.name!r} is invalid: {gist(error)}. "
+                        "Check any shapes that you gave, or export the model again."
+                    ) from None
+
+
+def _visit(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
+    op, inputs, outputs, opset = op_of(node), node.inputs, node.outputs, editor.opset
+    if op in CONTROL_FLOW:
+        _visit_control_flow(editor, node, upgrades)
+        return
+    if upgrades is None and all(value.type is not None and static_shape(value) is not None for value in outputs):
+        results: list[Typed] = [(value.type, value.shape) for value in outputs]
+    else:
+        results = infer(node, inputs, opset)
+        for value, (kind, shape) in zip(outputs, results):
+            _assign(value, kind, shape)
+    if op == DEQUANTIZE:
+        return
+    if (op == "Identity" or (op == "Cast" and _keeps_type(node))) and (
+        outputs[0].is_graph_output() or not is_constant(inputs[0])
+    ):
+        _skip_identity(editor, node)
+    elif op == QUANTIZE and _undoes_its_input(node):
+        editor.replace(outputs[0], operand(made_by(inputs[0], DEQUANTIZE) or node))
+        detach(node)
+    elif constants := fold(node, inputs, results, opset):
+        for value, replacement in zip(outputs, constants):
+            editor.replace(value, replacement)
+        detach(node)
+
+
+def _visit_control_flow(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
+    if upgrades and any(inner in upgrades for body in bodies(node) for inner in body):
+        _sweep_bodies(editor, node, upgrades)  # a rehearsal needs today's form of every op
+        upgrades = {}
+    found = outline(node, editor.opset, limits.UNROLLED_NODES)
+    for body in bodies(node):
+        for value, argument in zip(body.inputs, found.arguments):
+            _assign(value, argument.type, argument.shape)
+    _sweep_bodies(editor, node, upgrades)
+    for value, result in zip(node.outputs, found.results):
+        _assign(value, result.type, result.shape)
+        if result.const_value is not None and result.graph is None and not value.is_graph_output():
+            editor.replace(value, result)
+
+
+def _sweep_bodies(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
+    for body in bodies(node):
+        _sweep(editor, body, upgrades)
+
+
+def _assign(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> None:
+    if kind is not None:
+        value.type = kind
+    # A declared shape fills in what inference cannot know, such as the length that a custom op returns.
+    if shape is not None and (value.shape is None or shape.is_static() or len(shape) != len(value.shape)):
+        value.shape = shape
+
+
+def _keeps_type(cast: ir.Node) -> bool:
+    return operand(cast).dtype is not None and operand(cast).dtype == cast.outputs[0].dtype
+
+
+def _undoes_its_input(quantize: ir.Node) -> bool:
+    dequantize = made_by(quantize.inputs[0], DEQUANTIZE)
+    encoding = dequantize and encoding_of(dequantize)
+    return encoding is not None and encoding == encoding_of(quantize)
+
+
+def _skip_identity(editor: Editor, node: ir.Node) -> None:
+    source, result = operand(node), node.outputs[0]
+    producer = source.producer()
+    needed = producer is None or producer.graph is not node.graph or source.is_graph_output()
+    if result.is_graph_output() and needed:
+        node.op_type = "Identity"
+        node.attributes.clear()
+    else:
+        editor.replace(result, source)
+        detach(node)

@@ -1,0 +1,10 @@
+"""Limits on input, set well above what real models need. docs/limits.md explains each."""
+
+NODES = 2_000_000
+NESTING = 24
+UNROLLED_NODES = 20_000  # the default node budget of one group
+FOLDED_BYTES = 256 << 20
+SAMPLE_BYTES = 2 << 30
+ROUNDS = 64
+CPU_SECONDS = 300  # for one sample
+BACKEND_SECONDS = 3600

@@ -1,0 +1,1 @@
+"""load -> prepare -> [ select -> decide -> build ] until nothing changes -> verify -> save"""

@@ -1,0 +1,107 @@
+"""The four gates that a model passes before it is written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx
+import onnx_ir as ir
+
+from qdqsel import progress
+from qdqsel.errors import GateError, gist
+from qdqsel.files import scratch
+from qdqsel.graph import io
+from qdqsel.graph.lineage import TRIP_LIMIT_HIT
+from qdqsel.graph.values import walk
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.rewrite import Rewritten
+from qdqsel.policy.decision import CPU, FLOAT, INTEGER
+from qdqsel.report.findings import Gate
+from qdqsel.report.wording import count
+from qdqsel.runtime.accuracy import Judge, OutputError
+from qdqsel.runtime.backend import Outcome, ask
+from qdqsel.runtime.cpu import CpuError, run_on_cpu
+from qdqsel.runtime.feeds import Feed
+
+CHECKER, PLACEMENT, ON_CPU, ON_HTP = "ONNX checker", "placement", "equal on the CPU", "right on the HTP"
+
+
+@dataclass
+class Verdict:
+    gates: list[Gate] = field(default_factory=list)
+    feeds: list[Feed] = field(default_factory=list)
+    outcome: Outcome = field(default_factory=Outcome)
+    errors: list[OutputError] = field(default_factory=list)
+    misplaced: dict[ir.Node, str] = field(default_factory=dict)
+    tolerance: float = 0.0
+
+    @property
+    def failed(self) -> Gate | None:
+        return next((gate for gate in self.gates if not gate.passed), None)
+
+    def add(self, name: str, passed: bool, detail: str) -> bool:
+        self.gates.append(Gate(name, passed, detail))
+        return passed
+
+
+def checker_fault(model: ir.Model) -> str:
+    with scratch() as folder:
+        try:
+            onnx.checker.check_model(io.write(model, folder / "model.onnx", io.SCRATCH_INLINE_BYTES))
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            return gist(error)
+    return ""
+
+
+def describe(errors: Sequence[OutputError]) -> str:
+    worst = max(errors, key=lambda each: (not each.passed, each.error))
+    figures = f"worst error {worst.error:.3%}" + (f", cosine {worst.cosine:.6f}" if worst.cosine is not None else "")
+    return f"{figures} ({worst.name}{'; ' + worst.note if worst.note else ''})"
+
+
+def _within_trip_limit(job: Job, model: ir.Model, feeds: list[Feed]) -> list[Feed]:
+    """The lowered model goes first: on a made-up sample, the original's loop may never end."""
+    if model.graph.outputs[-1].name != TRIP_LIMIT_HIT or job.original.graph.outputs[-1].name == TRIP_LIMIT_HIT:
+        return feeds
+    results = run_on_cpu(model, feeds, job.state)
+    kept = [feed for feed, result in zip(feeds, results) if not result[TRIP_LIMIT_HIT]]
+    if not kept or (job.samples and len(kept) < len(feeds)):
+        raise GateError(f"A loop needs more than {job.settings.max_trips} trips on the samples. Raise --max-trips.")
+    return kept
+
+
+def misplaced(rewritten: Rewritten, outcome: Outcome) -> dict[ir.Node, str]:
+    order = (INTEGER, FLOAT, CPU)
+    found = {node: outcome.placements.get(node.name or "", INTEGER) for node in rewritten.expected}
+    return {node: real for node, real in found.items() if order.index(real) > order.index(rewritten.expected[node])}
+
+
+def verify(job: Job, rewritten: Rewritten, float_model: ir.Model | None = None) -> Verdict:
+    """Stops at the first gate that fails. The cheap CPU gate goes before the two that need the backend."""
+    model, settings = rewritten.model, job.settings
+    verdict = Verdict(tolerance=max([settings.tolerance, *(each.allowance for each in rewritten.tried.values())]))
+    fault = checker_fault(model)
+    if not verdict.add(CHECKER, not fault, fault or f"{sum(1 for _ in walk(model.graph)):,} nodes"):
+        return verdict
+    with progress.step("Checking on the CPU"):
+        feeds = verdict.feeds = _within_trip_limit(job, model, job.feeds())
+        judge = Judge(job.original, feeds, job.state, float_model=float_model, flat_model=job.prepared)
+        try:
+            verdict.errors = judge.compare(run_on_cpu(model, feeds, job.state), verdict.tolerance)
+        except CpuError as error:
+            verdict.add(ON_CPU, False, error.cause)
+            return verdict
+    samples = count(len(feeds), "sample") + ("" if job.samples else ", seeded")
+    if not verdict.add(ON_CPU, all(each.passed for each in verdict.errors), describe(verdict.errors)):
+        return verdict
+    with progress.step("Running on the HTP"):
+        outcome = verdict.outcome = ask(model, settings.target.soc_model, feeds, job.state)
+    verdict.misplaced = misplaced(rewritten, outcome)
+    strays = "; ".join(f"{node.name} runs {real}" for node, real in list(verdict.misplaced.items())[:3])
+    if verdict.add(
+        PLACEMENT, not (outcome.failure or strays), outcome.failure or strays or "loads, with the planned types"
+    ):
+        verdict.errors = judge.compare(outcome.outputs, verdict.tolerance)
+        verdict.add(ON_HTP, all(each.passed for each in verdict.errors), f"{describe(verdict.errors)}, {samples}")
+    return verdict

@@ -1,0 +1,123 @@
+"""A model with the user's options, checked and applied."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
+
+import onnx_ir as ir
+
+from qdqsel import limits
+from qdqsel.errors import QdqselError, unknown
+from qdqsel.files import StrPath
+from qdqsel.graph import io
+from qdqsel.graph.prepare import fix_shapes, freeze_inputs, normalize, prepare
+from qdqsel.graph.values import fed_inputs
+from qdqsel.policy import tolerances
+from qdqsel.policy.ordinary import patchable
+from qdqsel.policy.settings import DEFAULT_TOLERANCE, POLICIES, Settings
+from qdqsel.policy.targets import find_target
+from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.samples import Samples
+from qdqsel.runtime.seeded import seeded_samples
+
+GATE_SAMPLES = 8
+STREAMED_GATE_SAMPLES = 32  # state needs some steps to show its drift
+
+
+class Options(TypedDict, total=False):
+    """What every command takes. docs/python.md describes each."""
+
+    arch: str | None
+    soc: str | int | None
+    policy: str | None
+    tolerance: float | str | None
+    tolerances: StrPath | None
+    data: Any
+    shape: Mapping[str, Sequence[int]] | None
+    freeze: Mapping[str, Any] | None
+    state: Mapping[str, str] | None
+    max_trips: int | None
+    node_budget: int | None
+    patch: Sequence[str] | None
+
+
+@dataclass
+class Job:
+    label: str
+    original: ir.Model  # named and sorted, with its inputs fixed, and otherwise as the user wrote it
+    settings: Settings
+    samples: Samples | None = None
+    state: State = field(default_factory=dict)
+    sources: Sequence[object] = ()  # the files that it was read from
+
+    @functools.cached_property
+    def prepared(self) -> ir.Model:
+        return prepare(self.original.clone()).model
+
+    def feeds(self) -> list[Feed]:
+        """What the gates run."""
+        count = STREAMED_GATE_SAMPLES if self.state else GATE_SAMPLES
+        return self.samples.pick(count, bool(self.state)) if self.samples else seeded_samples(self.prepared, count)
+
+
+def _whole(options: Mapping[str, Any], name: str, least: int, most: int) -> int | None:
+    value = options.get(name)
+    if value is not None and not (isinstance(value, int) and least <= value <= most):
+        raise QdqselError(f"--{name.replace('_', '-')} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return value
+
+
+def read_settings(options: Options) -> Settings:
+    for name in options:
+        if name not in Options.__annotations__:
+            raise unknown("option", name, Options.__annotations__)
+    policy, tolerance = str(options.get("policy") or "auto").lower(), options.get("tolerance")
+    if policy not in POLICIES:
+        raise unknown("policy", policy, POLICIES)
+    given = options.get("patch") or []
+    patches = [op.strip() for each in ([given] if isinstance(given, str) else given) for op in each.split(",")]
+    spelling = {op.lower(): op for op in patchable()}
+    for op in patches:
+        if op.lower() not in spelling:
+            raise unknown("patch", op, spelling.values())
+    return Settings(
+        find_target(options.get("arch"), options.get("soc")),
+        policy,
+        DEFAULT_TOLERANCE if tolerance is None else tolerances.parse_share(tolerance),
+        tolerances.load(options.get("tolerances")),
+        _whole(options, "max_trips", 1, limits.NODES),
+        _whole(options, "node_budget", 1, limits.NODES) or limits.UNROLLED_NODES,
+        frozenset(spelling[op.lower()] for op in patches),
+        calibrated=options.get("data") is not None,
+    )
+
+
+def _check_state(model: ir.Model, state: State) -> None:
+    inputs, outputs = (
+        {value.name or "": value for value in side} for side in (fed_inputs(model.graph), model.graph.outputs)
+    )
+    for name, source in state.items():
+        if name not in inputs:
+            raise unknown("state input", name, inputs)
+        if source not in outputs:
+            raise unknown("state output", source, outputs)
+
+
+def open_job(source: io.ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
+    settings = read_settings(options)
+    model = source if isinstance(source, ir.Model) else io.load(source, data_folder)
+    normalize(model)
+    frozen, state, data = options.get("freeze") or {}, options.get("state") or {}, options.get("data")
+    fix_shapes(model, options.get("shape") or {})
+    freeze_inputs(model, frozen)
+    _check_state(model, state)
+    samples = None if data is None else Samples(data, model, frozen, state)
+    if samples:
+        fix_shapes(model, samples.shapes)
+    settings = replace(settings, opset=max(model.opset_imports.get("", 0), settings.opset))
+    sources = [source, data, options.get("tolerances"), *io.data_files(model)]
+    label = "the model" if isinstance(source, ir.Model) else io.label(source)
+    return Job(label, model, settings, samples, state, sources)

@@ -1,0 +1,103 @@
+"""Calibration: watching values on the CPU while the samples run. Memory does not depend on their number."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel import progress
+from qdqsel.graph.encodings import Interval
+from qdqsel.graph.lineage import TRIP_LIMIT_HIT, lineage
+from qdqsel.graph.qdq import real_inputs, real_outputs
+from qdqsel.graph.values import is_constant
+from qdqsel.graph.variants import showing
+from qdqsel.runtime.cpu import open_on_cpu
+from qdqsel.runtime.feeds import Feed, State, stream
+
+_BINS_PER_OCTAVE, _OCTAVES = 8, 40  # magnitudes from 2^-40 to 2^40
+_BINS = 2 * _OCTAVES * _BINS_PER_OCTAVE
+
+
+@dataclass
+class Statistics:
+    """Of one value, or of its copies in all steps and trips."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    whole: bool = True
+    undefined: bool = False  # it held NaN or infinity
+    magnitudes: np.ndarray | None = field(default=None, repr=False)  # counts by octave, negatives first
+
+    @property
+    def seen(self) -> bool:
+        return self.low <= self.high
+
+    def add(self, array: np.ndarray, histogram: bool) -> None:
+        if not array.size:
+            return
+        low, high = float(array.min()), float(array.max())
+        if not math.isfinite(high - low):
+            self.undefined = True
+            self.add(array[np.isfinite(array)], histogram)
+            return
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.whole = self.whole and low.is_integer() and high.is_integer() and bool((array == np.rint(array)).all())
+        if histogram:
+            bins = (np.log2(np.maximum(abs(array), 2.0**-_OCTAVES)) + _OCTAVES) * _BINS_PER_OCTAVE
+            counts = np.bincount(
+                (bins.astype(int).clip(0, _BINS - 1) + _BINS * (array > 0)).ravel(), minlength=2 * _BINS
+            )
+            self.magnitudes = counts if self.magnitudes is None else self.magnitudes + counts
+
+    def interval(self, clipped_share: float = 0.0) -> Interval:
+        """Without up to `clipped_share` of the values at either end."""
+        if self.magnitudes is None or self.whole or not clipped_share:
+            return Interval(self.low, self.high)
+        beyond = self.magnitudes.reshape(2, _BINS)[:, ::-1].cumsum(1) > clipped_share * self.magnitudes.sum()
+        low, high = 2.0 ** ((_BINS - beyond.argmax(1)) / _BINS_PER_OCTAVE - _OCTAVES) * beyond.any(1)
+        return Interval(self.low, self.high).clamp(Interval(-low, high))
+
+
+def values_of(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    """The real numbers that these nodes read and write at run time."""
+    touched = (value for node in nodes for value in (*(each for _, each in real_inputs(node)), *real_outputs(node)))
+    return [value for value in dict.fromkeys(touched) if not is_constant(value)]
+
+
+def watch(model: ir.Model, names: Iterable[str], feeds: Iterable[Feed], state: State) -> Iterator[Feed]:
+    """For each sample, its inputs and outputs and the named values of the main graph."""
+    made = {value.name for node in model.graph for value in node.outputs}
+    with open_on_cpu(showing(model, (name for name in names if name in made))) as run:
+        yield from stream(lambda feed: feed | run(feed), feeds, state)
+
+
+def observe(
+    model: ir.Model,
+    values: Sequence[ir.Value],
+    feeds: Iterable[Feed],
+    count: int,
+    state: State,
+    histogram: bool = False,
+) -> dict[str, Statistics]:
+    """A value inside a flattened branch or trip counts only in the samples that really take it."""
+    pools: defaultdict[object, Statistics] = defaultdict(Statistics)
+    rows = []
+    for value in values:
+        node = value.producer()
+        if value.graph is model.graph:
+            role, guards = ((lineage(node).role, value.index()), lineage(node).guards) if node else (value.name, ())
+            rows.append((value.name or "", pools[role], guards))
+    names = dict.fromkeys([name for name, _, _ in rows] + [name for _, _, guards in rows for name, _ in guards])
+    for seen in progress.track(watch(model, names, feeds, state), "Calibrating", count):
+        if seen.get(TRIP_LIMIT_HIT, False):
+            continue
+        for name, statistics, guards in rows:
+            if all(bool(seen.get(guard, wanted)) == wanted for guard, wanted in guards):
+                statistics.add(seen[name], histogram)
+        seen.clear()  # before the next sample's values are made
+    return {name: statistics for name, statistics, _ in rows}

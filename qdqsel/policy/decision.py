@@ -1,0 +1,89 @@
+"""A decision, and the one procedure that reaches it: take the first path that nothing stands against."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from qdqsel.graph.group import Group
+from qdqsel.graph.lineage import lineage
+from qdqsel.graph.values import is_float
+from qdqsel.policy.reasons import Reason, reason
+from qdqsel.policy.settings import Settings
+from qdqsel.policy.tolerances import lookup, percent
+
+NATIVE, REWRITTEN, DEGRADED, CPU = PLANS = ("native", "rewritten", "degraded", "cpu")
+# What the untouched model gets. WRONG is reported as the precision that it runs at, with a warning.
+INTEGER, FLOAT, FAILS, WRONG = "integer", "float", "fails", "wrong"
+PLACEMENTS = (INTEGER, FLOAT, CPU, FAILS)
+
+
+class Path(NamedTuple):
+    plan: str
+    builder: str | None = None  # None leaves the group as it is
+    against: Sequence[Reason] = ()
+    notes: Sequence[Reason] = ()  # what the user should know if it is taken
+    options: Mapping[str, Any] = {}  # for the builder
+    own_bound: bool = False  # judged by the table's bound instead of --tolerance
+
+
+@dataclass(slots=True)
+class Decision:
+    plan: str
+    stock: str
+    builder: str | None = None
+    reasons: tuple[Reason, ...] = ()
+    silently_wrong: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    allowance: float = 0.0  # the error that this path may have, where that is more than --tolerance
+
+
+def as_written(group: Group) -> str:
+    """The precision at which the group runs if the provider simply takes it."""
+    return FLOAT if not group.quantized and any(is_float(port.value) for port in group.ports) else INTEGER
+
+
+def _objections(group: Group, settings: Settings, path: Path) -> Iterator[Reason]:
+    yield from path.against
+    origin = lineage(group.node)
+    if path.plan == CPU:
+        return
+    for name in {group.node.name or ""} if origin.generated else {group.node.name or "", origin.origin}:
+        if failure := settings.failed.get((name, path.plan)):
+            yield failure
+    if origin.generated:
+        return
+    if path.plan == DEGRADED and not settings.target.fp16:
+        yield reason("no-fp16", arch=settings.target.arch)
+    if path.own_bound or (path.plan == NATIVE and path.builder is None and not group.quantized):
+        return
+    row = lookup(settings.table, group.op, path.plan, group.precision, settings.target.arch)
+    if row and row.bound is not None and row.bound > settings.tolerance * (1 + 1e-9):
+        shares = {"bound": percent(row.bound), "tolerance": percent(settings.tolerance)}
+        yield reason("over-tolerance", op=group.op, path=path.plan, source=row.source, **shares)
+
+
+def choose(group: Group, settings: Settings, paths: Iterable[Path], stock: str, reasons: Sequence[Reason]) -> Decision:
+    """`paths` are in order of preference, and the last must be one that is always open. All reasons are kept."""
+    found = list(reasons)
+    for path in paths:
+        objections = list(_objections(group, settings, path))
+        found += objections
+        if not objections:
+            break
+    row = lookup(settings.table, group.op, path.plan, group.precision, settings.target.arch) if path.own_bound else None
+    return Decision(
+        path.plan,
+        as_written(group) if stock == WRONG else stock,
+        path.builder,
+        tuple(dict.fromkeys((*found, *path.notes))),
+        silently_wrong=stock == WRONG,
+        options=path.options,
+        allowance=(row and row.bound) or 0.0,
+    )
+
+
+def to_cpu(stock: str) -> Path:
+    """An op that the provider would take has to be pinned."""
+    return Path(CPU, None if stock == CPU else "pin_to_cpu")

@@ -1,0 +1,171 @@
+"""Rules that hold for every op: what no HTP op takes, and which encodings the provider folds."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.graph import ops, weights
+from qdqsel.graph.encodings import I8, I16, I32, U8, U16, clamp_bounds, encoding_of, saturates_within
+from qdqsel.graph.group import REQUANTIZE, Group
+from qdqsel.graph.patterns import before_reshapes
+from qdqsel.graph.values import is_float, only_consumer, rank_of, static_shape
+from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
+from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Rule
+
+_T = ir.DataType
+_TYPES = frozenset({_T.FLOAT, _T.FLOAT16, _T.INT32, _T.INT64, _T.BOOL})
+_TAKE_SIGNED = ops.MOVERS | ops.PRODUCTS | ops.names("Add Mul Relu Sigmoid Tanh ReduceMean") | {REQUANTIZE}
+_ANY_RANK = ops.UNARY | ops.BROADCASTING | ops.REDUCTIONS
+_ANY_RANK |= ops.names("Cast Transpose MatMul Concat Split Gather Slice Softmax LogSoftmax Expand Tile ArgMax ArgMin")
+_VIEWS = ops.RESHAPES | {REQUANTIZE}
+
+
+def is_dynamic(group: Group) -> bool:
+    return any(static_shape(port.value) is None for port in group.ports)
+
+
+def has_odd_type(group: Group) -> bool:
+    return any(port.value.dtype not in _TYPES for port in group.ports) and group.op not in ("Cast", REQUANTIZE)
+
+
+def _has_run_time_parameter(group: Group) -> bool:
+    slots = (slot for slot, port in enumerate(group.inputs) if port and not port.is_constant)
+    return any(ops.is_parameter(group.op, slot) for slot in slots) and group.op not in ("Clip", "CastLike", "Trilu")
+
+
+def _is_empty(group: Group) -> bool:
+    return any(0 in (static_shape(port.value) or ()) for port in group.ports if not port.is_constant)
+
+
+def _has_wide_constant(group: Group) -> bool:
+    arrays = (group.constant(slot) for slot, port in group.data() if port.value.dtype == _T.INT64)
+    return any(array is not None and array.size and abs(array.astype(float)).max() > 2**31 for array in arrays)
+
+
+def _above_rank(group: Group) -> bool:
+    return any(rank_of(port.value) > ops.MAX_RANK for port in group.ports)
+
+
+def _view_of_low_rank(group: Group) -> bool:
+    return group.op in _VIEWS and rank_of(before_reshapes(group.value())[0]) <= ops.MAX_RANK
+
+
+def _leaves_model(value: ir.Value) -> bool:
+    while (reader := only_consumer(value)) and reader.op_type in ops.QDQ:
+        value = reader.outputs[0]
+    return value.is_graph_output()
+
+
+# In order: the first that holds ends the search.
+OBSTACLES = (
+    Rule("", "dynamic-shape", is_dynamic, then=LEAVE),
+    Rule("", "unsupported-type", has_odd_type, then=LEAVE),
+    Rule("", "run-time-parameter", _has_run_time_parameter, then=LEAVE),
+    Rule("", "empty-tensor", lambda g: _is_empty(g) and g.op != "Concat", FAILS, LEAVE),
+    Rule("", "int64-narrowed", _has_wide_constant, WRONG, LEAVE),
+)
+
+
+def rank_rule(group: Group) -> Rule | None:
+    if not _above_rank(group):
+        return None
+    then = "lower_rank" if group.op in _ANY_RANK else LEAVE
+    if _view_of_low_rank(group) and not (rank_of(group.result) > ops.MAX_RANK and _leaves_model(group.result)):
+        then = "lower_rank" if rank_of(group.result) <= ops.MAX_RANK else DISSOLVE
+    return Rule("", "rank-above-5", then=then)
+
+
+def _is_weight(group: Group, slot: int) -> bool:
+    return (
+        slot > 0 and group.op in ops.WEIGHTED and (group.is_constant(slot) or (slot == 1 and group.op in ops.PRODUCTS))
+    )
+
+
+def _operand_types(group: Group) -> set[np.dtype]:
+    """Of everything but weights and biases."""
+    ports = [port for slot, port in group.data() if not _is_weight(group, slot)] + list(filter(None, group.outputs))
+    return {port.encoding.dtype for port in ports if port.encoding}
+
+
+def _has_unreadable_encoding(group: Group) -> bool:
+    """Computed at run time, or for activations finer than per tensor, or of a type such as float8."""
+    for port in group.ports:
+        encoding = port.encoding
+        if port.boundary and encoding is None:
+            return True
+        if encoding and not port.is_constant and not (encoding.per_tensor and encoding.dtype in (U8, U16, I8, I16)):
+            return True
+    return False
+
+
+def _has_float_constant(group: Group) -> bool:
+    return any(not port.boundary and is_float(port.value) for _, port in group.data())
+
+
+def _has_per_axis_operand(group: Group) -> bool:
+    encodings = (port.encoding for slot, port in group.data() if not _is_weight(group, slot))
+    return any(encoding and not encoding.per_tensor for encoding in encodings)
+
+
+def _has_refused_weight(group: Group) -> bool:
+    activations, weight = group.encoding(0), group.encoding(1)
+    if activations is None or weight is None or not group.is_constant(1):
+        return False
+    return not weights.takes_weight(group.node, weight, activations.dtype)
+
+
+def _has_refused_bias(group: Group) -> bool:
+    bias = group.encoding(2)
+    return bias is not None and group.is_constant(2) and bias.dtype != I32
+
+
+def _narrows_operand(group: Group) -> bool:
+    first, second = group.encoding(0), group.encoding(1)
+    if first is None or second is None or group.is_constant(1) or second.dtype.itemsize == 1:
+        return False
+    return not (first.dtype.itemsize == 2 and second.dtype == I16 and weights.is_symmetric(second))
+
+
+def _moves_and_rescales(group: Group) -> bool:
+    source = group.encoding(0)
+    return any(port and port.encoding and port.encoding != source for port in group.outputs)
+
+
+def _has_live_activation(group: Group) -> bool:
+    if group.activation is None:
+        return False
+    bounds, encoding = clamp_bounds(group.activation), group.result_encoding
+    return not (bounds and encoding and saturates_within(encoding, bounds))
+
+
+def _has_several_quantizers(group: Group) -> bool:
+    return any(port and len(set(map(encoding_of, port.boundary))) > 1 for port in group.outputs)
+
+
+def _is_signed(group: Group) -> bool:
+    return group.op not in _TAKE_SIGNED and any(dtype.kind == "i" for dtype in _operand_types(group))
+
+
+def merges(group: Group) -> bool:
+    before, after = group.encoding(0), group.result_encoding
+    return before is not None and after is not None and before.dtype == after.dtype
+
+
+_WEIGHTED, _MOVERS = " ".join(ops.WEIGHTED), " ".join(ops.MOVERS)
+
+# For quantized groups only.
+ENCODINGS = (
+    Rule("", "unsupported-encoding", _has_unreadable_encoding, then=DEGRADE, detail="an activation"),
+    Rule("", "unsupported-encoding", _has_per_axis_operand, then=REENCODE, detail="a constant"),
+    Rule(_WEIGHTED, "unsupported-encoding", _has_refused_weight, then=REENCODE, detail="the weight"),
+    Rule(_WEIGHTED, "unsupported-encoding", _has_refused_bias, FLOAT, REENCODE, detail="the bias"),
+    Rule("MatMul", "narrowed-operand", _narrows_operand, INTEGER, REENCODE),
+    Rule("Gemm", "narrowed-operand", _narrows_operand),
+    Rule("", "live-activation", _has_live_activation, then=REENCODE),
+    Rule("", "float-constant", _has_float_constant, FLOAT, REENCODE),
+    Rule("", "mixed-types", lambda g: len(_operand_types(g)) > 1, FLOAT, REENCODE),
+    Rule("", "several-quantizers", _has_several_quantizers, FLOAT, REENCODE),
+    Rule("", "signed-activation", _is_signed, WRONG, REENCODE),
+    Rule(_MOVERS, "moved-rescale", _moves_and_rescales, WRONG, REENCODE),
+)

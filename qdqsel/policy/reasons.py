@@ -1,0 +1,124 @@
+"""Every reason that a decision can carry. Codes are stable; docs/reasons.md is generated from this table."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+TESTED_PROVIDER = "2.7"
+MEASURED = "measured on the emulator (onnxruntime 1.32, onnxruntime-qnn 2.7.0, QAIRT 2.51)"
+PUBLISHED = "published (onnxruntime-qnn pull request 721)"
+STRUCTURE = "follows from the graph"
+THIS_RUN = "measured in this run"
+LOWER = "Run `qdqsel lower`."
+
+
+class Reason(NamedTuple):
+    code: str
+    message: str
+    remedy: str = LOWER
+    evidence: str = MEASURED
+
+
+_REQUANTIZE = "Quantize the float model with `qdqsel quantize`."
+_SHAPES = "Fix the input shapes with --shape or --data, or make an input constant with --freeze."
+_NOTHING = "None needed."
+
+# fmt: off
+CATALOGUE = {row.code: row for row in (
+    # The Q/DQ nodes do not form a group
+    Reason("input-not-quantized", "An input has no DQ, so the op runs in float.", _REQUANTIZE, STRUCTURE),
+    Reason("output-not-quantized", "An output has a consumer other than Q, so the op runs in float.",
+           _REQUANTIZE, STRUCTURE),
+    Reason("output-is-graph-output", "An output is a graph output with no Q, so the op runs in float.",
+           "Add Q and DQ before the output.", STRUCTURE),
+    Reason("not-quantized", "The op has no Q/DQ nodes, so it runs in float.", _REQUANTIZE, STRUCTURE),
+    # What the HTP cannot take
+    Reason("custom-op", "{op} is not a standard ONNX op, so it stays on the CPU.",
+           "None needed for pre- and post-processing. Otherwise export it as standard ops.", STRUCTURE),
+    Reason("no-patch", "The HTP has no {op}, and no exact form of it in other ops is known.",
+           "Move the op to the start or end of the model, or replace it."),
+    Reason("dynamic-shape", "A shape is not static, and the HTP needs static shapes.", _SHAPES),
+    Reason("run-time-parameter", "{op} takes a parameter that is computed at run time.", _SHAPES),
+    Reason("unsupported-type", "The HTP has no {op} for this type.", "Export with float32 and int32 tensors."),
+    Reason("empty-tensor", "The HTP fails on a tensor with no elements."),
+    Reason("rank-above-5", "The HTP takes no tensor above rank 5.",
+           "Run `qdqsel lower`. An input or output of that rank has to be reshaped outside the model."),
+    Reason("int64-narrowed", "The HTP computes int64 in 32 bits, so values beyond ±2³¹ come out wrong.",
+           "None needed for ids and indices. Otherwise pass --data, so that the gates see real values."),
+    Reason("no-fp16", "{arch} has no float arithmetic.", _REQUANTIZE, "published (the provider's documentation)"),
+    # What the provider drops, degrades or gets wrong
+    Reason("unsupported-op", "The provider has no {op}."),
+    Reason("unsupported-form", "The provider does not take this {op}: {detail}."),
+    Reason("load-failure", "The provider accepts this {op} and then fails to load: {detail}."),
+    Reason("float-kernel", "The provider runs a quantized {op} in float."),
+    Reason("float-only", "{op} has no accurate integer form, so it runs in float.", _NOTHING),
+    Reason("miscomputed", "The HTP miscomputes this {op}: {detail}."),
+    Reason("negative-indices", "The HTP miscomputes {op} if a run-time index is negative."),
+    Reason("fp16-overflow", "{detail} can overflow fp16 on the HTP, which gives a finite, wrong answer."),
+    Reason("extreme-mask", "A mask constant is so large that it overflows fp16 or spoils a range."),
+    Reason("false-fusion", "The provider fuses {detail} without checking that it may."),
+    Reason("spelled-out", "This is {detail} spelled out, and one fused op is faster and more accurate."),
+    # Encodings
+    Reason("float-constant", "A constant of this quantized op is in float, so the provider runs it in float or "
+           "rounds the constant to 8 bits."),
+    Reason("mixed-types", "The op's inputs and outputs have different integer types, so the provider runs it in float."),
+    Reason("signed-activation", "The HTP drops or miscomputes {op} on signed activations."),
+    Reason("unsupported-encoding", "The HTP's {op} does not take this encoding of {detail}."),
+    Reason("narrowed-operand", "The provider narrows this 16-bit second operand to 8 bits, or drops the op."),
+    Reason("moved-rescale", "{op} only moves data, and the HTP may ignore that its output's encoding differs."),
+    Reason("merged-rescale", "ONNX Runtime merges Q → DQ → Q → DQ of one type into one pair, which loses a rescale."),
+    Reason("live-activation", "The trailing Relu or Clip changes values, so the provider cannot fold the group."),
+    Reason("several-quantizers", "The output goes to several Q nodes, so the provider runs the op in float."),
+    Reason("ruined-encoding", "The input's step is so coarse that only its maximum counts, and the HTP returns noise.",
+           "Quantize the float model with `qdqsel quantize`, which tames the mask that spoils this range."),
+    Reason("unbounded-range", "Nothing bounds a value inside the rewritten op, so part of it runs in float.",
+           "Pass --data.", STRUCTURE),
+    Reason("assumed-range", "The range of {detail} rests on an assumption: ±{reach:g}.",
+           "Pass --data to measure it.", STRUCTURE),
+    # Recurrent ops
+    Reason("gru-state-encoding", "The quantized GRU kernel assumes a state encoded over [-1, 1), and is off by up to "
+           "33% with any other."),
+    Reason("gru-kernel-form", "The quantized GRU kernel is not proven for {detail}.", LOWER, PUBLISHED),
+    Reason("slow-kernel", "The quantized GRU kernel is slower and less accurate than the same GRU unrolled."),
+    Reason("recurrent-refused", "The provider leaves this {op} to the CPU: {detail}.",
+           "Run `qdqsel lower` with --policy auto.", PUBLISHED),
+    Reason("batch-first", "ONNX Runtime cannot load a recurrent op with layout=1."),
+    # Control flow
+    Reason("control-flow", "The provider runs {op} in float or on the CPU."),
+    Reason("runs-everything", "Flattened, it always runs {detail}: about {nodes:,} nodes.", _NOTHING, STRUCTURE),
+    Reason("trip-limit", "The loop is cut off after {trips} trips; the output qdqsel_trip_limit_hit says when.",
+           "Check that output, or use qdqsel.InferenceSession, which raises on it.", STRUCTURE),
+    Reason("unbounded-loop", "Nothing bounds the number of trips of {detail}.", "Pass --max-trips N.", STRUCTURE),
+    Reason("shapes-differ", "Shapes differ between its branches or trips.",
+           "Make its condition constant with --freeze, or pad to one shape.", STRUCTURE),
+    Reason("data-dependent-length", "The length of a scan output depends on the data.",
+           "Make the trip count constant with --freeze, or carry a fixed-size buffer.", STRUCTURE),
+    Reason("sequence-type", "It holds sequences or optionals, which the HTP lacks.", "Export with tensors.", STRUCTURE),
+    Reason("impure-body", "Its body holds {op}, which may not be copied or run out of turn.",
+           "Move that op out of the body.", STRUCTURE),
+    Reason("body-not-quantized", "Its body has no Q/DQ nodes, so it runs in float.", _REQUANTIZE, STRUCTURE),
+    Reason("inside-control-flow", "The node is in a body that runs on the CPU.", "See the enclosing node.", STRUCTURE),
+    # Choices
+    Reason("node-budget", "Unrolling takes about {nodes:,} nodes, over the budget of {budget:,}.",
+           "Raise --node-budget, or for a loop lower --max-trips.", STRUCTURE),
+    Reason("over-tolerance", "The {path} path of {op} has a bound of {bound} ({source}), over the tolerance of "
+           "{tolerance}.", "Raise --tolerance, or measure your device with `qdqsel sweep`.", "the tolerance table"),
+    Reason("policy", "--policy {policy} rules out the integer form.", "Use --policy auto.", STRUCTURE),
+    Reason("patch-requested", "--patch asked for {op} to be rewritten.", _NOTHING, STRUCTURE),
+    Reason("constant-folded", "The node is constant or has no effect, and is removed.", _NOTHING, STRUCTURE),
+    # Found by trying
+    Reason("unbuildable", "The {path} path cannot be built: {detail}.", "See the message.", THIS_RUN),
+    Reason("diverged", "The {path} path was tried and failed a gate: {detail}.",
+           "None needed. `qdqsel lower --reproducer DIR` saves a small model for a bug report.", THIS_RUN),
+    Reason("provider-failure", "The provider fails on this {op}: {detail}.", LOWER, THIS_RUN),
+    Reason("provider-differs", "The provider gives this {op} another placement than the tables expect.",
+           "Run `qdqsel lower`, whose gates follow the provider.", THIS_RUN),
+)}
+# fmt: on
+
+
+@functools.lru_cache(maxsize=4096)
+def reason(code: str, **details: object) -> Reason:
+    template = CATALOGUE[code]
+    return template._replace(message=template.message.format(**details))

@@ -1,0 +1,29 @@
+"""Everything that a decision may depend on, besides the group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from qdqsel import limits
+from qdqsel.policy import tolerances
+from qdqsel.policy.reasons import Reason
+from qdqsel.policy.targets import Target, find_target
+
+POLICIES = ("auto", "conservative", "float")
+DEFAULT_TOLERANCE = 0.004  # the provider's own tests use this
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target = field(default_factory=find_target)
+    policy: str = "auto"
+    tolerance: float = DEFAULT_TOLERANCE
+    table: tolerances.Table = field(default_factory=tolerances.shipped)
+    max_trips: int | None = None
+    node_budget: int = limits.UNROLLED_NODES
+    patch: frozenset[str] = frozenset()
+    opset: int = 21
+    calibrated: bool = False  # ranges will come from data
+    quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
+    failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried

@@ -1,0 +1,55 @@
+"""Progress on stderr. The command line turns it on; as a library, qdqsel is silent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_T = TypeVar("_T")
+_display: ContextVar[Progress | None] = ContextVar("display", default=None)
+
+
+@contextmanager
+def shown() -> Iterator[None]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
+        token = _display.set(display)
+        try:
+            yield
+        finally:
+            _display.reset(token)
+
+
+@contextmanager
+def step(description: str) -> Iterator[None]:
+    """For work of unknown length."""
+    display = _display.get()
+    task = display.add_task(description, total=None) if display else None
+    try:
+        yield
+    finally:
+        if display and task is not None:
+            display.remove_task(task)
+
+
+def track(items: Iterable[_T], description: str, total: int) -> Iterator[_T]:
+    display = _display.get()
+    if display is None:
+        yield from items
+        return
+    task = display.add_task(description, total=total)
+    try:
+        for item in items:
+            yield item
+            display.advance(task)
+    finally:
+        display.remove_task(task)

@@ -1,0 +1,1 @@
+"""What qdqsel found, as data, in the terminal and as HTML."""

@@ -1,0 +1,110 @@
+"""A report in the terminal: the verdict, then findings by reason. Names from the model are never read as markup."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from qdqsel.report.findings import Report
+from qdqsel.report.wording import Topic, count, tally, topics, verdict
+
+_TOPICS, _NAMES, _ROWS = 12, 3, 30
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Control characters in a node's name could otherwise drive the terminal."""
+    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text)), style)
+
+
+def _grid(*rows: tuple[object, ...], styles: tuple[str, ...] = ("dim",)) -> Padding:
+    grid = Table.grid(padding=(0, 2))
+    for column in range(len(rows[0])):
+        grid.add_column(style=styles[column] if column < len(styles) else "", overflow="fold")
+    for row in rows:
+        grid.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return Padding.indent(grid, 2)
+
+
+def _topic(topic: Topic, advise: bool) -> Iterator[RenderableType]:
+    rows = topic.groups
+    moves = Counter(f"{row.stock} → {row.plan} ({row.after})" for row in rows)
+    heading = plain(topic.reason.code, "bold") + plain(f"  {count(len(rows), 'group')}  {', '.join(moves)}", "cyan")
+    yield heading + plain("  WRONG ON STOCK", "bold red") if topic.silently_wrong else heading
+    more = f" and {len(rows) - _NAMES:,} more" if len(rows) > _NAMES else ""
+    lines = [("why", topic.reason.message), ("nodes", ", ".join(row.node for row in rows[:_NAMES]) + more)]
+    if advise or not topic.reason.remedy.startswith(("Run `qdqsel lower`.", "None needed.")):
+        lines.append(("fix", topic.reason.remedy))
+    yield _grid(*lines)
+
+
+def _errors(report: Report) -> Iterator[RenderableType]:
+    rows = [row for row in report.groups if row.error is not None]
+    if not rows:
+        return
+    first = next((n for n, row in enumerate(rows) if row.diverges), 0)
+    shown = rows[max(min(first - _ROWS // 3, len(rows) - _ROWS), 0) :][:_ROWS]
+    cut = f" ({len(shown)} of {len(rows):,}; --json has all)" if len(shown) < len(rows) else ""
+    yield Text()
+    yield plain(f"Error of the untouched model on the HTP, in graph order{cut}", "bold")
+    marks = {True: plain("← first divergence", "bold red"), False: ""}
+    yield _grid(*((row.node, row.op, f"{row.error:.3%}", marks[row.diverges]) for row in shown), styles=())
+
+
+def _outcome(report: Report) -> Iterator[RenderableType]:
+    if report.promotions:
+        yield Text()
+        yield plain(f"{count(len(report.promotions), 'promotion')}", "bold")
+        rows = [(each.node, each.op, each.to, f"{each.share:.1%} of the error") for each in report.promotions]
+        yield _grid(*rows, styles=())
+    if report.gates:
+        marks = {True: plain("pass", "green"), False: plain("FAIL", "bold red")}
+        yield Text()
+        yield plain("Gates", "bold")
+        yield _grid(*((marks[gate.passed], gate.name, gate.detail) for gate in report.gates), styles=())
+    result = report.result
+    if "snr_db" in result:
+        yield Text()
+        yield plain(f"SNR against the float model: {result['snr_db']:.1f} dB ({result['snr_on']}).")
+    if result.get("estimated_us") is not None:
+        caveat = f", too low: {count(result['uncosted_ops'], 'op')} uncosted" if result["uncosted_ops"] else ""
+        yield plain(f"Latency: {result['estimated_us']:,} µs, estimated by the compiler{caveat}.")
+    for warning in report.warnings:
+        yield plain(f"Warning: {warning}", "yellow")
+
+
+def render(report: Report) -> Iterator[RenderableType]:
+    sentence, good = verdict(report)
+    summary = report.summary
+    yield plain(sentence, "bold green" if good else "bold yellow")
+    lines = [
+        ("model", f"{report.model} on {report.arch}"),
+        ("stock", f"{tally(summary['stock'])} (from {report.evidence})"),
+        ("plan", tally(summary["after"])),
+    ]
+    yield _grid(*lines, *([("wrote", report.result["path"])] if "path" in report.result else []))
+    found = topics(report)
+    for topic in found[:_TOPICS]:
+        yield Text()
+        yield from _topic(topic, advise=not report.result)
+    if len(found) > _TOPICS:
+        yield Text()
+        yield plain(f"{count(len(found) - _TOPICS, 'more reason')}; --json has all.", "dim")
+    yield from _errors(report)
+    yield from _outcome(report)
+
+
+def show(report: Report, console: Console) -> None:
+    for part in render(report):
+        console.print(part)
+
+
+def as_text(report: Report) -> str:
+    buffer = io.StringIO()
+    show(report, Console(file=buffer, width=100, color_system=None))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

@@ -1,0 +1,69 @@
+"""The sentences that the terminal and HTML reports share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from qdqsel.policy.reasons import Reason
+from qdqsel.report.findings import Finding, Report
+
+_WHERE = {"integer": "in integers", "float": "in float", "cpu": "on the CPU", "fails": "failing to load"}
+_SEVERITY = ("fails", "cpu", "float", "integer")
+
+
+class Topic(NamedTuple):
+    """All the groups that share one reason."""
+
+    reason: Reason
+    groups: list[Finding]
+
+    @property
+    def silently_wrong(self) -> bool:
+        return any(row.silently_wrong for row in self.groups) and self.reason.code != "not-quantized"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{number:,} {_WHERE[where]}" for where, number in counts.items() if number) or "nothing to run"
+
+
+def verdict(report: Report) -> tuple[str, bool]:
+    """One sentence, and whether it is good news."""
+    summary, result = report.summary, report.result
+    if any(not gate.passed for gate in report.gates):
+        return "Refused: the result could not be shown right.", False
+    if "partitions" in result:
+        parts = [count(result["partitions"], "HTP partition"), count(result["cpu_nodes"], "CPU node")]
+        parts.append(f"{result['integer_ops']:,} of {result['integer_ops'] + result['float_ops']:,} ops in integers")
+        return f"Verified on the {result['ran_on']}: {', '.join(parts)}.", not result["cpu_nodes"]
+    if result:
+        return "Written, but not verified.", False
+    if summary["stock"]["fails"]:
+        return "The stock provider cannot load this model.", False
+    if wrong := summary["silently_wrong"]:
+        return f"The stock provider can give wrong answers, with no warning, in {count(wrong, 'group')}.", False
+    if summary["stock"]["cpu"] or summary["stock"]["float"]:
+        off = {where: summary["stock"][where] for where in ("cpu", "float")}
+        return f"Of {count(summary['groups'], 'group')}, the stock provider leaves {tally(off)}.", False
+    return "The stock provider runs this model on the HTP, in integers.", True
+
+
+def topics(report: Report) -> list[Topic]:
+    """The worst first."""
+    grouped: defaultdict[Reason, list[Finding]] = defaultdict(list)
+    for row in report.groups:
+        for reason in () if row.folded else row.reasons:
+            grouped[reason].append(row)
+    return sorted(
+        map(Topic, grouped, grouped.values()),
+        key=lambda topic: (
+            not topic.silently_wrong,
+            min(_SEVERITY.index(row.stock) for row in topic.groups),
+            -len(topic.groups),
+        ),
+    )

@@ -1,0 +1,146 @@
+"""Asking the real provider: a job goes into a folder, a runner runs it, and the outcome speaks of our own nodes."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from qdqsel import limits
+from qdqsel.files import scratch
+from qdqsel.graph import io
+from qdqsel.graph.ops import QDQ
+from qdqsel.graph.values import walk
+from qdqsel.runtime import provider
+from qdqsel.runtime.feeds import Feed, State, load_feed, save_feed
+
+Runner = Callable[[Path], None]  # runs the job in a folder, and leaves outcome.json and the outputs there
+_TAG = re.compile(r"qdqsel(\d+)n")  # ONNX Runtime's optimiser decorates names, but keeps them as a part
+_CONVERSIONS = ("Quantize", "Dequantize")
+_MOVES_DATA = ("Cast", "Reshape", "Transpose", "StridedSlice", "Concat", "Split", "Gather")
+
+
+@dataclass
+class Outcome:
+    failure: str = ""
+    partitions: int = 0
+    placements: dict[str, str] = field(default_factory=dict)  # node: integer, float or cpu. Fused nodes may be absent
+    partition_of: dict[str, int] = field(default_factory=dict)
+    on_cpu: Counter[str] = field(default_factory=Counter)  # ONNX op types
+    in_float: Counter[str] = field(default_factory=Counter)  # QNN arithmetic op types
+    in_integer: Counter[str] = field(default_factory=Counter)
+    outputs: list[Feed] = field(default_factory=list)
+    estimated_us: int | None = None
+    uncosted_ops: int = 0
+    measured_us: int | None = None
+    on_device: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def record_failure(folder: Path, failure: str) -> None:
+    (folder / "outcome.json").write_text(json.dumps({"failure": failure}), encoding="utf-8")
+
+
+def run_here(folder: Path, timeout: float = limits.BACKEND_SECONDS) -> None:
+    """In a child process, with the libraries' noise kept in a log."""
+    package_root = str(Path(__file__).parents[2])
+    start = f"import sys; sys.path.append({package_root!r}); from qdqsel.runtime.worker import *; main(Path.cwd())"
+    with (folder / "log.txt").open("wb") as log:
+        child = subprocess.Popen(
+            [sys.executable, "-c", start], stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=folder
+        )
+    with child:
+        try:
+            status = child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            record_failure(folder, f"the backend gave no answer in {timeout:.0f} s")
+            return
+        finally:
+            child.kill()
+    if status or not (folder / "outcome.json").exists():
+        how = f"signal {-status}" if status < 0 and os.name == "posix" else f"status {status}"
+        record_failure(folder, f"the backend crashed ({how})")
+
+
+def ask(
+    model: ir.Model,
+    soc_model: int | None,
+    feeds: Sequence[Feed] = (),
+    state: State | None = None,
+    *,
+    runner: Runner = run_here,
+    estimate: bool = False,
+    needs_device: bool = False,
+    session_config: Mapping[str, str] | None = None,
+) -> Outcome:
+    """Load the model on the HTP and run the feeds. A crash is an outcome like any other."""
+    provider.warn_if_untested()
+    nodes = list(walk(model.graph))
+    with scratch() as folder:
+        _write_tagged(model, nodes, folder / "model.onnx")
+        for n, feed in enumerate(feeds):
+            save_feed(folder / f"in-{n}.npz", feed)
+        job = {
+            "soc_model": soc_model,
+            "samples": len(feeds),
+            "state": dict(state or {}),
+            "estimate": estimate,
+            "needs_device": needs_device,
+            "session_config": dict(session_config or {}),
+            "domains": list(model.opset_imports),
+        }
+        (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        runner(folder)
+        outcome = _interpret(json.loads((folder / "outcome.json").read_text("utf-8")), nodes)
+        if not outcome.failure:
+            outcome.outputs = [load_feed(folder / f"out-{n}.npz") for n in range(len(feeds))]
+    return outcome
+
+
+def _write_tagged(model: ir.Model, nodes: Sequence[ir.Node], path: Path) -> None:
+    names = [node.name for node in nodes]
+    try:
+        for number, node in enumerate(nodes):
+            node.name = f"qdqsel{number}n"
+        io.write(model, path, inline_bytes=io.SCRATCH_INLINE_BYTES)
+    finally:
+        for node, name in zip(nodes, names):
+            node.name = name
+
+
+def _interpret(raw: dict[str, Any], nodes: Sequence[ir.Node]) -> Outcome:
+    def tagged(text: str) -> list[ir.Node]:
+        return [nodes[int(number)] for number in _TAG.findall(text)]
+
+    assigned, kernels = raw.pop("assigned", []), raw.pop("kernels", [])
+    outcome = Outcome(**raw)
+    outcome.failure = _TAG.sub(lambda match: nodes[int(match[1])].name or "", outcome.failure)
+    for name, op, partition in assigned:
+        if partition is None:
+            outcome.on_cpu[op] += 1
+        for node in tagged(name):
+            if (op in QDQ) != (node.op_type in QDQ):  # a helper that the optimiser named after this node
+                continue
+            if partition is None:
+                outcome.placements[node.name or ""] = "cpu"
+            else:
+                outcome.placements.setdefault(node.name or "", "integer")
+                outcome.partition_of[node.name or ""] = partition
+    for sources, kind, floats in kernels:
+        if kind in _CONVERSIONS:
+            continue
+        if kind not in _MOVES_DATA:
+            (outcome.in_float if floats else outcome.in_integer)[kind] += 1
+        for node in tagged(sources) if floats else ():
+            if node.op_type not in QDQ and outcome.placements.get(node.name or "") != "cpu":
+                outcome.placements[node.name or ""] = "float"
+    return outcome

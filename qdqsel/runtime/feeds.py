@@ -1,0 +1,31 @@
+"""Running samples through a session, with a streaming model's state fed back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+Feed = dict[str, np.ndarray]  # also one sample's outputs
+State = Mapping[str, str]  # an input: the output that feeds it in the next call
+
+
+def stream(run: Callable[[Feed], Feed], feeds: Iterable[Feed], state: State) -> Iterator[Feed]:
+    carried: Feed = {}
+    for feed in feeds:
+        outputs = run({**feed, **carried})
+        carried = {name: outputs[source] for name, source in state.items()}
+        yield outputs
+
+
+def save_feed(path: Path, feed: Feed) -> None:
+    """Names are stored as data, since a tensor's name need not be a valid file name. Nothing is pickled."""
+    arrays = [array.astype(str) if array.dtype == object else array for array in map(np.asarray, feed.values())]
+    np.savez(path, np.array(list(feed), str), *arrays)
+
+
+def load_feed(path: Path) -> Feed:
+    with np.load(path) as file:
+        arrays = {str(name): file[f"arr_{n}"] for n, name in enumerate(file["arr_0"], 1)}
+    return {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in arrays.items()}

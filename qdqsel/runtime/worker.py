@@ -1,0 +1,118 @@
+"""The child process that talks to the HTP backend: `python -m qdqsel.runtime.worker FOLDER`.
+
+It reads job.json, model.onnx and in-N.npz from the folder, and writes outcome.json and out-N.npz.
+"""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import statistics
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from qdqsel.errors import QdqselError, gist
+from qdqsel.runtime import provider
+from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
+
+_FLOAT_TYPES = {0x216, 0x232}
+_TIMED_RUNS = 20
+
+
+def _open(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
+    extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": str(folder), "enable_framework_op_trace": "1"}
+    if job["estimate"]:
+        extra |= {"profiling_level": "basic", "profiling_file_path": str(folder / "profile.csv")}
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for key, value in job["session_config"].items():
+        options.add_session_config_entry(key, value)
+    provider.add_custom_ops(options, job["domains"])
+    provider.add_to(options, job["soc_model"], extra)
+    return ort.InferenceSession(folder / "model.onnx", options, enable_fallback=0)
+
+
+def _kernels(folder: Path) -> list[tuple[str, str, bool]]:
+    """For each QNN op: the names of its sources, its type, and whether it touches a float."""
+    sources: dict[str, list[str]] = {}
+    for trace in folder.glob("*op_trace.json"):
+        for graph in json.loads(trace.read_text("utf-8")).get("subgraph_traces", []):
+            for row in graph.get("op_mappings", []):
+                sources[row["dst_name"]] = [each["name"] for each in row["sources"] if each["type"] == "OP"]
+    found = []
+    for dump in folder.glob("QNN*.json"):
+        graph = json.loads(dump.read_text("utf-8")).get("graph", {})
+        for name, node in graph.get("nodes", {}).items():
+            tensors = (graph["tensors"].get(each, {}) for each in node["input_names"] + node["output_names"])
+            floats = any(tensor.get("data_type") in _FLOAT_TYPES for tensor in tensors)
+            found.append((" ".join([name, *sources.get(name, [])]), node["type"], floats))
+    return found
+
+
+def _estimate(profile: Path) -> dict[str, Any]:
+    with profile.open(encoding="utf-8", newline="") as file:
+        rows = [(row["Event Identifier"] or "", row["Time"]) for row in csv.DictReader(file)]
+    times = [int(value) for label, value in rows if label == "Simulated (Accelerator exec time us)"]
+    uncosted = sum(int(value) for label, value in rows if label.startswith("Missing Ops"))
+    return {"estimated_us": sum(times) if times else None, "uncosted_ops": uncosted}
+
+
+def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
+    outcome.update(versions=provider.versions(), on_device=provider.has_npu())
+    if job["needs_device"] and not outcome["on_device"]:
+        raise QdqselError("This host has no Snapdragon NPU, only the emulator")
+    session = _open(folder, job)
+    parts = session.get_provider_graph_assignment_info()
+    outcome["partitions"] = sum(part.ep_name == provider.NAME for part in parts)
+    outcome["assigned"] = [
+        (node.name, node.op_type, number if part.ep_name == provider.NAME else None)
+        for number, part in enumerate(parts)
+        for node in part.get_nodes()
+    ]
+    outcome["kernels"] = _kernels(folder)
+    if (folder / "profile.csv").exists():
+        outcome.update(_estimate(folder / "profile.csv"))
+    inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
+
+    def run(feed: Feed) -> Feed:
+        return dict(zip(outputs, session.run(None, {name: feed[name] for name in inputs})))
+
+    feeds = (load_feed(folder / f"in-{n}.npz") for n in range(job["samples"]))
+    for n, result in enumerate(stream(run, feeds, job["state"])):
+        save_feed(folder / f"out-{n}.npz", result)
+    if job["needs_device"] and job["samples"]:
+        feed, times = load_feed(folder / "in-0.npz"), []
+        for _ in range(_TIMED_RUNS):
+            start = time.perf_counter()
+            run(feed)
+            times.append(time.perf_counter() - start)
+        outcome["measured_us"] = round(statistics.median(times) * 1e6)
+
+
+def _exit_with_parent() -> None:
+    """The parent holds our stdin open for as long as it lives."""
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+def main(folder: Path) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    ort.set_default_logger_severity(3)
+    outcome: dict[str, Any] = {}
+    try:
+        _work(folder, json.loads((folder / "job.json").read_text("utf-8")), outcome)
+    except Exception as error:  # whatever the backend raises is the job's result
+        outcome["failure"] = gist(error)
+    (folder / "outcome.json").write_text(json.dumps(outcome), encoding="utf-8")
+    os._exit(0)  # the backend's own teardown can crash
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

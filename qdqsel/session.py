@@ -1,0 +1,161 @@
+"""ONNX Runtime sessions that lower their model on the way in."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from qdqsel.errors import QdqselError, gist
+from qdqsel.graph import io
+from qdqsel.graph.lineage import TRIP_LIMIT_HIT
+from qdqsel.pipeline.job import Options, open_job, read_settings
+from qdqsel.pipeline.lower import lower_job
+from qdqsel.report.findings import Report
+from qdqsel.runtime import provider
+
+_PREFIX = "qdqsel_"
+_OWN_KEYS = ("verify",)
+_AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "patch", "verify")
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_plain_init = ort.InferenceSession.__init__
+
+
+def register(session_options: ort.SessionOptions, **options: Any) -> None:
+    """Add the QNN provider to these options, and have every session that uses them lower its model first."""
+    settings = read_settings(_without_own(options))
+    keys = {_PREFIX + name: _as_text(name, value) for name, value in options.items() if value is not None}
+    provider.add_to(session_options, settings.target.soc_model, {**keys, f"{_PREFIX}arch": settings.target.arch})
+    install()
+
+
+def install() -> None:
+    """Wrap onnxruntime.InferenceSession, once. It acts only on sessions whose QNN options hold a `qdqsel_*` key."""
+    wrapped = ort.InferenceSession.__init__
+    if hasattr(wrapped, "qdqsel_hook"):
+        return
+
+    @functools.wraps(wrapped)
+    def hook(
+        self: Any, path_or_bytes: Any, sess_options: Any = None, providers: Any = None, provider_options: Any = None,
+        **kwargs: Any,
+    ) -> None:  # fmt: skip
+        options = _requested(sess_options, providers, provider_options)
+        if options:
+            sess_options = sess_options or ort.SessionOptions()
+            path_or_bytes = _lowered(self, path_or_bytes, sess_options, options)
+            kwargs.setdefault("enable_fallback", 0)  # or a failure on the HTP is silently retried on the CPU
+        wrapped(self, path_or_bytes, sess_options, providers, provider_options, **kwargs)
+        if options:
+            _guard_trip_limit(self)
+
+    hook.qdqsel_hook = True  # type: ignore[attr-defined]
+    ort.InferenceSession.__init__ = hook
+
+
+class InferenceSession(ort.InferenceSession):
+    """An ONNX Runtime session on the HTP. It takes the options of `lower`, and needs no hook."""
+
+    qdqsel_report: Report | None  # None if a compiled context was loaded, and so nothing was lowered
+
+    def __init__(
+        self,
+        model: io.ModelSource,
+        sess_options: ort.SessionOptions | None = None,
+        *,
+        provider_options: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        sess_options = sess_options or ort.SessionOptions()
+        source = _lowered(self, model, sess_options, options)
+        if not sess_options.has_providers():
+            provider.add_to(sess_options, self._qdqsel_soc_model, provider_options)
+        try:
+            _plain_init(self, source, sess_options, enable_fallback=0)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise QdqselError(
+                f"The provider cannot load the model: {gist(error)}. Run `qdqsel audit` on it."
+            ) from error
+        _guard_trip_limit(self)
+
+
+def _without_own(options: Mapping[str, Any]) -> Any:
+    return {name: value for name, value in options.items() if name not in _OWN_KEYS}
+
+
+def _as_text(name: str, value: Any) -> str:
+    if name in _AS_JSON:
+        return json.dumps(value, default=lambda array: np.asarray(array).tolist())
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise QdqselError(f"Provider options are text, so {name} must be a path. qdqsel.InferenceSession takes arrays.")
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _from_text(name: str, text: Any) -> Any:
+    try:
+        return json.loads(text) if name in _AS_JSON and isinstance(text, str) else text
+    except json.JSONDecodeError:
+        if name == "patch":
+            return text
+        raise QdqselError(f"The option {_PREFIX}{name} must be JSON, not {text!r}.") from None
+
+
+def _config(session_options: ort.SessionOptions, key: str) -> str | None:
+    try:
+        return session_options.get_session_config_entry(key)
+    except RuntimeError:
+        return None
+
+
+def _requested(session_options: Any, providers: Any, provider_options: Any) -> dict[str, Any]:
+    """The `qdqsel_*` keys, from either of the ways in which ONNX Runtime takes a provider's options."""
+    found: dict[str, Any] = {}
+    for name in (*Options.__annotations__, *_OWN_KEYS) if session_options is not None else ():
+        if (text := _config(session_options, f"ep.{provider.NAME.lower()}.{_PREFIX}{name}")) is not None:
+            found[name] = text
+    pairs = [each for each in providers or () if isinstance(each, tuple)] + list(
+        zip(providers or (), provider_options or ())
+    )
+    for name, given in pairs:
+        if name == provider.NAME:
+            found |= {key.removeprefix(_PREFIX): text for key, text in given.items() if key.startswith(_PREFIX)}
+    return {name: _from_text(name, text) for name, text in found.items()}
+
+
+def _lowered(
+    session: Any, model: io.ModelSource, session_options: ort.SessionOptions, options: Mapping[str, Any]
+) -> Path:
+    """The file that the session should load instead. It lasts as long as the session."""
+    job = open_job(model, _without_own(options), _config(session_options, _DATA_FOLDER))
+    provider.add_custom_ops(session_options, job.original.opset_imports)
+    lowered = lower_job(job, verify=bool(options.get("verify", True)))
+    session.qdqsel_report, session._qdqsel_soc_model = lowered.report, job.settings.target.soc_model
+    folder = tempfile.mkdtemp(prefix="qdqsel-")
+    weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)
+    if _config(session_options, _DATA_FOLDER):
+        return io.write(lowered.model, Path(folder, "model.onnx"), embed=True)
+    return io.write(lowered.model, Path(folder, "model.onnx"))
+
+
+def _guard_trip_limit(session: Any) -> None:
+    if session.get_outputs()[-1].name != TRIP_LIMIT_HIT:
+        return
+    run: Callable[..., Sequence[Any]] = type(session).run
+    owner = weakref.proxy(session)
+
+    def guarded(output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Sequence[Any]:
+        results = run(owner, [*output_names, TRIP_LIMIT_HIT] if output_names else None, input_feed, run_options)
+        if results[-1]:
+            raise QdqselError("A loop was cut short on this input, so the result is wrong. Raise max_trips.")
+        return results[:-1] if output_names else results
+
+    session.run = guarded
