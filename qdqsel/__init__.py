@@ -12,6 +12,7 @@ from qdqsel.errors import GateError, QdqselError
 if TYPE_CHECKING:
     from qdqsel.audit import audit
     from qdqsel.pipeline.lower import lower
+    from qdqsel.quantize import quantize
     from qdqsel.report.findings import Report
     from qdqsel.session import InferenceSession, install, register
 
@@ -24,6 +25,7 @@ __all__ = [
     "audit",
     "install",
     "lower",
+    "quantize",
     "register",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "audit": "audit",
     "install": "session",
     "lower": "pipeline.lower",
+    "quantize": "quantize",
     "register": "session",
 }
 

@@ -13,7 +13,6 @@ from qdqsel.builders.registry import builds
 from qdqsel.graph import patterns
 from qdqsel.graph.emitter import Emitter, Term
 
-FLOAT_MASK = -1e4  # far below any score, and a few of them still fit fp16
 _LOG_OF_LEAST = -12.0  # log(2^-17): no 16-bit argument is smaller without being zero
 
 
@@ -176,7 +175,7 @@ def dropout(e: Emitter, x: Term, *_: Term | None, **__: Any) -> list[Term | None
 
 
 @builds("tame_mask")
-def tame_mask(e: Emitter, *inputs: Term, level: float = FLOAT_MASK) -> list[Term]:
+def tame_mask(e: Emitter, *inputs: Term, level: float) -> list[Term]:
     masks = patterns.mask_slots(e.node)
     tamed = [
         np.where(x.array <= patterns.MASK_LEVEL, level, x.array) if n in masks else x for n, x in enumerate(inputs)
@@ -191,9 +190,3 @@ def spread_factor(e: Emitter, a: Term, b: Term) -> Term:
     shape = e.result.shape
     axis = max(axis for axis, size in enumerate(shape) if size > 1)
     return x.reshape(*shape) * np.full((shape[axis], *shape[axis + 1 :]), factor.array.item())
-
-
-@builds("Softmax")
-def softmax(e: Emitter, x: Term, *, axis: int = -1) -> Term:
-    """With the largest score taken off first, and the rest cut off where their exponential is nothing."""
-    return (x - x.reduce("ReduceMax", [axis])).clip(-30, 0).apply("Softmax", axis=axis)

@@ -24,17 +24,22 @@ _KERNELS = {
 }
 
 
+def _as_int32(whole: Term) -> Term:
+    """Quantized, a whole number may fall a step short, and truncating would then lose one."""
+    return truncated(whole + whole.apply("Sign") * 0.5)
+
+
 def _taps(position: Term, mode: str) -> tuple[Term, Term | None]:
     """[point, tap] pixel numbers along one axis, and their weights."""
     if mode == "nearest":
-        return truncated(position.apply("Round")), None
+        return _as_int32(position.apply("Round")), None
     below = position.apply("Floor")
     fraction = (position - below).within(0, 1)
     offsets, (leading, *rest) = _KERNELS[mode]
     weights = position.e.const(leading, position.dtype)
     for coefficients in rest:
         weights = weights * fraction + np.array(coefficients)
-    return truncated(below) + np.array(offsets), weights.within(-0.25, 1)
+    return _as_int32(below) + np.array(offsets), weights.within(-0.25, 1)
 
 
 def _reflected(pixels: Term, size: int, align_corners: int) -> Term:

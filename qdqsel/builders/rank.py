@@ -33,7 +33,7 @@ def _coalesced(inputs: Sequence[Term], shape: tuple[int, ...], kept: int = 0) ->
     shapes = [(1,) * (len(shape) - x.rank) + x.shape for x in inputs]
     axes = [axis for axis in range(len(shape) - kept) if shape[axis] != 1]
     runs = [list(run) for _, run in itertools.groupby(axes, lambda axis: [each[axis] == 1 for each in shapes])]
-    if len(runs) + kept > MAX_RANK:
+    if len(runs) + kept >= MAX_RANK:  # some ops stop at rank 4
         full = [(*shape[: len(shape) - kept], *each[len(shape) - kept :]) for each in shapes]
         return _coalesced([_expanded(x, each) for x, each in zip(inputs, full)], shape, kept)
     merged = [[math.prod(each[axis] for axis in run) for run in runs] for each in shapes]

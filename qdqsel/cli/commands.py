@@ -100,3 +100,23 @@ def lower(
 ) -> None:
     """Rewrite a model so that it runs rightly on the HTP, and prove it."""
     _report(lambda: qdqsel.lower(model, output, verify=verify, reproducer=reproducer, **options), as_json)
+
+
+@app.command()
+@with_shared()
+def quantize(
+    model: Model,
+    output: Output,
+    activations: Annotated[str, typer.Option(metavar="u8|u16", help="The activations' type.")] = "u16",
+    calibration: Annotated[str, typer.Option(metavar="minmax|percentile", help="How ranges are set.")] = "minmax",
+    target_snr: Annotated[float | None, typer.Option(metavar="DB", help="Promote groups until this SNR.")] = None,
+    snr_outputs: Annotated[
+        list[str] | None, typer.Option("--snr-output", metavar="NAME", help="Judge this output, not the first.")
+    ] = None,
+    verify: Verify = True,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Turn a float model into one accurate HTP partition, calibrated on --data."""
+    options |= {"activations": activations, "calibration": calibration, "target_snr": target_snr}
+    _report(lambda: qdqsel.quantize(model, output, snr_outputs=snr_outputs, verify=verify, **options), as_json)

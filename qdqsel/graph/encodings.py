@@ -104,7 +104,7 @@ class Encoding:
 
     @property
     def step(self) -> float:
-        return float(np.abs(self.scale).max())
+        return abs(self.scale.item()) if self.per_tensor else float(np.abs(self.scale).max())
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -148,7 +148,8 @@ class Encoding:
 
     def dequantize(self, integers: np.ndarray) -> np.ndarray:
         scale, zero_point = self._spread(integers.shape)
-        return np.asarray((integers.astype(np.float32) - zero_point.astype(np.float32)) * scale, scale.dtype)
+        with np.errstate(over="ignore"):
+            return np.asarray((integers.astype(np.float32) - zero_point.astype(np.float32)) * scale, scale.dtype)
 
     def holds(self, real: np.ndarray) -> bool:
         """Whether the encoding represents the array to within float32's own rounding."""

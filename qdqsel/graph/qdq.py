@@ -30,7 +30,7 @@ from qdqsel.graph.encodings import (
 from qdqsel.graph.lineage import Lineage, lineage, set_lineage
 from qdqsel.graph.ops import CLAMPS, DEQUANTIZE, MOVERS, PRODUCTS, QUANTIZE, WEIGHTED, data_inputs, data_outputs, names
 from qdqsel.graph.ranges import bound, known_range
-from qdqsel.graph.values import input_at, is_constant, is_float, is_used, made_by, only_consumer, op_of, operand
+from qdqsel.graph.values import constant_value, input_at, is_constant, is_float, is_used, made_by, only_consumer, op_of, operand
 
 LOG_SPAN = 4.0  # u16 Log returns a constant unless its output's encoding is at least this wide
 _CHOOSERS = names("Concat Where Max Min ReduceMax ReduceMin")  # each result is one of the inputs' values
@@ -62,7 +62,8 @@ def qdq_nodes(editor: Editor, value: ir.Value, encoding: Encoding, parent: Linea
         integers = nodes[0].outputs[0]
         integers.type, integers.shape = parameters[1].type, value.shape
     else:
-        integers = editor.constant(encoding.quantize(array))
+        # Never shared: the provider gives an initializer one encoding, whichever DQ reads it.
+        integers = constant_value(encoding.quantize(array))
     nodes.append(editor.node(DEQUANTIZE, [integers, *parameters], parent.origin, **layout))
     nodes[-1].outputs[0].type, nodes[-1].outputs[0].shape = value.type, value.shape
     for node in nodes:
@@ -174,7 +175,8 @@ class _Encoder:
             narrow = not precision.wide_products or (grid is not None and grid.dtype == U8)
             dtype = U8 if narrow else I16 if node.op_type in ("MatMul", "Gemm") else U16
         usable = grid is not None and grid.per_tensor and grid.dtype == dtype
-        if usable and made_by(value, DEQUANTIZE) and not (dtype == I16 and grid and grid.zero_point.any()):
+        usable = usable and not (dtype == I16 and grid and grid.zero_point.any())
+        if usable and made_by(value, DEQUANTIZE) and not is_constant(value):
             return value
         if is_constant(value):
             return self._view(node, value, dtype, lambda: weights.operand_encoding(_array(value), grid, dtype))

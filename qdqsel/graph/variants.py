@@ -48,7 +48,8 @@ def without_rounding(model: ir.Model) -> ir.Model | None:
         encoding = encoding_of(quantize) if quantize and not is_constant(quantize.inputs[0]) else None
         if quantize is None or encoding is None or not encoding.per_tensor or encoding != encoding_of(node):
             continue
-        low, high = (editor.constant(np.array(end, encoding.scale.dtype)) for end in encoding.interval)
+        most = float(np.finfo(encoding.scale.dtype).max)
+        low, high = (editor.constant(np.clip(end, -most, most).astype(encoding.scale.dtype)) for end in encoding.interval)
         floor = editor.add("Max", [quantize.inputs[0], low], node)
         editor.replace(node.outputs[0], editor.add("Min", [floor, high], node))
         changed = True

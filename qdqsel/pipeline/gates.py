@@ -77,7 +77,7 @@ def misplaced(rewritten: Rewritten, outcome: Outcome) -> dict[ir.Node, str]:
     return {node: real for node, real in found.items() if order.index(real) > order.index(rewritten.expected[node])}
 
 
-def verify(job: Job, rewritten: Rewritten, float_model: ir.Model | None = None) -> Verdict:
+def verify(job: Job, rewritten: Rewritten, float_model: ir.Model | None = None, on_htp: bool = True) -> Verdict:
     """Stops at the first gate that fails. The cheap CPU gate goes before the two that need the backend."""
     model, settings = rewritten.model, job.settings
     verdict = Verdict(tolerance=max([settings.tolerance, *(each.allowance for each in rewritten.tried.values())]))
@@ -93,7 +93,7 @@ def verify(job: Job, rewritten: Rewritten, float_model: ir.Model | None = None) 
             verdict.add(ON_CPU, False, error.cause)
             return verdict
     samples = count(len(feeds), "sample") + ("" if job.samples else ", seeded")
-    if not verdict.add(ON_CPU, all(each.passed for each in verdict.errors), describe(verdict.errors)):
+    if not verdict.add(ON_CPU, all(each.passed for each in verdict.errors), describe(verdict.errors)) or not on_htp:
         return verdict
     with progress.step("Running on the HTP"):
         outcome = verdict.outcome = ask(model, settings.target.soc_model, feeds, job.state)

@@ -23,8 +23,8 @@ from qdqsel.runtime.feeds import Feed, State
 from qdqsel.runtime.samples import Samples
 from qdqsel.runtime.seeded import seeded_samples
 
-GATE_SAMPLES = 8
-STREAMED_GATE_SAMPLES = 32  # state needs some steps to show its drift
+FEW_SAMPLES, MANY_SAMPLES = 8, 32
+_LARGE_BYTES = 8 << 20
 
 
 class Options(TypedDict, total=False):
@@ -57,10 +57,17 @@ class Job:
     def prepared(self) -> ir.Model:
         return prepare(self.original.clone()).model
 
+    def varied(self, prepared: ir.Model | None = None, **changes: Any) -> Job:
+        job = replace(self, **changes)
+        job.prepared = prepared or self.prepared
+        return job
+
     def feeds(self) -> list[Feed]:
-        """What the gates run."""
-        count = STREAMED_GATE_SAMPLES if self.state else GATE_SAMPLES
-        return self.samples.pick(count, bool(self.state)) if self.samples else seeded_samples(self.prepared, count)
+        """What the gates run. The emulator is slow, so a large model gets fewer samples."""
+        if self.samples is None:
+            return seeded_samples(self.prepared, MANY_SAMPLES if self.state else FEW_SAMPLES)
+        large = io.weight_bytes(self.original) > _LARGE_BYTES and not self.state
+        return self.samples.pick(FEW_SAMPLES if large else MANY_SAMPLES, consecutive=bool(self.state))
 
 
 def _whole(options: Mapping[str, Any], name: str, least: int, most: int) -> int | None:

@@ -33,9 +33,13 @@ _REPRODUCER_HINT = " --reproducer DIR saves the group for a bug report."
 
 @dataclass
 class Lowered:
-    model: ir.Model
+    rewritten: Rewritten
     report: Report
     verdict: gates.Verdict | None = None
+
+    @property
+    def model(self) -> ir.Model:
+        return self.rewritten.model
 
 
 def lower(
@@ -78,7 +82,7 @@ def _observer(job: Job) -> Observer | None:
 
 
 def lower_job(
-    job: Job, verify: bool, reproducer: StrPath | None = None, float_model: ir.Model | None = None
+    job: Job, verify: bool, reproducer: StrPath | None = None, float_model: ir.Model | None = None, on_htp: bool = True
 ) -> Lowered:
     failed: dict[tuple[str, str], Reason] = {}
     for attempt in range(1, _ATTEMPTS + 1):
@@ -88,12 +92,12 @@ def lower_job(
         _record(report.groups, rewritten)
         if not verify:
             report.result["verified"] = False
-            return Lowered(rewritten.model, report)
-        verdict = gates.verify(job, rewritten, float_model)
+            return Lowered(rewritten, report)
+        verdict = gates.verify(job, rewritten, float_model, on_htp)
         report.gates, report.outputs = verdict.gates, [asdict(each) for each in verdict.errors]
         if (gate := verdict.failed) is None:
             report.result.update(figures(verdict.outcome))
-            return Lowered(rewritten.model, report, verdict)
+            return Lowered(rewritten, report, verdict)
         culprits = _culprits(job, rewritten, verdict)
         origins = dict.fromkeys(lineage(node).origin for node in culprits)
         paths = [(origin, rewritten.tried[origin].plan) for origin in origins if origin in rewritten.tried]

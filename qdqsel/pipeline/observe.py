@@ -69,10 +69,11 @@ def values_of(nodes: Iterable[ir.Node]) -> list[ir.Value]:
     return [value for value in dict.fromkeys(touched) if not is_constant(value)]
 
 
-def watch(model: ir.Model, names: Iterable[str], feeds: Iterable[Feed], state: State) -> Iterator[Feed]:
+def watch(model: ir.Model, names: Iterable[str], feeds: Iterable[Feed], state: State, only: bool = False) -> Iterator[Feed]:
     """For each sample, its inputs and outputs and the named values of the main graph."""
     made = {value.name for node in model.graph for value in node.outputs}
-    with open_on_cpu(showing(model, (name for name in names if name in made))) as run:
+    shown = [name for name in names if name in made]
+    with open_on_cpu(showing(model, shown, only and bool(shown) and not state)) as run:
         yield from stream(lambda feed: feed | run(feed), feeds, state)
 
 

@@ -158,7 +158,7 @@ def _precision(group: Group, nodes: Sequence[ir.Node], settings: Settings) -> Pr
     encodings += [port.encoding for body in group.bodies for port in body.exits if port.encoding]
     computing = [node for node in nodes if node.op_type not in _NO_NEW_VALUES and real_outputs(node)]
     narrow = bool(encodings) and all(encoding.dtype.itemsize == 1 for encoding in encodings)
-    narrow = narrow and len(computing) <= 1 and all(map(_constants_fit_8_bits, nodes))
+    narrow = narrow and len(computing) + bool(group.activation) <= 1 and all(map(_constants_fit_8_bits, nodes))
     return Precision(U8 if narrow else U16, wide_products=settings.target.wide_products)
 
 

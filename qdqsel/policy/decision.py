@@ -41,7 +41,8 @@ class Decision:
 
 def as_written(group: Group) -> str:
     """The precision at which the group runs if the provider simply takes it."""
-    return FLOAT if not group.quantized and any(is_float(port.value) for port in group.ports) else INTEGER
+    in_integers = group.quantized and group.op != "Cast"
+    return FLOAT if not in_integers and any(is_float(port.value) for port in group.ports) else INTEGER
 
 
 def _objections(group: Group, settings: Settings, path: Path) -> Iterator[Reason]:

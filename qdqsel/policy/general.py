@@ -18,6 +18,7 @@ _TYPES = frozenset({_T.FLOAT, _T.FLOAT16, _T.INT32, _T.INT64, _T.BOOL})
 _TAKE_SIGNED = ops.MOVERS | ops.PRODUCTS | ops.names("Add Mul Relu Sigmoid Tanh ReduceMean") | {REQUANTIZE}
 _ANY_RANK = ops.UNARY | ops.BROADCASTING | ops.REDUCTIONS
 _ANY_RANK |= ops.names("Cast Transpose MatMul Concat Split Gather Slice Softmax LogSoftmax Expand Tile ArgMax ArgMin")
+_RUINED_STEP = 1e20
 _VIEWS = ops.RESHAPES | {REQUANTIZE}
 
 
@@ -43,6 +44,10 @@ def _has_wide_constant(group: Group) -> bool:
     return any(array is not None and array.size and abs(array.astype(float)).max() > 2**31 for array in arrays)
 
 
+def _has_ruined_encoding(group: Group) -> bool:
+    return group.quantized and any(port.encoding and port.encoding.step > _RUINED_STEP for port in group.ports)
+
+
 def _above_rank(group: Group) -> bool:
     return any(rank_of(port.value) > ops.MAX_RANK for port in group.ports)
 
@@ -63,6 +68,7 @@ OBSTACLES = (
     Rule("", "unsupported-type", has_odd_type, then=LEAVE),
     Rule("", "run-time-parameter", _has_run_time_parameter, then=LEAVE),
     Rule("", "empty-tensor", lambda g: _is_empty(g) and g.op != "Concat", FAILS, LEAVE),
+    Rule("", "ruined-encoding", _has_ruined_encoding, WRONG, LEAVE),
     Rule("", "int64-narrowed", _has_wide_constant, WRONG, LEAVE),
 )
 
@@ -101,6 +107,24 @@ def _has_unreadable_encoding(group: Group) -> bool:
 
 def _has_float_constant(group: Group) -> bool:
     return any(not port.boundary and is_float(port.value) for _, port in group.data())
+
+
+def _shares_integers(group: Group) -> bool:
+    """One initializer, read through DQs that disagree."""
+    for _, port in group.data():
+        integers = port.boundary[0].inputs[0] if port.is_constant and port.boundary else None
+        if integers is not None and len(integers.uses()) > 1 and _encodings_of(integers) > 1:
+            return True
+    return False
+
+
+def _encodings_of(integers: ir.Value) -> int:
+    """Remembered, since thousands of nodes may share a weight."""
+    uses = integers.uses()
+    if integers.meta.get("readers") != len(uses):
+        readers = (node for node, slot in uses if slot == 0 and node.op_type == ops.DEQUANTIZE)
+        integers.meta.update(readers=len(uses), encodings=len(set(map(encoding_of, readers))))
+    return integers.meta["encodings"]
 
 
 def _has_per_axis_operand(group: Group) -> bool:
@@ -163,6 +187,7 @@ ENCODINGS = (
     Rule("MatMul", "narrowed-operand", _narrows_operand, INTEGER, REENCODE),
     Rule("Gemm", "narrowed-operand", _narrows_operand),
     Rule("", "live-activation", _has_live_activation, then=REENCODE),
+    Rule("", "shared-initializer", _shares_integers, WRONG, REENCODE),
     Rule("", "float-constant", _has_float_constant, FLOAT, REENCODE),
     Rule("", "mixed-types", lambda g: len(_operand_types(g)) > 1, FLOAT, REENCODE),
     Rule("", "several-quantizers", _has_several_quantizers, FLOAT, REENCODE),

@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph import patterns
-from qdqsel.graph.encodings import U16, clamp_bounds, scalar
+from qdqsel.graph.encodings import U16, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
-from qdqsel.graph.ops import INDEX_SLOTS, MOVERS, ORDERINGS, names
+from qdqsel.graph.ops import INDEX_SLOTS, MOVERS, ORDERINGS, PRODUCTS, QDQ, RESHAPES, names
 from qdqsel.graph.qdq import LOG_SPAN
-from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, rank_of
+from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
 from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, QUANTIZED, REENCODE, UNQUANTIZED, Rule, Test, on_request
 
@@ -90,6 +90,8 @@ def _may_wrap(group: Group) -> bool:
 
 def _casts_odd_type(group: Group) -> bool:
     usual = (_T.FLOAT, _T.FLOAT16, _T.INT32, _T.INT64, _T.UINT8, _T.BOOL)
+    if group.result.dtype in _NARROW and _feeds_only_casts(group):
+        return False
     return group.result.dtype not in usual or (group.dtype() not in usual and not made_by(group.value(), "Cast"))
 
 
@@ -102,6 +104,13 @@ def _moves_ids_in_float(group: Group) -> bool:
 def _log_is_narrow(group: Group) -> bool:
     encoding = group.result_encoding
     return encoding is not None and encoding.dtype == U16 and encoding.step * 65535 < LOG_SPAN
+
+
+def _clips_a_product(group: Group) -> bool:
+    bounds, encoding, source = clamp_bounds(group.node), group.result_encoding, group.value()
+    while node := made_by(source, *QDQ, *RESHAPES):
+        source = operand(node)
+    return bool(bounds and encoding and made_by(source, *PRODUCTS) and not saturates_within(encoding, bounds))
 
 
 def _has_positive_base(group: Group) -> bool:
@@ -147,11 +156,6 @@ def _scales_softmax_oddly(group: Group) -> bool:
     factors = [factor for port in group.inputs if port and (factor := scalar(port.value)) is not None]
     last = attribute(softmax, "axis", -1) in (-1, rank_of(group.result) - 1)
     return bool(factors) and max(group.result.shape or [1]) != 1 and (factors[0] < 0 or not last)
-
-
-def _is_ruined(group: Group) -> bool:
-    encoding = group.encoding(0)
-    return encoding is not None and encoding.step > 30
 
 
 def _normalizes_inner_axes(group: Group) -> bool:
@@ -242,21 +246,23 @@ RULES = (
     Rule("Asin", "unsupported-op", scope=UNQUANTIZED),
     Rule("Selu Sum Mean", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("Max Min", "float-kernel", lambda g: len(g.inputs) != 2, FLOAT),
+    Rule("Max Min", _FORM, lambda g: rank_of(g.result) == 5, then="lower_rank", scope=UNQUANTIZED, detail="rank 5"),
     Rule("ThresholdedRelu", _WRONG, stock=WRONG, scope=QUANTIZED, detail="the threshold is applied in fp16"),
     Rule("Softplus", _WRONG, _is_16_bit, WRONG, detail="its approximation is off by 0.6% or more"),
     Rule("Mish", _WRONG, stock=WRONG, detail="its approximation is off by 1%"),
     Rule("PRelu", _LOAD, lambda g: _is_16_bit(g) and math.prod(g.shape(1)) > 1, FAILS, scope=QUANTIZED,
          detail="a 16-bit slope per channel"),
     Rule("Clip", _FORM, lambda g: clamp_bounds(g.node) is None, detail="run-time bounds"),
+    Rule("Clip", _WRONG, _clips_a_product, WRONG, detail="after a Conv or Gemm, its bounds are dropped"),
     Rule("Log", _WRONG, _log_is_narrow, WRONG, REENCODE, detail="u16 with an output range under 4 gives a constant"),
     Rule("Reciprocal", _WRONG, stock=WRONG, scope=QUANTIZED, detail="small inputs saturate"),
     Rule("Pow", _WRONG, _has_positive_base, WRONG, scope=QUANTIZED, detail="a constant base"),
     Rule("Pow", _FORM, lambda g: not is_float(g.value(1)), detail="an integer exponent"),
     # Softmax
+    Rule("Add Mul Where", "extreme-mask", lambda g: patterns.mask_slots(g.node), WRONG, "tame_mask", QUANTIZED),
     Rule("Add Mul Where", "extreme-mask", lambda g: patterns.mask_slots(g.node, -FP16_MAX), WRONG, "tame_mask"),
     Rule("Mul", "false-fusion", _scales_softmax_oddly, WRONG, "spread_factor", UNQUANTIZED,
          "a negative factor, or one before an inner axis, into Softmax"),
-    Rule("Softmax", "ruined-encoding", _is_ruined, WRONG),
     # Reductions and norms
     Rule("ReduceSum ReduceMean ReduceMax ReduceMin", _FORM, _has_no_axes, then="identity", detail="no axes"),
     Rule("ReduceProd ReduceL1 ReduceSumSquare ReduceLogSum", "unsupported-op"),

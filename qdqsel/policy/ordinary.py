@@ -111,7 +111,8 @@ def _paths(group: Group, settings: Settings, faults: Sequence[Rule], stock: str)
         yield Path(REWRITTEN)
     elif then not in (DEGRADE, LEAVE):
         against = [reason("policy", policy="float")] if chooses_float else []
-        yield Path(REWRITTEN, group.op if then == OWN else then, against)
+        options = {"level": settings.mask_level} if then == "tame_mask" else {}
+        yield Path(REWRITTEN, group.op if then == OWN else then, against, options=options)
     if group.quantized and then != LEAVE and group.op != REQUANTIZE:
         yield Path(DEGRADED, "degrade")
     yield Path(CPU) if group.op == REQUANTIZE else to_cpu(stock)

@@ -63,6 +63,8 @@ CATALOGUE = {row.code: row for row in (
     Reason("float-constant", "A constant of this quantized op is in float, so the provider runs it in float or "
            "rounds the constant to 8 bits."),
     Reason("mixed-types", "The op's inputs and outputs have different integer types, so the provider runs it in float."),
+    Reason("shared-initializer", "One initializer is read through DQs with different encodings, and the provider "
+           "applies one of them to all."),
     Reason("signed-activation", "The HTP drops or miscomputes {op} on signed activations."),
     Reason("unsupported-encoding", "The HTP's {op} does not take this encoding of {detail}."),
     Reason("narrowed-operand", "The provider narrows this 16-bit second operand to 8 bits, or drops the op."),
@@ -70,7 +72,7 @@ CATALOGUE = {row.code: row for row in (
     Reason("merged-rescale", "ONNX Runtime merges Q → DQ → Q → DQ of one type into one pair, which loses a rescale."),
     Reason("live-activation", "The trailing Relu or Clip changes values, so the provider cannot fold the group."),
     Reason("several-quantizers", "The output goes to several Q nodes, so the provider runs the op in float."),
-    Reason("ruined-encoding", "The input's step is so coarse that only its maximum counts, and the HTP returns noise.",
+    Reason("ruined-encoding", "An encoding spans most of float32, so the data in it is lost and the HTP returns noise.",
            "Quantize the float model with `qdqsel quantize`, which tames the mask that spoils this range."),
     Reason("unbounded-range", "Nothing bounds a value inside the rewritten op, so part of it runs in float.",
            "Pass --data.", STRUCTURE),

@@ -26,4 +26,5 @@ class Settings:
     opset: int = 21
     calibrated: bool = False  # ranges will come from data
     quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
+    mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
     failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried

@@ -20,6 +20,7 @@ from qdqsel.files import scratch
 from qdqsel.graph import io
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import walk
+from qdqsel.policy.targets import Target
 from qdqsel.runtime import provider
 from qdqsel.runtime.feeds import Feed, State, load_feed, save_feed
 
@@ -78,7 +79,7 @@ def ask(
     state: State | None = None,
     *,
     runner: Runner = run_here,
-    estimate: bool = False,
+    profile: bool = False,
     needs_device: bool = False,
     session_config: Mapping[str, str] | None = None,
 ) -> Outcome:
@@ -93,7 +94,7 @@ def ask(
             "soc_model": soc_model,
             "samples": len(feeds),
             "state": dict(state or {}),
-            "estimate": estimate,
+            "estimate": profile,
             "needs_device": needs_device,
             "session_config": dict(session_config or {}),
             "domains": list(model.opset_imports),
@@ -104,6 +105,12 @@ def ask(
         if not outcome.failure:
             outcome.outputs = [load_feed(folder / f"out-{n}.npz") for n in range(len(feeds))]
     return outcome
+
+
+def estimate(model: ir.Model, target: Target) -> dict[str, int | None]:
+    """The compiler's estimate of the latency. It has a cost model for some archs only."""
+    outcome = Outcome() if target.estimate_soc is None else ask(model, target.estimate_soc, profile=True)
+    return {"estimated_us": outcome.estimated_us, "uncosted_ops": outcome.uncosted_ops}
 
 
 def _write_tagged(model: ir.Model, nodes: Sequence[ir.Node], path: Path) -> None:

@@ -51,11 +51,11 @@ class CpuSession:
 
 
 @contextmanager
-def open_on_cpu(model: ir.Model) -> Iterator[CpuSession]:
+def open_on_cpu(model: ir.Model, reuse_memory: bool = False) -> Iterator[CpuSession]:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
+    options.enable_cpu_mem_arena = reuse_memory  # faster for many runs, and larger
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_prepacking", "1")
     provider.add_custom_ops(options, model.opset_imports)
