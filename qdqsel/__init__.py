@@ -11,10 +11,12 @@ from qdqsel.errors import GateError, QdqselError
 
 if TYPE_CHECKING:
     from qdqsel.audit import audit
+    from qdqsel.compile import compile
     from qdqsel.pipeline.lower import lower
     from qdqsel.quantize import quantize
     from qdqsel.report.findings import Report
     from qdqsel.session import InferenceSession, install, register
+    from qdqsel.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,10 +25,12 @@ __all__ = [
     "QdqselError",
     "Report",
     "audit",
+    "compile",
     "install",
     "lower",
     "quantize",
     "register",
+    "sweep",
 ]
 
 # Imported on first use, so that `qdqsel --help` and the backend's child process start quickly.
@@ -34,10 +38,12 @@ _HOMES = {
     "InferenceSession": "session",
     "Report": "report.findings",
     "audit": "audit",
+    "compile": "compile",
     "install": "session",
     "lower": "pipeline.lower",
     "quantize": "quantize",
     "register": "session",
+    "sweep": "sweep",
 }
 
 

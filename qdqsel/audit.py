@@ -42,7 +42,7 @@ def audit(
     if page is not None:
         from qdqsel.report.html import audit_page
 
-        write_text(page, audit_page(report))
+        write_text(page, audit_page(report, job.settings.tolerance))
     return report
 
 

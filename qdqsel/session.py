@@ -15,16 +15,17 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from qdqsel.compile import cached
 from qdqsel.errors import QdqselError, gist
 from qdqsel.graph import io
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.pipeline.job import Options, open_job, read_settings
 from qdqsel.pipeline.lower import lower_job
 from qdqsel.report.findings import Report
-from qdqsel.runtime import provider
+from qdqsel.runtime import contexts, provider
 
 _PREFIX = "qdqsel_"
-_OWN_KEYS = ("verify",)
+_OWN_KEYS = ("verify", "cache")
 _AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "patch", "verify")
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _plain_init = ort.InferenceSession.__init__
@@ -76,7 +77,7 @@ class InferenceSession(ort.InferenceSession):
         **options: Any,
     ) -> None:
         sess_options = sess_options or ort.SessionOptions()
-        source = _lowered(self, model, sess_options, options)
+        source = _lowered(self, model, sess_options, options, provider_options)
         if not sess_options.has_providers():
             provider.add_to(sess_options, self._qdqsel_soc_model, provider_options)
         try:
@@ -132,18 +133,35 @@ def _requested(session_options: Any, providers: Any, provider_options: Any) -> d
 
 
 def _lowered(
-    session: Any, model: io.ModelSource, session_options: ort.SessionOptions, options: Mapping[str, Any]
+    session: Any,
+    model: io.ModelSource,
+    session_options: ort.SessionOptions,
+    options: Mapping[str, Any],
+    provider_options: Mapping[str, str] | None = None,
 ) -> Path:
     """The file that the session should load instead. It lasts as long as the session."""
-    job = open_job(model, _without_own(options), _config(session_options, _DATA_FOLDER))
-    provider.add_custom_ops(session_options, job.original.opset_imports)
-    lowered = lower_job(job, verify=bool(options.get("verify", True)))
-    session.qdqsel_report, session._qdqsel_soc_model = lowered.report, job.settings.target.soc_model
-    folder = tempfile.mkdtemp(prefix="qdqsel-")
-    weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)
-    if _config(session_options, _DATA_FOLDER):
-        return io.write(lowered.model, Path(folder, "model.onnx"), embed=True)
-    return io.write(lowered.model, Path(folder, "model.onnx"))
+    given, verify, data_folder = (
+        _without_own(options),
+        bool(options.get("verify", True)),
+        _config(session_options, _DATA_FOLDER),
+    )
+    if isinstance(model, str | os.PathLike) and contexts.manifest_path(Path(model)).exists():
+        read_settings(given)
+        target, domains = contexts.check(Path(model), options.get("arch"), options.get("soc"))
+        path, report = Path(model), None
+    else:
+        job = open_job(model, given, data_folder)
+        target, domains = job.settings.target, list(job.original.opset_imports)
+        if options.get("cache") is not None:
+            path, report = cached(job, model, given, options["cache"], verify, provider_options or {})
+        else:
+            lowered, folder = lower_job(job, verify), tempfile.mkdtemp(prefix="qdqsel-")
+            weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)
+            # ONNX Runtime would look for the new weights in the user's data folder.
+            path, report = io.write(lowered.model, Path(folder, "model.onnx"), embed=bool(data_folder)), lowered.report
+    provider.add_custom_ops(session_options, domains)
+    session.qdqsel_report, session._qdqsel_soc_model = report, target.soc_model
+    return path
 
 
 def _guard_trip_limit(session: Any) -> None:

@@ -49,7 +49,9 @@ def _reflected(pixels: Term, size: int, align_corners: int) -> Term:
 
 
 def _outer(a: Term, b: Term, op: str) -> Term:
-    return a.unsqueeze(2).apply(op, b.unsqueeze(1)).reshape(a.shape[0], -1)
+    """Every tap of `a` with every tap of `b`. Spelled out, since the HTP gets this broadcast wrong in integers."""
+    first, second = np.indices((a.shape[1], b.shape[1])).reshape(2, -1)
+    return a.take(first, 1).apply(op, b.take(second, 1))
 
 
 @builds("GridSample")

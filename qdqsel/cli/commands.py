@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import sys
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -49,11 +48,9 @@ def _show(report: qdqsel.Report, as_json: bool) -> None:
     if as_json:
         print(json.dumps(report.to_json(), check_circular=False))
         return
-    from rich.console import Console
+    from qdqsel.report.terminal import render, show
 
-    from qdqsel.report.terminal import show
-
-    show(report, Console(width=None if sys.stdout.isatty() else 120))
+    show(render(report))
 
 
 def _report(work: Callable[[], qdqsel.Report], as_json: bool) -> qdqsel.Report:
@@ -120,3 +117,34 @@ def quantize(
     """Turn a float model into one accurate HTP partition, calibrated on --data."""
     options |= {"activations": activations, "calibration": calibration, "target_snr": target_snr}
     _report(lambda: qdqsel.quantize(model, output, snr_outputs=snr_outputs, verify=verify, **options), as_json)
+
+
+@app.command()
+@with_shared()
+def compile(model: Model, output: Output, verify: Verify = True, as_json: Json = False, **options: Any) -> None:
+    """Lower a model and compile it ahead of time, with a manifest that makes it safe to load."""
+    _report(lambda: qdqsel.compile(model, output, verify=verify, **options), as_json)
+
+
+@app.command()
+@with_shared()
+def sweep(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go. A rerun resumes from them.")],
+    models: Annotated[list[Path] | None, typer.Argument(metavar="[MODEL]...", help="Else the built-in grid.")] = None,
+    k: Annotated[str, typer.Option("-k", metavar="TEXT", help="Only the cases with this in their name.")] = "",
+    on: Annotated[
+        str, typer.Option(metavar="PLACE", help="emulator, local, ssh:HOST, adb or adb:SERIAL.")
+    ] = "emulator",
+    jobs: Annotated[int | None, typer.Option("-j", "--jobs", metavar="N", help="Cases at a time.")] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For one case.")] = 600,
+    dask: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cases over a Dask cluster.")] = None,
+    **options: Any,
+) -> None:
+    """Measure accuracy, placement and latency, on the emulator or a device."""
+    from qdqsel.report.terminal import render_sweep, show
+
+    with progress.shown():
+        rows = qdqsel.sweep(models or (), out=out, k=k, on=on, jobs=jobs, timeout=timeout, dask=dask, **options)
+    show(render_sweep(rows, out))
+    if any(row["status"] in ("fail", "error") for row in rows):
+        raise GateError("Not every case passed.")

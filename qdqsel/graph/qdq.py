@@ -30,7 +30,17 @@ from qdqsel.graph.encodings import (
 from qdqsel.graph.lineage import Lineage, lineage, set_lineage
 from qdqsel.graph.ops import CLAMPS, DEQUANTIZE, MOVERS, PRODUCTS, QUANTIZE, WEIGHTED, data_inputs, data_outputs, names
 from qdqsel.graph.ranges import bound, known_range
-from qdqsel.graph.values import constant_value, input_at, is_constant, is_float, is_used, made_by, only_consumer, op_of, operand
+from qdqsel.graph.values import (
+    constant_value,
+    input_at,
+    is_constant,
+    is_float,
+    is_used,
+    made_by,
+    only_consumer,
+    op_of,
+    operand,
+)
 
 LOG_SPAN = 4.0  # u16 Log returns a constant unless its output's encoding is at least this wide
 _CHOOSERS = names("Concat Where Max Min ReduceMax ReduceMin")  # each result is one of the inputs' values

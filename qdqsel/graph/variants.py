@@ -49,7 +49,9 @@ def without_rounding(model: ir.Model) -> ir.Model | None:
         if quantize is None or encoding is None or not encoding.per_tensor or encoding != encoding_of(node):
             continue
         most = float(np.finfo(encoding.scale.dtype).max)
-        low, high = (editor.constant(np.clip(end, -most, most).astype(encoding.scale.dtype)) for end in encoding.interval)
+        low, high = (
+            editor.constant(np.clip(end, -most, most).astype(encoding.scale.dtype)) for end in encoding.interval
+        )
         floor = editor.add("Max", [quantize.inputs[0], low], node)
         editor.replace(node.outputs[0], editor.add("Min", [floor, high], node))
         changed = True

@@ -116,6 +116,11 @@ def _check_state(model: ir.Model, state: State) -> None:
 def open_job(source: io.ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
     settings = read_settings(options)
     model = source if isinstance(source, ir.Model) else io.load(source, data_folder)
+    if any(node.op_type == "EPContext" for node in model.graph):
+        raise QdqselError(
+            "The model is a compiled context. Give the original model; or to run it, pass its path to "
+            "qdqsel.InferenceSession, with the manifest that `qdqsel compile` wrote beside it."
+        )
     normalize(model)
     frozen, state, data = options.get("freeze") or {}, options.get("state") or {}, options.get("data")
     fix_shapes(model, options.get("shape") or {})

@@ -68,7 +68,7 @@ def _is_encoded(value: ir.Value) -> bool:
     return bool(made_by(value, DEQUANTIZE)) or all(op_of(reader) == QUANTIZE for reader in value.consumers())
 
 
-def _observer(job: Job) -> Observer | None:
+def observer_for(job: Job) -> Observer | None:
     samples = job.samples
     if samples is None:
         return None
@@ -87,7 +87,7 @@ def lower_job(
     failed: dict[tuple[str, str], Reason] = {}
     for attempt in range(1, _ATTEMPTS + 1):
         settings = replace(job.settings, failed=failed)
-        rewritten = rewrite(job.prepared, settings, _observer(job))
+        rewritten = rewrite(job.prepared, settings, observer_for(job))
         report = Report(job.label, settings.target.arch, survey(job.prepared, roster(job.original), settings))
         _record(report.groups, rewritten)
         if not verify:

@@ -69,7 +69,9 @@ def values_of(nodes: Iterable[ir.Node]) -> list[ir.Value]:
     return [value for value in dict.fromkeys(touched) if not is_constant(value)]
 
 
-def watch(model: ir.Model, names: Iterable[str], feeds: Iterable[Feed], state: State, only: bool = False) -> Iterator[Feed]:
+def watch(
+    model: ir.Model, names: Iterable[str], feeds: Iterable[Feed], state: State, only: bool = False
+) -> Iterator[Feed]:
     """For each sample, its inputs and outputs and the named values of the main graph."""
     made = {value.name for node in model.graph for value in node.outputs}
     shown = [name for name in names if name in made]

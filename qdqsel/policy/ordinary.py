@@ -34,7 +34,7 @@ from qdqsel.policy.settings import Settings
 # Of several faults, the one that shows: an op on the CPU is not miscomputed by the HTP.
 _PRECEDENCE = (CPU, FAILS, WRONG, FLOAT, INTEGER)
 _NEVER_EMIT_THEMSELVES = ("Floor", "Ceil", "Round", "Mod")
-_CONTRIB_ON_HTP = {f"com.microsoft.{op}" for op in ("FusedMatMul", "MatMulNBits", "QuickGelu", "EPContext")}
+_CONTRIB_ON_HTP = {f"com.microsoft.{op}" for op in ("FusedMatMul", "MatMulNBits", "QuickGelu")}
 _MERGED = Rule("", "merged-rescale", general.merges, INTEGER, "rescale")
 _NARROWING = ("Add", "Sub", "Mul", "Pow", "ReduceSum", "ReduceProd", "CumSum")
 

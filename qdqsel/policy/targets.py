@@ -22,6 +22,10 @@ class Target:
     def soc_model(self) -> int | None:
         return self.chosen_soc or next(iter(self.socs), None)
 
+    @property
+    def label(self) -> str:
+        return f"{self.arch} (Snapdragon {self.socs[self.soc_model][0]})" if self.soc_model else "no particular chip"
+
 
 TARGETS = {
     target.arch: target

@@ -16,7 +16,7 @@ from qdqsel.graph import io
 from qdqsel.graph.encodings import U8, U16
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.qdq import Precision
-from qdqsel.graph.values import fed_inputs, is_float, static_shape, walk
+from qdqsel.graph.values import is_float, static_shape, walk
 from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.pipeline.lower import Lowered, lower_job, save
 from qdqsel.pipeline.survey import roster, survey
@@ -85,7 +85,9 @@ def plan_quantization(job: Job, activations: str, method: str, verify: bool) -> 
     for row, stock in zip(flat.report.groups, survey(job.prepared, roster(job.original), job.settings)):
         row.stock, row.silently_wrong = stock.stock, stock.silently_wrong
     flat.report.warnings += warnings
-    return Plan(flat.model, nodes, ranges, Precision(_ACTIVATIONS[activations], 8, settings.target.wide_products)), flat.report
+    return Plan(
+        flat.model, nodes, ranges, Precision(_ACTIVATIONS[activations], 8, settings.target.wide_products)
+    ), flat.report
 
 
 def lower_encoded(job: Job, encoded: ir.Model, verify: bool, float_model: ir.Model | None = None) -> Lowered:

@@ -48,7 +48,9 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], activations: n
         if present := [intervals[name] for name in pair if name in intervals]:
             intervals.update(dict.fromkeys(pair, present[0].join(present[-1]).widen(_STATE_HEADROOM)))
     headroom = _HEADROOM[activations.itemsize]
-    ranges = {name: Observed(span.widen(headroom), name in found and found[name].whole) for name, span in intervals.items()}
+    ranges = {
+        name: Observed(span.widen(headroom), name in found and found[name].whole) for name, span in intervals.items()
+    }
 
     def origins(chosen: Sequence[ir.Value]) -> str:
         names = dict.fromkeys(lineage(node).origin if (node := value.producer()) else value.name for value in chosen)

@@ -65,7 +65,11 @@ def quantizable(flat: Rewritten, casts: set[str]) -> list[ir.Node]:
         if node.op_type == "Equal" or (node.op_type == "Cast" and lineage(node).origin in casts):
             for _, value in real_inputs(node) if not is_float(node.outputs[0]) else ():
                 behind = _pure_index_arithmetic(value)
-                exact |= behind | {node} if behind or value.producer() is None or op_of(value.producer()) == "Cast" else set()
+                exact |= (
+                    behind | {node}
+                    if behind or value.producer() is None or op_of(value.producer()) == "Cast"
+                    else set()
+                )
     chosen = (node for node in flat.model.graph if flat.expected.get(node) == FLOAT and node not in exact)
     return [node for node in chosen if node.op_type not in (*QDQ, "Cast") and not node.domain and real_inputs(node)]
 

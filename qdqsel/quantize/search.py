@@ -64,7 +64,9 @@ class Search:
         """Floats come last: only as many as it takes for the integer promotions to be able to do the rest."""
         allowed, integer, promoted = 10 ** (-snr_db / 10), self._integer_promotions(), self.plan.promoted
         if self.fp16 and self.simulation.noise(self._dials({**integer, **promoted})) > allowed:
-            tensors = (unit for unit in self.simulation.units if unit.kind != WEIGHTS and promoted.get(unit) != IN_FLOAT)
+            tensors = (
+                unit for unit in self.simulation.units if unit.kind != WEIGHTS and promoted.get(unit) != IN_FLOAT
+            )
             offers = {unit: IN_FLOAT for unit in tensors if self.plan.fits_fp16(unit)}
             room = max(int(_MOST_IN_FLOAT * len(self.simulation.units)), 2) - list(promoted.values()).count(IN_FLOAT)
             self._promote(offers, integer, allowed * _LEFT_FOR_16_BITS, max(room, 0))

@@ -25,7 +25,9 @@ Dials = Mapping[Unit, float]  # 1 is the unit's whole error; one that is absent 
 def noise_ratio(truth: Sequence[Feed], got: Sequence[Feed], outputs: Sequence[str]) -> float:
     """Noise power over signal power, of the worst of these outputs."""
     pairs = ((joined(truth, name), joined(got, name)) for name in outputs)
-    ratios = [np.square(a - b).sum() / max(np.square(a).sum(), 1e-30) if a.shape == b.shape else np.inf for a, b in pairs]
+    ratios = [
+        np.square(a - b).sum() / max(np.square(a).sum(), 1e-30) if a.shape == b.shape else np.inf for a, b in pairs
+    ]
     return float(np.nan_to_num(ratios, nan=1e30, posinf=1e30).max())
 
 
@@ -38,7 +40,9 @@ class Simulation:
         self._dials: dict[Unit, ir.Value] = {}
         self._weights: dict[str, tuple[Unit, np.ndarray, np.ndarray]] = {}
         self._expose_weights({node.name: node for node in plan.nodes})
-        self._expose_tensors({value.name: value for node in plan.nodes for value in (*node.inputs, *node.outputs) if value})
+        self._expose_tensors(
+            {value.name: value for node in plan.nodes for value in (*node.inputs, *node.outputs) if value}
+        )
         remove_dead(self._editor.model.graph)
         self.units = list(dict.fromkeys([*(unit for unit, _, _ in self._weights.values()), *self._dials]))
         self._run: CpuSession
@@ -89,7 +93,9 @@ class Simulation:
 
     def _results(self, dials: Dials) -> list[Feed]:
         settings = {value.name or "": np.array(dials.get(unit, 0), np.float32) for unit, value in self._dials.items()}
-        settings |= {name: rounded if dials.get(unit) else exact for name, (unit, rounded, exact) in self._weights.items()}
+        settings |= {
+            name: rounded if dials.get(unit) else exact for name, (unit, rounded, exact) in self._weights.items()
+        }
         return list(stream(lambda feed: self._run(feed | settings), self._feeds, self._state))
 
     def noise(self, dials: Dials) -> float:

@@ -121,6 +121,6 @@ class Report:
         }
 
     def __str__(self) -> str:
-        from qdqsel.report.terminal import as_text
+        from qdqsel.report.terminal import as_text, render
 
-        return as_text(self)
+        return as_text(render(self))

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import io
+import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from qdqsel.report.findings import Report
-from qdqsel.report.wording import Topic, count, tally, topics, verdict
+from qdqsel.report.wording import Topic, count, sweep_verdict, tally, topics, verdict
 
 _TOPICS, _NAMES, _ROWS = 12, 3, 30
+_WIDTH = 110  # when the output is not a terminal
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -99,12 +102,22 @@ def render(report: Report) -> Iterator[RenderableType]:
     yield from _outcome(report)
 
 
-def show(report: Report, console: Console) -> None:
-    for part in render(report):
-        console.print(part)
+def render_sweep(rows: Sequence[Mapping[str, Any]], folder: object) -> Iterator[RenderableType]:
+    sentence, good = sweep_verdict(rows)
+    yield plain(sentence, "bold green" if good else "bold red")
+    if others := [row for row in rows if row["status"] != "pass"]:
+        yield _grid(*((row["status"], row["case"], row["note"]) for row in others[:_ROWS]))
+    yield plain(f"Wrote results.json, tolerances.toml and report.html to {folder}.")
 
 
-def as_text(report: Report) -> str:
+def show(parts: Iterable[RenderableType]) -> None:
+    if sys.stdout.isatty():
+        Console().print(Group(*parts))
+    else:
+        print(as_text(parts))
+
+
+def as_text(parts: Iterable[RenderableType]) -> str:
     buffer = io.StringIO()
-    show(report, Console(file=buffer, width=100, color_system=None))
+    Console(file=buffer, width=_WIDTH, color_system=None).print(Group(*parts))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

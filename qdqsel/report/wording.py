@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from qdqsel.policy.reasons import Reason
 from qdqsel.report.findings import Finding, Report
@@ -51,6 +51,15 @@ def verdict(report: Report) -> tuple[str, bool]:
         off = {where: summary["stock"][where] for where in ("cpu", "float")}
         return f"Of {count(summary['groups'], 'group')}, the stock provider leaves {tally(off)}.", False
     return "The stock provider runs this model on the HTP, in integers.", True
+
+
+def sweep_verdict(rows: Sequence[Mapping[str, Any]]) -> tuple[str, bool]:
+    statuses = Counter(row["status"] for row in rows)
+    places = " and the ".join(sorted({row["ran_on"] for row in rows if row["ran_on"]}))
+    others = (("fail", "fail"), ("error", "could not run"), ("skipped", "skipped"))
+    rest = "".join(f"; {statuses[status]:,} {words}" for status, words in others if statuses[status])
+    sentence = f"{statuses['pass']:,} of {count(len(rows), 'case')} pass{f' on the {places}' if places else ''}{rest}."
+    return sentence, not (statuses["fail"] or statuses["error"])
 
 
 def topics(report: Report) -> list[Topic]:

@@ -94,7 +94,11 @@ class Judge:
         if results is None:
             return None
         results = [expected | result for expected, result in zip(self.expected, results)]  # it may lack an added output
-        return results if all(_shapes(results, name) == _shapes(self.expected, name) for name in self.expected[0]) else None
+        return (
+            results
+            if all(_shapes(results, name) == _shapes(self.expected, name) for name in self.expected[0])
+            else None
+        )
 
     @functools.cached_property
     def _fp16_pair(self) -> tuple[list[Feed], list[Feed]] | None:

@@ -44,6 +44,7 @@ class Outcome:
     uncosted_ops: int = 0
     measured_us: int | None = None
     on_device: bool = False
+    chip: str = ""
     versions: dict[str, str] = field(default_factory=dict)
 
 
@@ -80,10 +81,14 @@ def ask(
     *,
     runner: Runner = run_here,
     profile: bool = False,
-    needs_device: bool = False,
-    session_config: Mapping[str, str] | None = None,
+    timed: bool = False,
+    context: Path | None = None,
+    extra: Mapping[str, str] | None = None,
 ) -> Outcome:
-    """Load the model on the HTP and run the feeds. A crash is an outcome like any other."""
+    """Load the model on the HTP and run the feeds. A crash is an outcome like any other.
+
+    With `context`, the model is compiled to that path, and the feeds run on what is loaded back from there.
+    """
     provider.warn_if_untested()
     nodes = list(walk(model.graph))
     with scratch() as folder:
@@ -95,8 +100,9 @@ def ask(
             "samples": len(feeds),
             "state": dict(state or {}),
             "estimate": profile,
-            "needs_device": needs_device,
-            "session_config": dict(session_config or {}),
+            "timed": timed,
+            "context": context and str(context.absolute()),
+            "provider_options": dict(extra or {}),
             "domains": list(model.opset_imports),
         }
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import csv
 import json
 import os
+import platform
 import statistics
 import sys
 import threading
@@ -17,7 +18,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from qdqsel.errors import QdqselError, gist
+from qdqsel.errors import gist
 from qdqsel.runtime import provider
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
 
@@ -25,17 +26,28 @@ _FLOAT_TYPES = {0x216, 0x232}
 _TIMED_RUNS = 20
 
 
-def _open(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
-    extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": str(folder), "enable_framework_op_trace": "1"}
-    if job["estimate"]:
-        extra |= {"profiling_level": "basic", "profiling_file_path": str(folder / "profile.csv")}
+def _open(model: Path, job: dict[str, Any], extra: dict[str, str], config: dict[str, str]) -> ort.InferenceSession:
     options = ort.SessionOptions()
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    for key, value in job["session_config"].items():
+    for key, value in config.items():
         options.add_session_config_entry(key, value)
     provider.add_custom_ops(options, job["domains"])
-    provider.add_to(options, job["soc_model"], extra)
-    return ort.InferenceSession(folder / "model.onnx", options, enable_fallback=0)
+    provider.add_to(options, job["soc_model"], extra | job["provider_options"])
+    return ort.InferenceSession(model, options, enable_fallback=0)
+
+
+def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
+    extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": str(folder), "enable_framework_op_trace": "1"}
+    config = {"session.record_ep_graph_assignment_info": "1"}
+    if job["estimate"]:
+        extra |= {"profiling_level": "basic", "profiling_file_path": str(folder / "profile.csv")}
+    if job["context"]:
+        config |= {"ep.context_enable": "1", "ep.context_embed_mode": "0", "ep.context_file_path": job["context"]}
+    return _open(folder / "model.onnx", job, extra, config)
+
+
+def _chip() -> str:
+    described = Path("/sys/devices/soc0/machine")
+    return described.read_text("utf-8").strip() if described.exists() else platform.processor()
 
 
 def _kernels(folder: Path) -> list[tuple[str, str, bool]]:
@@ -64,10 +76,8 @@ def _estimate(profile: Path) -> dict[str, Any]:
 
 
 def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
-    outcome.update(versions=provider.versions(), on_device=provider.has_npu())
-    if job["needs_device"] and not outcome["on_device"]:
-        raise QdqselError("This host has no Snapdragon NPU, only the emulator")
-    session = _open(folder, job)
+    outcome.update(versions=provider.versions(), on_device=provider.has_npu(), chip=_chip())
+    session = _compile(folder, job)
     parts = session.get_provider_graph_assignment_info()
     outcome["partitions"] = sum(part.ep_name == provider.NAME for part in parts)
     outcome["assigned"] = [
@@ -78,6 +88,9 @@ def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
     outcome["kernels"] = _kernels(folder)
     if (folder / "profile.csv").exists():
         outcome.update(_estimate(folder / "profile.csv"))
+    if job["context"] and job["samples"]:
+        del session
+        session = _open(Path(job["context"]), job, {}, {})
     inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
 
     def run(feed: Feed) -> Feed:
@@ -86,7 +99,7 @@ def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
     feeds = (load_feed(folder / f"in-{n}.npz") for n in range(job["samples"]))
     for n, result in enumerate(stream(run, feeds, job["state"])):
         save_feed(folder / f"out-{n}.npz", result)
-    if job["needs_device"] and job["samples"]:
+    if job["timed"] and outcome["on_device"] and job["samples"]:
         feed, times = load_feed(folder / "in-0.npz"), []
         for _ in range(_TIMED_RUNS):
             start = time.perf_counter()
