@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from qdqsel.errors import GateError, QdqselError
 
 if TYPE_CHECKING:
+    from qdqsel import llm
     from qdqsel.audit import audit
     from qdqsel.compile import compile
     from qdqsel.pipeline.lower import lower
@@ -27,6 +28,7 @@ __all__ = [
     "audit",
     "compile",
     "install",
+    "llm",
     "lower",
     "quantize",
     "register",
@@ -49,6 +51,8 @@ _HOMES = {
 
 class _Package(ModuleType):
     def __getattr__(self, name: str) -> Any:
+        if name == "llm":
+            return importlib.import_module("qdqsel.llm")
         if name not in _HOMES:
             raise AttributeError(f"module 'qdqsel' has no attribute {name!r}")
         return getattr(importlib.import_module(f"qdqsel.{_HOMES[name]}"), name)

@@ -9,6 +9,7 @@ from typing import Unpack
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from filelock import FileLock
 
 import qdqsel
@@ -17,12 +18,10 @@ from qdqsel.errors import GateError, QdqselError
 from qdqsel.files import StrPath, check_output, make_folder, sha256, staged
 from qdqsel.graph import io
 from qdqsel.pipeline.job import Job, Options, open_job
-from qdqsel.pipeline.lower import Lowered, figures, lower_job
-from qdqsel.report.findings import Gate, Report
+from qdqsel.pipeline.lower import Lowered, lower_job
+from qdqsel.report.findings import Report
 from qdqsel.runtime import contexts, provider
 from qdqsel.runtime.backend import ask
-
-_SAME_BITS = "compiled context"
 
 
 def compile(model: io.ModelSource, output: StrPath, *, verify: bool = True, **options: Unpack[Options]) -> Report:
@@ -31,29 +30,24 @@ def compile(model: io.ModelSource, output: StrPath, *, verify: bool = True, **op
     job = open_job(model, options)
     for each in (path, contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
         check_output(each, *job.sources)
-    return write_context(job, lower_job(job, verify), path)
+    return write_context(job, path, verify).report
 
 
-def write_context(job: Job, lowered: Lowered, path: Path, provider_options: Mapping[str, str] | None = None) -> Report:
-    """If the lowered model was verified, the context must give the very same bits."""
-    target, report, verdict = job.settings.target, lowered.report, lowered.verdict
-    feeds = verdict.feeds[:2] if verdict else []
-    with staged(path) as draft, progress.step("Compiling"):
-        outcome = ask(lowered.model, target.soc_model, feeds, job.state, context=draft, extra=provider_options)
+def write_context(job: Job, path: Path, verify: bool, float_model: ir.Model | None = None) -> Lowered:
+    """The gates run the compiled context itself, loaded back from its files."""
+    with staged(path) as draft:
+        lowered = lower_job(job.varied(context=draft), verify, float_model=float_model)
+        if lowered.verdict:
+            outcome = lowered.verdict.outcome
+        else:
+            with progress.step("Compiling"):
+                outcome = ask(lowered.model, job.settings.target.soc_model, context=draft, extra=job.provider_options)
         if outcome.failure or not outcome.partitions:
             cause = outcome.failure or "no node runs on the HTP"
-            raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", report)
-        if verdict:
-            pairs = zip(outcome.outputs, verdict.outcome.outputs)
-            same = all(np.asarray(a[name]).tolist() == np.asarray(b[name]).tolist() for a, b in pairs for name in a)
-            report.gates.append(Gate(_SAME_BITS, same, f"gives {'the same' if same else 'other'} bits once loaded"))
-            if not same:
-                raise GateError(
-                    "The compiled context does not give the lowered model's answers. Please report it.", report
-                )
-        contexts.write_manifest(draft, target, outcome.versions, list(lowered.model.opset_imports))
-    report.result |= {**(figures(outcome) if verdict else {}), "path": str(path)}
-    return report
+            raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", lowered.report)
+        contexts.write_manifest(draft, job.settings.target, outcome.versions, list(lowered.model.opset_imports))
+    lowered.report.result["path"] = str(path)
+    return lowered
 
 
 def _key(job: Job, source: io.ModelSource, options: Options, more: Mapping[str, object]) -> str:
@@ -96,7 +90,7 @@ def cached(
     with FileLock(path.with_suffix(".lock")):
         if _is_valid(path):
             return path, None
-        return path, write_context(job, lower_job(job, verify), path, provider_options)
+        return path, write_context(job.varied(provider_options=provider_options), path, verify).report
 
 
 def _is_valid(path: Path) -> bool:

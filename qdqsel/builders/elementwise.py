@@ -49,6 +49,11 @@ def fuse_gelu(e: Emitter, *_: Term) -> Term:
     return e.op("Gelu", e.term(patterns.gelu_input(e.result.value) or e.result.value))
 
 
+@builds("Tanh")
+def tanh(_: Emitter, x: Term) -> Term:
+    return x.reshape(1, -1).apply("Tanh").reshape(*x.shape)
+
+
 @builds("Softplus")
 def softplus(_: Emitter, x: Term) -> Term:
     return positive(x) + log(exp(-abs(x)) + 1)

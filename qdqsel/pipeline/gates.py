@@ -96,7 +96,10 @@ def verify(job: Job, rewritten: Rewritten, float_model: ir.Model | None = None, 
     if not verdict.add(ON_CPU, all(each.passed for each in verdict.errors), describe(verdict.errors)) or not on_htp:
         return verdict
     with progress.step("Running on the HTP"):
-        outcome = verdict.outcome = ask(model, settings.target.soc_model, feeds, job.state)
+        outcome = ask(
+            model, settings.target.soc_model, feeds, job.state, context=job.context, extra=job.provider_options
+        )
+    verdict.outcome = outcome
     verdict.misplaced = misplaced(rewritten, outcome)
     strays = "; ".join(f"{node.name} runs {real}" for node, real in list(verdict.misplaced.items())[:3])
     if verdict.add(

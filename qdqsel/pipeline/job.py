@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypedDict
 
 import onnx_ir as ir
@@ -52,6 +53,8 @@ class Job:
     samples: Samples | None = None
     state: State = field(default_factory=dict)
     sources: Sequence[object] = ()  # the files that it was read from
+    context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
+    provider_options: Mapping[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def prepared(self) -> ir.Model:

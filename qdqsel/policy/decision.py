@@ -59,7 +59,8 @@ def _objections(group: Group, settings: Settings, path: Path) -> Iterator[Reason
         yield reason("no-fp16", arch=settings.target.arch)
     if path.own_bound or (path.plan == NATIVE and path.builder is None and not group.quantized):
         return
-    row = lookup(settings.table, group.op, path.plan, group.precision, settings.target.arch)
+    precision = "u16" if settings.quantizing else group.precision
+    row = lookup(settings.table, group.op, path.plan, precision, settings.target.arch)
     if row and row.bound is not None and row.bound > settings.tolerance * (1 + 1e-9):
         shares = {"bound": percent(row.bound), "tolerance": percent(settings.tolerance)}
         yield reason("over-tolerance", op=group.op, path=path.plan, source=row.source, **shares)

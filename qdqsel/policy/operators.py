@@ -57,6 +57,10 @@ def _is_16_bit(group: Group) -> bool:
     return group.precision != "u8"  # a group that is about to be quantized may become either
 
 
+def _has_16_rows(group: Group) -> bool:
+    return group.precision == "u16" and math.prod(group.shape()[:-1]) == 16
+
+
 def _odd_gemm_bias(group: Group) -> bool:
     columns = group.result.shape[1] if group.result.shape else None
     return group.port(2) is not None and group.shape(2) not in ((columns,), (1, columns))
@@ -249,6 +253,7 @@ RULES = (
     Rule("Max Min", _FORM, lambda g: rank_of(g.result) == 5, then="lower_rank", scope=UNQUANTIZED, detail="rank 5"),
     Rule("ThresholdedRelu", _WRONG, stock=WRONG, scope=QUANTIZED, detail="the threshold is applied in fp16"),
     Rule("Softplus", _WRONG, _is_16_bit, WRONG, detail="its approximation is off by 0.6% or more"),
+    Rule("Tanh", _WRONG, _has_16_rows, WRONG, detail="in u16, a tensor of exactly 16 rows comes out as noise"),
     Rule("Mish", _WRONG, stock=WRONG, detail="its approximation is off by 1%"),
     Rule("PRelu", _LOAD, lambda g: _is_16_bit(g) and math.prod(g.shape(1)) > 1, FAILS, scope=QUANTIZED,
          detail="a 16-bit slope per channel"),

@@ -90,11 +90,11 @@ def plan_quantization(job: Job, activations: str, method: str, verify: bool) -> 
     ), flat.report
 
 
-def lower_encoded(job: Job, encoded: ir.Model, verify: bool, float_model: ir.Model | None = None) -> Lowered:
+def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
     """The quantized model is lowered like any user's."""
     for node in walk(encoded.graph):
         set_lineage(node, None)
-    return lower_job(job.varied(original=encoded, prepared=encoded), verify, float_model=float_model)
+    return job.varied(original=encoded, prepared=encoded)
 
 
 def _decibels(truth: Sequence[Feed], got: Sequence[Feed], outputs: Sequence[str]) -> float:
@@ -104,7 +104,7 @@ def _decibels(truth: Sequence[Feed], got: Sequence[Feed], outputs: Sequence[str]
 def _finish(job: Job, plan: Plan, floats: Report, outputs: Sequence[str], verify: bool) -> Lowered:
     encoded = plan.encoded()
     origins = {node.name: lineage(node).origin for node in walk(encoded.graph)}
-    lowered = lower_encoded(job, encoded, verify, job.original)
+    lowered = lower_job(job_for_encoded(job, encoded), verify, float_model=job.original)
     report, rows = lowered.report, {row.node: replace(row) for row in floats.groups}
     for row in rows.values():
         row.after = INTEGER if row.after == FLOAT else row.after

@@ -81,6 +81,7 @@ class Plan:
     ranges: Mapping[str, Observed]
     base: Precision
     promoted: dict[Unit, str] = field(default_factory=dict)
+    overrides: Mapping[str, Precision] = field(default_factory=dict)  # by node
 
     def __post_init__(self) -> None:
         self.touching: defaultdict[Unit, list[ir.Node]] = defaultdict(list)
@@ -99,7 +100,7 @@ class Plan:
 
     def precisions(self) -> dict[str, Precision]:
         """By node. Those in float are absent."""
-        chosen = {node.name or "": self.base for node in self.nodes}
+        chosen = {node.name or "": self.overrides.get(node.name or "", self.base) for node in self.nodes}
         for unit, level in self.promoted.items():
             for name in (node.name or "" for node in self.touching[unit] if node.name in chosen):
                 if level == IN_FLOAT:

@@ -60,6 +60,14 @@ class Search:
                 return
             promoted[unit], self.shares[unit] = offers[unit], min(noise / self._start, 1.0)
 
+    def _withdraw_floats(self, assumed: Mapping[Unit, str], allowed: float) -> None:
+        """An earlier float may have been made needless by a later one."""
+        promoted = self.plan.promoted
+        for unit in [unit for unit, level in promoted.items() if level == IN_FLOAT][-2::-1]:
+            others = {each: level for each, level in promoted.items() if each != unit}
+            if self.simulation.noise(self._dials({**assumed, **others})) <= allowed:
+                del promoted[unit]
+
     def reach(self, snr_db: float) -> None:
         """Floats come last: only as many as it takes for the integer promotions to be able to do the rest."""
         allowed, integer, promoted = 10 ** (-snr_db / 10), self._integer_promotions(), self.plan.promoted
@@ -70,6 +78,7 @@ class Search:
             offers = {unit: IN_FLOAT for unit in tensors if self.plan.fits_fp16(unit)}
             room = max(int(_MOST_IN_FLOAT * len(self.simulation.units)), 2) - list(promoted.values()).count(IN_FLOAT)
             self._promote(offers, integer, allowed * _LEFT_FOR_16_BITS, max(room, 0))
+            self._withdraw_floats(integer, allowed * _LEFT_FOR_16_BITS)
         offers = self._integer_promotions()
         self._promote(offers, {}, allowed, len(offers))
 

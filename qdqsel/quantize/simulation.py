@@ -13,6 +13,7 @@ from qdqsel.graph.encodings import constant, grid_of
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.qdq import real_inputs
+from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import is_constant, made_by, operand
 from qdqsel.quantize.plan import WEIGHTS, Plan, Unit, tensor_unit
 from qdqsel.runtime.accuracy import joined
@@ -79,6 +80,8 @@ class Simulation:
                 continue
             if unit not in self._dials:
                 self._dials[unit] = self._input(ir.Shape([]))
+            # Saturation stays whatever the dial says, since it may be doing a Relu's work.
+            x = editor.add("Clip", [x, *(editor.constant(np.float32(end)) for end in known_range(rounded))], node)
             error = editor.add("Sub", [rounded, x], node, after=True)
             scaled = editor.add("Mul", [error, self._dials[unit]], error.producer() or node, after=True)
             mixed = editor.add("Add", [x, scaled], scaled.producer() or node, after=True)

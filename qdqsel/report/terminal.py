@@ -110,6 +110,11 @@ def render_sweep(rows: Sequence[Mapping[str, Any]], folder: object) -> Iterator[
     yield plain(f"Wrote results.json, tolerances.toml and report.html to {folder}.")
 
 
+def render_bundle(reports: Mapping[str, Report], folder: object) -> Iterator[RenderableType]:
+    yield _grid(*((name, verdict(report)[0]) for name, report in reports.items()))
+    yield plain(f"Wrote the bundle to {folder}.")
+
+
 def show(parts: Iterable[RenderableType]) -> None:
     if sys.stdout.isatty():
         Console().print(Group(*parts))

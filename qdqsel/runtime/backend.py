@@ -84,14 +84,21 @@ def ask(
     timed: bool = False,
     context: Path | None = None,
     extra: Mapping[str, str] | None = None,
+    sharing: Sequence[tuple[Path, ir.Model]] = (),
 ) -> Outcome:
     """Load the model on the HTP and run the feeds. A crash is an outcome like any other.
 
     With `context`, the model is compiled to that path, and the feeds run on what is loaded back from there.
+    The models in `sharing` are compiled to their paths too, into one binary with one copy of equal weights.
     """
     provider.warn_if_untested()
     nodes = list(walk(model.graph))
+    for stale in context.parent.iterdir() if context else ():  # ONNX Runtime will not overwrite an earlier attempt
+        stale.unlink()
     with scratch() as folder:
+        shared = [
+            (str(io.write(other, folder / f"shared-{n}.onnx")), str(path)) for n, (path, other) in enumerate(sharing)
+        ]
         _write_tagged(model, nodes, folder / "model.onnx")
         for n, feed in enumerate(feeds):
             save_feed(folder / f"in-{n}.npz", feed)
@@ -100,6 +107,7 @@ def ask(
             "samples": len(feeds),
             "state": dict(state or {}),
             "estimate": profile,
+            "sharing": shared,
             "timed": timed,
             "context": context and str(context.absolute()),
             "provider_options": dict(extra or {}),

@@ -30,7 +30,7 @@ def _seal(manifest: Mapping[str, Any]) -> str:
 
 
 def write_manifest(model: Path, target: Target, versions: Mapping[str, str], domains: list[str]) -> None:
-    """For every file in the model's folder, which holds nothing else yet."""
+    """For every file in the model's folder, which holds nothing but what was compiled."""
     manifest = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -40,7 +40,9 @@ def write_manifest(model: Path, target: Target, versions: Mapping[str, str], dom
         "domains": domains,
         "model": model.name,
         "files": {
-            file.name: {"bytes": file.stat().st_size, "sha256": sha256(file)} for file in sorted(model.parent.iterdir())
+            file.name: {"bytes": file.stat().st_size, "sha256": sha256(file)}
+            for file in sorted(model.parent.iterdir())
+            if not file.name.endswith(".manifest.json")
         },
     }
     manifest_path(model).write_text(json.dumps(manifest | {"sha256": _seal(manifest)}, indent=2) + "\n", "utf-8")

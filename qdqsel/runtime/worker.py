@@ -42,6 +42,11 @@ def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
         extra |= {"profiling_level": "basic", "profiling_file_path": str(folder / "profile.csv")}
     if job["context"]:
         config |= {"ep.context_enable": "1", "ep.context_embed_mode": "0", "ep.context_file_path": job["context"]}
+    for model, context in job["sharing"]:
+        config |= {"ep.share_ep_contexts": "1"}
+        _open(Path(model), job, {}, config | {"ep.context_file_path": context})
+    if job["sharing"]:
+        config |= {"ep.stop_share_ep_contexts": "1"}
     return _open(folder / "model.onnx", job, extra, config)
 
 

@@ -54,17 +54,17 @@ def _if(d: Draw) -> Sketch:
 
 def _loop(d: Draw) -> Sketch:
     text = """y = Loop <body = a (int64 i, bool go, float[?,?] h) => (bool again, float[?,?] next) {
-                  again = Identity(go)  mixed = MatMul(h, w)  sum = Add(mixed, x)  next = Tanh(sum) }> (trips, "", x)"""
+                  again = Identity(go)  mixed = MatMul(h, w)  sum = Add(mixed, x)  next = Tanh(sum) }> (trips, yes, x)"""
     weight = d.weight(8 * d.n, 8 * d.n, reach=0.12 / d.n)
-    return from_text(
-        text.replace('""', "true_"), {"x": d(), "w": weight, "trips": Fixed(3 + d.n), "true_": Fixed(True)}
-    )
+    return from_text(text, {"x": d(), "w": weight, "trips": Fixed(3 + d.n), "yes": Fixed(True)})
 
 
 def _scan(d: Draw) -> Sketch:
     text = """last, y = Scan <num_scan_inputs = 1, body = a (float[?] h, float[?] row) => (float[?] next, float[?] seen) {
-                  sum = Add(h, row)  next = Tanh(sum)  seen = Abs(next) }> (start, x)"""
-    return from_text(text, {"x": d(low=-1.5, high=1.5), "start": d(8 * d.n, low=-1, high=1)})
+                  half = Mul(h, decay)  sum = Add(half, row)  next = Tanh(sum)  seen = Abs(next) }> (start, x)"""
+    return from_text(
+        text, {"x": d(low=-1.5, high=1.5), "start": d(8 * d.n, low=-1, high=1), "decay": Fixed(np.float32(0.5))}
+    )
 
 
 def _unary(op: str, low: float = -2, high: float = 2, **attributes: Any) -> Callable[[Draw], Sketch]:

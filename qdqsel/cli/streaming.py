@@ -1,0 +1,28 @@
+"""Showing an LLM's answer as it comes."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from qdqsel.files import staged
+from qdqsel.llm import Token
+
+
+def stream_to_terminal(tokens: Iterable[Token], runs_on: str, logits: Path | None) -> None:
+    times, rows = [time.perf_counter()], []
+    for token in tokens:
+        times.append(time.perf_counter())
+        rows.append(token.logits)
+        print("".join(char for char in token.text if char in "\n\t" or char >= " "), end="", flush=True)
+    print()
+    rate = f", then {(len(times) - 2) / (times[-1] - times[1]):.3g} tokens a second" if len(times) > 2 else ""
+    caveat = " That says nothing about a device." if runs_on != "device" else ""
+    print(f"Time to first token {times[1] - times[0]:.2f} s{rate}, on the {runs_on}.{caveat}", file=sys.stderr)
+    if logits:
+        with staged(logits) as draft, draft.open("wb") as file:
+            np.save(file, np.array(rows))

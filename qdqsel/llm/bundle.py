@@ -1,0 +1,60 @@
+"""A bundle's folder. bundle.json is written last, and holds a checksum of every file that has no manifest."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from qdqsel.errors import QdqselError
+from qdqsel.files import sha256
+from qdqsel.llm.checkpoint import read_json
+from qdqsel.llm.config import Config
+
+FORMAT_VERSION = 1
+INDEX, TOKENIZER, EMBEDDINGS, FIRST_TOKEN = "bundle.json", "tokenizer.json", "embeddings.npy", "first_token.npz"
+PREFILL, DECODE = "prefill", "decode"
+
+
+def quantized_file(graph: str) -> str:
+    return f"{graph}.qdq.onnx"
+
+
+def compiled_file(graph: str) -> str:
+    return f"{graph}.onnx"
+
+
+@dataclass
+class Bundle:
+    config: Config
+    context: int
+    chunk: int
+    first_token: int  # every sequence starts with it, and its keys and values were computed in float
+    stop_tokens: list[int]
+    chat: dict[str, Any]
+    shared_weights: bool
+    sha256: dict[str, str]
+
+    def write(self, folder: Path) -> None:
+        plain = [folder / TOKENIZER, folder / EMBEDDINGS, folder / FIRST_TOKEN, *sorted(folder.glob("*.qdq.onnx*"))]
+        self.sha256 = {file.name: sha256(file) for file in plain}
+        (folder / INDEX).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1), "utf-8")
+
+    @staticmethod
+    def read(folder: Path) -> Bundle:
+        if not (folder / INDEX).is_file():
+            raise QdqselError(f"{folder} is not a bundle: it has no {INDEX}. Make one with `qdqsel llm build`.")
+        fields = read_json(folder / INDEX, "bundle's index")
+        try:
+            if fields.pop("format_version") > FORMAT_VERSION:
+                raise QdqselError(f"{folder} was built by a later qdqsel. Upgrade qdqsel.")
+            return Bundle(**fields | {"config": Config(**fields["config"])})
+        except (KeyError, TypeError):
+            raise QdqselError(f"{folder / INDEX} is damaged. Build the bundle again.") from None
+
+    def check(self, folder: Path, with_quantized: bool) -> None:
+        for name, digest in self.sha256.items():
+            file = folder / name
+            if (with_quantized or ".qdq." not in name) and not (file.is_file() and sha256(file) == digest):
+                raise QdqselError(f"The bundle's file {file} is missing or altered. Build or copy the bundle again.")
