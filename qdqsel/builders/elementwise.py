@@ -144,16 +144,6 @@ def atanh(_: Emitter, x: Term) -> Term:
     return (log(1 + x) - log(1 - x)) * 0.5
 
 
-@builds("Expm1")
-def expm1(_: Emitter, x: Term) -> Term:
-    return (x * 0.5).apply("Tanh") * (exp(x) + 1)
-
-
-@builds("Log1p")
-def log1p(_: Emitter, x: Term) -> Term:
-    return log(x + 1)
-
-
 @builds("Reciprocal")
 def reciprocal(_: Emitter, x: Term) -> Term:
     return 1 / x

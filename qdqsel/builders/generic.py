@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from qdqsel.builders.inlining import copy_node
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.folding import bare_proto
@@ -16,7 +17,7 @@ from qdqsel.graph.lineage import PINNED, set_lineage
 from qdqsel.graph.ops import DEQUANTIZE, RECURRENT
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.recurrent import put_sequence_first
-from qdqsel.graph.values import is_float, made_by
+from qdqsel.graph.values import is_constant, is_float, made_by, reads
 
 
 @builds("reencode")
@@ -54,31 +55,32 @@ def degrade(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term]:
 
 
 @builds("pin_to_cpu")
-def pin_to_cpu(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term | None]:
-    """The op inside a Loop of one trip. The provider takes neither a Loop nor its body."""
+def pin_to_cpu(e: Emitter, *_: Term | None, **__: Any) -> list[Term | None]:
+    """The op inside a Loop of one trip. The provider takes neither a Loop nor its body.
+
+    All that the op reads is also carried through the Loop. The provider does not see captured values, and
+    would otherwise try to put what comes before and after in one partition, and then give up on the whole model.
+    """
     editor, origin, old = e.editor, e.parent.origin, e.node
-    node = editor.node(old.op_type, old.inputs, origin, len(old.outputs), **old.attributes)
-    node.domain = old.domain
+    node = copy_node(editor, old, old.inputs, {})
     set_lineage(node, e.parent._replace(generated=True))
     slots = [slot for slot in range(len(old.outputs)) if e.wants(slot)]
-    for new, value in zip(node.outputs, old.outputs):
-        new.type, new.shape = value.type, value.shape
-
-    def argument(dtype: ir.DataType | None, shape: ir.Shape | None) -> ir.Value:
-        return ir.val(editor.name(f"{origin}/argument"), dtype, shape)
-
-    arguments = [argument(ir.DataType.INT64, ir.Shape([])), argument(ir.DataType.BOOL, ir.Shape([]))]
-    arguments += [argument(old.outputs[slot].dtype, None) for slot in slots]
-    going = editor.node("Identity", arguments[1:2], origin)
-    going.outputs[0].type, going.outputs[0].shape = arguments[1].type, arguments[1].shape
-    outputs = [*going.outputs, *(node.outputs[slot] for slot in slots)]
-    body = ir.Graph(arguments, outputs, nodes=[going, node], name=editor.name(f"{origin}/on_cpu"))
+    carried = [e.term(value) for value in dict.fromkeys(reads(old)) if value.producer() and not is_constant(value)]
+    initial = [e.const(1, np.int64), e.const(True), *carried]
+    arguments = [ir.Value(name=editor.name(f"{origin}/in"), type=x.value.type, shape=x.value.shape) for x in initial]
+    passed = [editor.node("Identity", [argument], origin) for argument in arguments[1:]]
+    for identity, argument in zip(passed, arguments[1:]):
+        identity.outputs[0].type, identity.outputs[0].shape = argument.type, argument.shape
+    for slot in slots:
+        initial.append(e.const(np.zeros((), e.term(old.outputs[slot]).dtype)))
+        arguments.append(ir.Value(name=editor.name(f"{origin}/unused"), type=old.outputs[slot].type))
+    outputs = [*(identity.outputs[0] for identity in passed), *(node.outputs[slot] for slot in slots)]
+    body = ir.Graph(arguments, outputs, nodes=[*passed, node], name=editor.name(f"{origin}/on_cpu"))
     if old.op_type in RECURRENT:
         put_sequence_first(editor, node)
-    unused = [e.const(np.zeros((), e.term(old.outputs[slot]).dtype)) for slot in slots]
-    results = e.ops("Loop", [e.const(1, np.int64), e.const(True), *unused], len(slots), body=body)
+    results = e.ops("Loop", initial, len(outputs) - 1, body=body)
     next(reversed(e.nodes)).metadata_props[PINNED] = "1"
-    by_slot = dict(zip(slots, results))
+    by_slot = dict(zip(slots, results[len(carried) :]))
     return [by_slot.get(slot) for slot in range(len(old.outputs))]
 
 

@@ -74,6 +74,8 @@ def scatter_elements(
 
 
 def _scatter(x: Term, rows: Term, updates: Term, reduction: str) -> Term:
+    if reduction != "none" and reduction not in _COMBINE:
+        raise Unbuildable(f"the reduction {reduction!r} is unknown")
     if rows.is_constant:
         return _scatter_known(x, rows.array, updates, reduction)
     if reduction not in ("min", "max"):

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.editing import all_graphs, all_values
+from qdqsel.graph.editing import Editor, all_values
 from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.ops import DEQUANTIZE, INDEX_SLOTS
 from qdqsel.graph.patterns import is_non_negative
 from qdqsel.graph.values import attribute, is_constant, op_of, walk
+
+Scope = dict[ir.Value, ir.Value]
 
 
 class Inliner:
@@ -39,38 +41,41 @@ class Inliner:
         own = value.graph is self.body and value.const_value is not None
         return self.e.const(self.e.term(value).array).value if own else value
 
-    def _copy(self, node: ir.Node, scope: dict[ir.Value, ir.Value], guards: tuple[tuple[str, bool], ...]) -> list[Term]:
+    def _copy(self, node: ir.Node, scope: Scope, guards: tuple[tuple[str, bool], ...]) -> list[Term]:
         e, origin = self.e, lineage(node)
         inputs = [value and e.term(scope.get(value) or self._outer(value)) for value in node.inputs]
         if guards:
             inputs = _made_safe(node, inputs)
-        attributes = {
-            name: self._copy_body(found.value, scope) if found.type is ir.AttributeType.GRAPH else found
-            for name, found in node.attributes.items()
-        }
-        copy = e.editor.node(
-            node.op_type, [x and x.value for x in inputs], origin.origin, len(node.outputs), **attributes
-        )
-        copy.domain = node.domain
-        copy.metadata_props.update(node.metadata_props)
-        for new, old in zip(copy.outputs, node.outputs):
-            new.type, new.shape = old.type, old.shape
+        copy = copy_node(e.editor, node, [x and x.value for x in inputs], scope)
         return e.add(copy, origin._replace(guards=guards), arithmetic=False)
 
-    def _copy_body(self, body: ir.Graph, scope: dict[ir.Value, ir.Value]) -> ir.Graph:
-        editor, copy = self.e.editor, body.clone(allow_outer_scope_values=True)
-        for node in walk(copy):
-            set_lineage(node, lineage(node))
-            node.name = editor.name(node.name or node.op_type)
-            for slot, value in enumerate(node.inputs):
-                if value is not None and value in scope:
-                    editor.register(scope[value])
-                    node.replace_input_with(slot, scope[value])
-        for value in list(all_values(copy)):
-            value.name = value.name and editor.name(value.name)
-        for graph in all_graphs(copy):
-            graph.meta["is_body"] = True
-        return copy
+
+def copy_node(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None], scope: Scope) -> ir.Node:
+    """With fresh names. `scope` replaces the values that its bodies capture."""
+    attributes = {
+        name: _copy_body(editor, found.value, scope) if found.type is ir.AttributeType.GRAPH else found
+        for name, found in node.attributes.items()
+    }
+    copy = editor.node(node.op_type, inputs, lineage(node).origin, len(node.outputs), **attributes)
+    copy.domain = node.domain
+    copy.metadata_props.update(node.metadata_props)
+    for new, old in zip(copy.outputs, node.outputs):
+        new.type, new.shape = old.type, old.shape
+    return copy
+
+
+def _copy_body(editor: Editor, body: ir.Graph, scope: Scope) -> ir.Graph:
+    copy = body.clone(allow_outer_scope_values=True)
+    for node in walk(copy):
+        set_lineage(node, lineage(node))
+        node.name = editor.name(node.name or node.op_type)
+        for slot, value in enumerate(node.inputs):
+            if value is not None and value in scope:
+                editor.register(scope[value])
+                node.replace_input_with(slot, scope[value])
+    for value in list(all_values(copy)):
+        value.name = value.name and editor.name(value.name)
+    return copy
 
 
 def _made_safe(node: ir.Node, inputs: list[Term | None]) -> list[Term | None]:

@@ -18,15 +18,14 @@ def pad(
     """A constant is concatenated, so that it has its own range. Every other mode is a Gather."""
     padded = range(x.rank) if axes is None else axes.array.tolist()
     for axis, before, after in zip(padded, *pads.array.reshape(2, -1).tolist()):
-        x = x.slice(axis, max(-before, 0), x.shape[axis] + min(after, 0))
-        widths = max(before, 0), max(after, 0)
+        size, widths = x.shape[axis], (max(before, 0), max(after, 0))
         if mode != "constant":
-            x = x.take(np.pad(np.arange(x.shape[axis]), widths, mode), axis)
+            x = x.take(np.pad(np.arange(max(-before, 0), size + min(after, 0)), widths, mode), axis)
             continue
         fill = value.array.item() if value is not None and value.size else 0
-        shapes = ([width if n == axis % x.rank else size for n, size in enumerate(x.shape)] for width in widths)
+        shapes = ([width if n == axis % x.rank else each for n, each in enumerate(x.shape)] for width in widths)
         head, tail = (e.const(np.full(shape, fill, x.dtype)) for shape in shapes)
-        x = e.concat([head, x, tail], axis)
+        x = e.concat([head, x, tail], axis).slice(axis, max(-before, 0), widths[0] + size + after)
     return x
 
 

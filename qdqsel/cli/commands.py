@@ -191,8 +191,9 @@ def generate(
     logits: Annotated[Path | None, typer.Option(metavar="FILE", help="Save each step's logits as .npy.")] = None,
 ) -> None:
     """Stream an answer to stdout, and its timings to stderr."""
-    from qdqsel.cli.streaming import stream_to_terminal
+    from qdqsel.cli.streaming import keep_stdout_for_python, stream_to_terminal
 
+    keep_stdout_for_python()
     sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "seed": seed}
     saved = logits and check_output(logits)
     model = qdqsel.llm.Model(bundle, on=on)

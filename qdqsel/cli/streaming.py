@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Iterable
@@ -11,6 +12,13 @@ import numpy as np
 
 from qdqsel.files import staged
 from qdqsel.llm import Token
+
+
+def keep_stdout_for_python() -> None:
+    """The backend's libraries print to file descriptor 1, where their chatter would mix with the answer."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def stream_to_terminal(tokens: Iterable[Token], runs_on: str, logits: Path | None) -> None:

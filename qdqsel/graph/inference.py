@@ -84,12 +84,15 @@ def type_proto(value: ir.Value) -> onnx.TypeProto:
 def _ask_onnx(
     rules: onnx.defs.OpSchema, node: ir.Node, inputs: Inputs, data: dict[int, ir.TensorProtocol], opset: int
 ) -> list[Typed]:
+    arrays = {slot: array_of(tensor) for slot, tensor in data.items()}
+    if node.op_type == "Pad" and 3 in arrays:  # axes may be int32, which ONNX's inference cannot read
+        arrays[3] = arrays[3].astype("int64")
     try:
         found = onnx.shape_inference.infer_node_outputs(
             rules,
             bare_proto(node, [value is not None for value in inputs]),
             {f"in{slot}": type_proto(value) for slot, value in enumerate(inputs) if value is not None},
-            {f"in{slot}": onnx.numpy_helper.from_array(array_of(tensor)) for slot, tensor in data.items()},
+            {f"in{slot}": onnx.numpy_helper.from_array(array) for slot, array in arrays.items()},
             opset_imports=[onnx.helper.make_opsetid("", opset)],
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:
@@ -99,6 +102,6 @@ def _ask_onnx(
         (ir.serde.deserialize_type_proto_for_type(proto), ir.serde.deserialize_type_proto_for_shape(proto))
         for proto in protos
     ]
-    if node.op_type == "GroupNormalization":  # its schema has no inference of its own
+    if node.op_type in ("GroupNormalization", "MeanVarianceNormalization"):  # their schemas infer nothing
         return [((inputs[0] or operand(node)).type, (inputs[0] or operand(node)).shape)]
     return results

@@ -53,11 +53,13 @@ def is_symmetric(encoding: Encoding) -> bool:
     return bool((encoding.zero_point.astype(np.float32) == middle).all())
 
 
+def is_rounded_again(grid: Encoding, activations: np.dtype) -> bool:
+    """Beside 16-bit activations, the HTP keeps 8-bit weights as they are only if they are centred."""
+    return activations == U16 and grid.per_tensor and grid.dtype in (U8, I8) and not is_symmetric(grid)
+
+
 def kept_exact(grid: Encoding, activations: np.dtype) -> Encoding:
-    """Beside 16-bit activations, the HTP rounds 8-bit weights again unless they are centred. In 16 bits it does not."""
-    if activations != U16 or not grid.per_tensor or grid.dtype not in (U8, I8) or is_symmetric(grid):
-        return grid
-    return Encoding.of(grid.step / 127, 0, I16)
+    return Encoding.of(grid.step / 127, 0, I16) if is_rounded_again(grid, activations) else grid
 
 
 def weight_encoding(node: ir.Node, array: np.ndarray, bits: int, least_scale: np.ndarray | float = 0.0) -> Encoding:

@@ -187,6 +187,7 @@ def _make_graph(
         encoded = _quantized(job, calibration)
     lowered = write_context(job_for_encoded(job, encoded), folder / files.compiled_file(name), verify, job.original)
     result = lowered.report.result
+    del result["path"]  # it is still in a staging folder
     if verify and (result["partitions"] != 1 or result["cpu_nodes"]):
         raise GateError(f"The {name} graph is not one HTP partition. Please report it.", lowered.report)
     io.write(lowered.model, folder / files.quantized_file(name), io.SCRATCH_INLINE_BYTES)

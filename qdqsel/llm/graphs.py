@@ -93,15 +93,16 @@ class _Writer:
         """The past and these tokens. With an encoding, the cache crosses the graph's boundary as integers."""
         encoding = self.encodings.get(name)
         dtype = ir.DataType.from_numpy(encoding.dtype) if encoding else ir.DataType.FLOAT
-        parts = [self.input(f"past_{name}", *self.past_shapes[name], dtype=dtype), new]
+        past, axis = self.input(f"past_{name}", *self.past_shapes[name], dtype=dtype), token_axis(name)
         if encoding:
-            parts[1] = self.op(QUANTIZE, new, encoding.scale, encoding.zero_point)
-        parts[1].name = name
-        self.graph.outputs.append(parts[1])
-        if encoding:
-            parts = [self.op(DEQUANTIZE, part, encoding.scale, encoding.zero_point) for part in parts]
-        joined = self.op("Concat", *parts, axis=token_axis(name))
-        joined.name = f"all_{name}"
+            parameters = (encoding.scale, encoding.zero_point)
+            past, new = (self.op(DEQUANTIZE, x, *parameters) for x in (past, self.op(QUANTIZE, new, *parameters)))
+        joined = self.op("Concat", past, new, axis=axis)
+        # Sliced back out, since ONNX Runtime strands a Transpose on the CPU if its Q is a graph output.
+        kept = self.op("Slice", joined, [self.context - self.tokens], [self.context], [axis])
+        kept = self.op(QUANTIZE, kept, *parameters) if encoding else kept
+        joined.name, kept.name = f"all_{name}", name
+        self.graph.outputs.append(kept)
         return joined
 
     def attention(self, x: ir.Value, layer: int) -> ir.Value:

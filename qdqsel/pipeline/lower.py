@@ -12,16 +12,16 @@ import onnx_ir as ir
 from qdqsel.errors import GateError, QdqselError
 from qdqsel.files import StrPath, check_output
 from qdqsel.graph import io
-from qdqsel.graph.lineage import lineage
+from qdqsel.graph.lineage import PINNED, lineage
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.qdq import Observed
-from qdqsel.graph.values import made_by, op_of
+from qdqsel.graph.values import bodies, made_by, op_of
 from qdqsel.pipeline import diagnose, gates
 from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.pipeline.observe import observe, values_of
 from qdqsel.pipeline.rewrite import Observer, Rewritten, rewrite
 from qdqsel.pipeline.survey import roster, survey
-from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, PLANS
+from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, NATIVE, PLANS
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.report.findings import Finding, Report
 from qdqsel.runtime.backend import Outcome
@@ -103,7 +103,8 @@ def lower_job(
         paths = [(origin, rewritten.tried[origin].plan) for origin in origins if origin in rewritten.tried]
         if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
             diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, Path(reproducer), f"fault-{attempt}")
-        fresh = [path for path in paths if path[1] != CPU and path not in failed]
+        constructs = {lineage(node).origin for node in culprits if bodies(node)}
+        fresh = [path for path in paths if (path[1] != CPU or path[0] in constructs) and path not in failed]
         if not fresh:
             break
         failed |= {path: reason("diverged", path=path[1], detail=f"{gate.name}, {gate.detail}") for path in fresh}
@@ -120,7 +121,10 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
     if any("the original gives NaN" in each.note for each in verdict.errors) and not job.samples:
         raise QdqselError("The model gives NaN or infinity on made-up samples. Pass real ones with --data.")
     if verdict.misplaced:
-        return list(verdict.misplaced)
+        kept = [node for node in rewritten.model.graph if bodies(node) and PINNED not in node.metadata_props]
+        return kept if kept and not verdict.outcome.partitions else list(verdict.misplaced)
+    if gate == gates.ON_HTP and (suspects := _with_rounded_weights(rewritten)):
+        return suspects
     if gate in (gates.CHECKER, gates.ON_CPU):
         named = [node for node in rewritten.model.graph if f"'{node.name}'" in detail or f"({node.name})" in detail]
         if named or gate == gates.CHECKER:
@@ -130,6 +134,13 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
         soc_model = job.settings.target.soc_model
         node = diagnose.first_fault_on_htp(rewritten.model, soc_model, verdict.feeds, verdict.tolerance)
     return [] if node is None else [node]
+
+
+def _with_rounded_weights(rewritten: Rewritten) -> list[ir.Node]:
+    """Their small errors add up, so no one of them would be found at fault."""
+    decisions = ((node, rewritten.tried.get(lineage(node).origin)) for node in rewritten.expected)
+    native = ((node, decision) for node, decision in decisions if decision and decision.plan == NATIVE)
+    return [node for node, decision in native if any(each.code == "weights-rounded-again" for each in decision.reasons)]
 
 
 def _dead_end(gate: str, paths: Sequence[tuple[str, str]], fresh: Sequence[tuple[str, str]]) -> str:

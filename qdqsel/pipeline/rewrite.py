@@ -21,7 +21,7 @@ from qdqsel.graph.lineage import PINNED, TRIP_LIMIT_HIT, lineage
 from qdqsel.graph.ops import CLAMPS, MOVERS, WEIGHTED
 from qdqsel.graph.qdq import Observed, Precision, encode, real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import is_constant, is_used
+from qdqsel.graph.values import bodies, is_constant, is_used
 from qdqsel.pipeline.survey import placement
 from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
@@ -89,8 +89,9 @@ class _Driver:
             if decision.builder is None:
                 stays = on_cpu or decision.plan != NATIVE
                 self.result.expected[node] = CPU if stays else placement(group, decision)
-                for body in () if PINNED in node.metadata_props else group.bodies:
-                    self.visit(body.graph, on_cpu=True)
+                holders = group.bodies[0].graph if PINNED in node.metadata_props else [node]
+                for body in [body for holder in holders for body in bodies(holder)] if group.bodies else ():
+                    self.visit(body, on_cpu=True)
 
     def _carry_out(self, group: Group) -> Decision:
         while (decision := decide(group, self.settings)).builder:

@@ -85,4 +85,8 @@ def decide(group: Group, settings: Settings) -> Decision:
     ruled_out += [reason("body-not-quantized")] if group.quantized and _has_float_body(group) else []
     paths = [Path(REWRITTEN, group.op, against + ruled_out, notes, options)]
     paths += [Path(DEGRADED, group.op, against, notes, options)] * group.quantized
-    return choose(group, settings, [*paths, Path(CPU)], stock, reasons)
+    # Left as it is, it can make the provider give up on the whole model. Pinning prevents that.
+    gave_up = settings.failed.get((group.node.name or "", CPU))
+    return choose(
+        group, settings, [*paths, Path(CPU, "pin_to_cpu", notes=[gave_up]) if gave_up else Path(CPU)], stock, reasons
+    )

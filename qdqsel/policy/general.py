@@ -173,7 +173,7 @@ def _is_signed(group: Group) -> bool:
 
 def merges(group: Group) -> bool:
     before, after = group.encoding(0), group.result_encoding
-    return before is not None and after is not None and before.dtype == after.dtype
+    return before is not None and after is not None and before.dtype == after.dtype and before != after
 
 
 _WEIGHTED, _MOVERS = " ".join(ops.WEIGHTED), " ".join(ops.MOVERS)

@@ -29,9 +29,7 @@ SUPPORTED = (MOVERS | ORDERINGS) | names(
     "Softplus Sqrt Sub Sum Tan Tanh ThresholdedRelu TopK Where Xor"
 )
 # ONNX defines these by a function body in ops that are supported or patched.
-BY_FUNCTION_BODY = names(
-    "AffineGrid Attention CenterCropPad GeGLU MeanVarianceNormalization RotaryEmbedding SwiGLU Swish"
-)
+BY_FUNCTION_BODY = names("AffineGrid Attention CenterCropPad MeanVarianceNormalization RotaryEmbedding SwiGLU Swish")
 _NARROW = (_T.INT8, _T.INT16, _T.UINT16, _T.DOUBLE)
 
 
@@ -153,6 +151,12 @@ def _resize_is_wrong(group: Group) -> bool:
     return form not in right and not (whole and form == ("half_pixel", "round_prefer_floor"))
 
 
+def _looks_like_gelu(group: Group) -> bool:
+    """The provider matches the ops around an Erf, and never reads their constants."""
+    shaped = made_by(group.value(), "Div", "Mul") and op_of(only_consumer(group.result)) == "Add"
+    return bool(shaped) and not patterns.ends_in_gelu(group.node)
+
+
 def _scales_softmax_oddly(group: Group) -> bool:
     softmax = only_consumer(group.result)
     if softmax is None or op_of(softmax) != "Softmax":
@@ -243,10 +247,9 @@ RULES = (
     # Elementwise functions
     Rule("Erf", "spelled-out", lambda g: patterns.ends_in_gelu(g.node), FLOAT, DISSOLVE, detail="a Gelu"),
     Rule("Mul", "spelled-out", lambda g: patterns.gelu_input(g.result), FLOAT, "fuse_gelu", detail="a Gelu"),
-    Rule("Erf", "unsupported-op"),
-    Rule("Erf", "false-fusion", lambda g: made_by(g.value(), "Div", "Mul") and not patterns.ends_in_gelu(g.node), WRONG,
-         scope=UNQUANTIZED, detail="what looks like a Gelu"),
-    Rule("Acos Acosh Asinh Atanh Sinh Cosh Celu Softsign Shrink Expm1 Log1p", "unsupported-op"),
+    Rule("Erf", "false-fusion", _looks_like_gelu, WRONG, detail="what looks like a Gelu"),
+    Rule("Erf", "unsupported-op", lambda g: not (_looks_like_gelu(g) or patterns.ends_in_gelu(g.node))),
+    Rule("Acos Acosh Asinh Atanh Sinh Cosh Celu Softsign Shrink", "unsupported-op"),
     Rule("Asin", "unsupported-op", scope=UNQUANTIZED),
     Rule("Selu Sum Mean", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("Max Min", "float-kernel", lambda g: len(g.inputs) != 2, FLOAT),

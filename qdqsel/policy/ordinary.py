@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from qdqsel.graph.group import REQUANTIZE, Group
 from qdqsel.graph.lineage import lineage
+from qdqsel.graph.ops import PRODUCTS
 from qdqsel.graph.values import is_float
+from qdqsel.graph.weights import is_rounded_again
 from qdqsel.policy import general
 from qdqsel.policy.decision import (
     CPU,
@@ -123,12 +125,15 @@ def _notes(group: Group, settings: Settings) -> Iterator[Reason]:
         yield from [reason(decline.code) for decline in group.declined] or [reason("not-quantized")]
         if not settings.target.fp16:
             yield reason("no-fp16", arch=settings.target.arch)
+    activations, weight = (group.encoding(0), group.encoding(1)) if group.op in PRODUCTS else (None, None)
+    if activations and weight and group.is_constant(1) and is_rounded_again(weight, activations.dtype):
+        yield reason("weights-rounded-again")
     if group.op in _NARROWING and group.result.dtype == ir.DataType.INT64:
         yield reason("int64-narrowed")
 
 
 def _too_wide(group: Group, settings: Settings) -> list[Rule]:
-    weight = group.encoding(1) if group.op in ("Conv", "ConvTranspose", "Gemm", "MatMul") else None
+    weight = group.encoding(1) if group.op in PRODUCTS else None
     if settings.target.wide_products or weight is None or weight.dtype.itemsize == 1:
         return []
     return [Rule("", "unsupported-encoding", then=REENCODE, detail=f"the weight on {settings.target.arch}")]

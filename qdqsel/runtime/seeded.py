@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -15,7 +16,7 @@ from qdqsel.graph.ops import INDEX_SLOTS, MOVERS, QUANTIZE, RECURRENT
 from qdqsel.graph.values import attribute, fed_inputs, numpy_type, operand, static_shape
 from qdqsel.runtime.feeds import Feed
 
-_NEED_POSITIVE = ("Log", "Sqrt", "Reciprocal", "Acosh")
+_NEED_POSITIVE = ("Log", "Sqrt", "Reciprocal")
 
 
 def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
@@ -30,13 +31,17 @@ def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
                 yield node, slot
 
 
-def _real_range(value: ir.Value) -> Interval:
-    found = Interval(-1, 1)
+def _real_range(value: ir.Value, within: Interval | None = None) -> Interval:
+    """Its encoding's range or else ±1, cut down to where the ops that read it are defined."""
+    found = within or Interval(-1, 1)
     for node, slot in _readers(value):
-        if node.op_type == QUANTIZE and (encoding := encoding_of(node)) and encoding.interval.finite:
-            return encoding.interval
-        if node.op_type in _NEED_POSITIVE or (node.op_type in ("Div", "Mod") and slot == 1):
-            found = Interval(1, 2) if node.op_type == "Acosh" else Interval(0.1, 1)
+        if node.op_type == QUANTIZE and within is None and (encoding := encoding_of(node)) and encoding.interval.finite:
+            ranges = (_real_range(each.outputs[0], encoding.interval) for each in node.successors())
+            return functools.reduce(Interval.clamp, ranges, encoding.interval)
+        if node.op_type == "Acosh":
+            found = Interval(1, max(found.high, 2))
+        elif within is None and (node.op_type in _NEED_POSITIVE or (node.op_type in ("Div", "Mod") and slot == 1)):
+            found = Interval(0.1, 1)
     return found
 
 

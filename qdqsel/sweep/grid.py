@@ -61,10 +61,8 @@ def _loop(d: Draw) -> Sketch:
 
 def _scan(d: Draw) -> Sketch:
     text = """last, y = Scan <num_scan_inputs = 1, body = a (float[?] h, float[?] row) => (float[?] next, float[?] seen) {
-                  half = Mul(h, decay)  sum = Add(half, row)  next = Tanh(sum)  seen = Abs(next) }> (start, x)"""
-    return from_text(
-        text, {"x": d(low=-1.5, high=1.5), "start": d(8 * d.n, low=-1, high=1), "decay": Fixed(np.float32(0.5))}
-    )
+                  sum = Add(h, row)  next = Sigmoid(sum)  seen = Abs(next) }> (start, x)"""
+    return from_text(text, {"x": d(low=-1.5, high=1.5), "start": d(8 * d.n, low=-1, high=1)})
 
 
 def _unary(op: str, low: float = -2, high: float = 2, **attributes: Any) -> Callable[[Draw], Sketch]:

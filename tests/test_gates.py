@@ -1,0 +1,100 @@
+"""The gates catch real faults of the backend when a rule is missing, and faults of a builder when one is broken."""
+
+import numpy as np
+import onnx
+import pytest
+from support import QDQ_MODEL, SAMPLES, codes, lowered, on_cpu, on_htp, ops, typed, worst_error
+
+import qdqsel
+from qdqsel.builders.registry import BUILDERS
+from qdqsel.pipeline.job import open_job
+from qdqsel.policy import ordinary
+from qdqsel.runtime.accuracy import Judge
+from qdqsel.sweep.grid import Draw
+from qdqsel.sweep.sketch import Fixed, from_text, single_op
+
+d = Draw(0, 1)
+
+
+def forget_rules(monkeypatch, op):
+    known = ordinary._operator_rules
+    monkeypatch.setattr(ordinary, "_operator_rules", lambda each, scope: () if each == op else known(each, scope))
+
+
+def test_an_unknown_backend_fault_is_found_worked_around_and_saved(monkeypatch, tmp_path):
+    forget_rules(monkeypatch, "Log")
+    model, _ = typed(
+        from_text(
+            "[a] s = Sigmoid(x)  t = Add(s, half)  [culprit] l = Log(t)  y = Abs(l)",
+            {"x": d(), "half": Fixed(np.float32(0.5))},
+        ),
+        "u16",
+    )
+    report = qdqsel.lower(model, tmp_path / "out.onnx", reproducer=tmp_path / "bug")
+    assert [row.node for row in report.groups if any(each.code == "diverged" for each in row.reasons)] == ["culprit"]
+    piece = onnx.load(tmp_path / "bug" / "fault-1.onnx")
+    assert [node.op_type for node in piece.graph.node if "izeLinear" not in node.op_type] == ["Log"]
+    feeds = [{name: array[0] for name, array in np.load(tmp_path / "bug" / "fault-1.npz").items()}]
+    assert worst_error(on_htp(piece, feeds).outputs, on_cpu(piece, feeds)) > 0.1
+
+
+def test_a_load_failure_names_the_op_and_takes_the_next_path(monkeypatch):
+    forget_rules(monkeypatch, "PRelu")
+    model, _ = typed(
+        from_text("a = Abs(x)  [culprit] p = PRelu(a, k)  y = Neg(p)", {"x": d.image(), "k": d.weight(3, 1, 1)}), "u16"
+    )
+    (row,) = (row for row in qdqsel.audit(model).groups if row.stock == "fails")
+    assert row.node == "culprit"
+    assert "1002" in row.reasons[-1].message
+    assert lowered(model, verify=True).report.result["cpu_nodes"] == 0
+
+
+def test_values_that_the_htp_cannot_hold_send_only_that_op_to_the_cpu():
+    model, feeds = from_text(
+        "a = Abs(x)  [big] e = Exp(a)  s = Div(one, e)  y = Neg(s)", {"x": 6 * d(), "one": Fixed(np.float32(1e4))}
+    )
+    result = lowered(model, verify=True, data=feeds)
+    assert result.report.summary["after"]["cpu"]
+    assert result.report.result["partitions"] >= 1
+
+
+def test_a_kept_loop_does_not_cost_the_rest_its_place_on_the_htp():
+    text = """a = Abs(x)  r = Loop <body = b (int64 i, bool go, float[4,8] h) => (bool again, float[4,8] next) {
+                  again = Identity(go)  next = Add(h, a) }> (n, yes, x)  y = Tanh(r)"""
+    result = lowered(from_text(text, {"x": d(), "n": np.array(2), "yes": Fixed(True)}).model, verify=True)
+    assert result.report.result["partitions"] == 2
+
+
+def test_a_builder_that_changes_the_meaning_is_never_shipped(monkeypatch):
+    monkeypatch.setitem(BUILDERS, "Softsign", lambda e, x: x.apply("Tanh"))
+    result = lowered(single_op("Softsign", d()).model, verify=True)
+    assert ops(result.model) == ["Softsign"]
+    assert "diverged" in codes(result.report)
+
+
+def test_when_nothing_helps_nothing_is_written(monkeypatch, tmp_path):
+    for name in ("Mish", "pin_to_cpu"):
+        monkeypatch.setitem(BUILDERS, name, lambda e, x: x.apply("Tanh"))
+    with pytest.raises(qdqsel.GateError, match="would change the model's meaning") as failure:
+        qdqsel.lower(single_op("Mish", d()).model, tmp_path / "out.onnx")
+    assert not failure.value.report.gates[-1].passed
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_deep_u8_model_passes_by_its_own_noise():
+    layers = " ".join(f"m{n} = MatMul(h{n}, w{n})  h{n + 1} = Tanh(m{n})" for n in range(12))
+    weights = {f"w{n}": d.weight(32, 32, reach=0.4) for n in range(12)}
+    result = lowered(typed(from_text(layers, {"h0": d(8, 32), **weights}, ["h12"]), "u8").model, verify=True)
+    assert result.report.outputs[0]["error"] > 0.004
+    assert "noise" in result.report.outputs[0]["note"]
+    assert "diverged" not in codes(result.report)
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda y: y + 0.02, lambda y: y * np.nan, lambda y: y[:, :2], lambda y: np.where(y == y.max(), 0, y)]
+)
+def test_the_judge_refuses_a_spoiled_answer(spoil):
+    job = open_job(QDQ_MODEL, {"data": SAMPLES})
+    judge = Judge(job.prepared, job.feeds())
+    assert judge.compare(judge.expected, 0.004)[0].passed
+    assert not judge.compare([{"keywords": spoil(each["keywords"])} for each in judge.expected], 0.004)[0].passed

@@ -1,0 +1,79 @@
+import pytest
+from support import plan_of, typed
+
+from qdqsel import QdqselError
+from qdqsel.policy import tolerances
+from qdqsel.policy.targets import find_target
+from qdqsel.policy.tolerances import Key
+from qdqsel.sweep.grid import Draw, recurrent
+
+TABLE = 'version = 1\n\n[GRU.rewritten.u8]\nv73 = { bound = "2%", source = "measured" }\n'
+
+
+@pytest.fixture(scope="module")
+def gru():
+    return typed(recurrent("GRU", Draw(0, 1), linear_before_reset=1), "u8").model
+
+
+def test_a_table_changes_the_decision(gru, tmp_path):
+    (tmp_path / "t.toml").write_text(TABLE)
+    assert plan_of(gru, "GRU").plan == "rewritten"
+    row = plan_of(gru, "GRU", tolerances=tmp_path / "t.toml")
+    assert row.plan == "degraded"
+    assert any("2% (measured)" in reason.message for reason in row.reasons)
+    assert plan_of(gru, "GRU", tolerances=tmp_path / "t.toml", tolerance="2%").plan == "rewritten"
+
+
+def test_with_no_path_inside_the_tolerance_the_group_goes_to_the_cpu(gru):
+    assert plan_of(gru, "GRU", tolerance="0.01%").plan == "cpu"
+
+
+def test_a_chip_without_fp16_has_no_degraded_path(gru):
+    assert plan_of(gru, "GRU", arch="v68", policy="float").plan == "cpu"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"\xef\xbb\xbf" + TABLE.encode(),
+        TABLE.replace("\n", "\r\n\r\n").encode(),
+        TABLE.encode("utf-16"),
+        TABLE.upper().encode(),
+        TABLE.lower().encode(),
+        TABLE.replace('"2%"', "0.02").encode(),
+        TABLE.replace('"2%"', "2%").encode(),
+        TABLE.replace('"2%"', '"2,0 %"').encode(),
+    ],
+)
+def test_a_table_as_people_save_it(saved, tmp_path):
+    (tmp_path / "t.toml").write_bytes(saved)
+    assert tolerances.load(tmp_path / "t.toml")[Key("GRU", "rewritten", "u8", "v73")][:2] == (0.02, "measured")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("= 1", "= 2", "version 2"),
+        ("v73", "v37", "'v37'"),
+        ('"2%"', "2", "like 0.4%"),
+        ("GRU", "GUR", "'GUR'"),
+        ("]", "", "TOML"),
+    ],
+)
+def test_a_bad_table_is_refused_with_the_cause(old, new, message, tmp_path):
+    (tmp_path / "t.toml").write_text(TABLE.replace(old, new))
+    with pytest.raises(QdqselError, match=message):
+        tolerances.load(tmp_path / "t.toml")
+
+
+def test_the_shipped_table_round_trips_and_covers_three_targets(tmp_path):
+    table = tolerances.shipped()
+    (tmp_path / "t.toml").write_text(tolerances.dumps(table), "utf-8")
+    assert tolerances.load(tmp_path / "t.toml") == table
+    assert all(key._replace(arch=arch) in table for key in table for arch in ("v73", "v81", "emulator"))
+
+
+def test_chips_are_found_by_any_name():
+    assert {find_target(soc=name).soc_model for name in ("X Elite", "snapdragon-x-elite", "SC8380XP", 60)} == {60}
+    with pytest.raises(QdqselError, match="is v73, not v81"):
+        find_target("v81", "X Elite")

@@ -1,0 +1,80 @@
+"""Tiny random checkpoints in the Hugging Face layout, with a tokenizer of bytes."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+
+START, END = 256, 257
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+)
+
+
+def _tokenizer():
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    vocabulary = {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": START, "content": "<s>", **flags}, {"id": END, "content": "</s>", **flags}],
+        "pre_tokenizer": bytewise,
+        "decoder": bytewise,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+
+
+def write_checkpoint(folder, family="llama", **changes):
+    hidden, heads, kv_heads, inner, head_dim = 32, 4, 2, 48, 8 if family == "llama" else 16
+    config = {
+        "model_type": family,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "num_hidden_layers": 2,
+        "vocab_size": 258,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500.0,
+        "max_position_embeddings": 256,
+        "tie_word_embeddings": family == "llama",
+        "bos_token_id": START,
+        "eos_token_id": END,
+        **changes,
+    }
+    matrices = {
+        "model.embed_tokens": (258, hidden),
+        **({} if config["tie_word_embeddings"] else {"lm_head": (258, hidden)}),
+    }
+    norms = {"model.norm": hidden}
+    for layer in ("model.layers.0", "model.layers.1"):
+        rows = {"q": heads * head_dim, "k": kv_heads * head_dim, "v": kv_heads * head_dim}
+        matrices |= {f"{layer}.self_attn.{name}_proj": (count, hidden) for name, count in rows.items()}
+        matrices |= {f"{layer}.self_attn.o_proj": (hidden, heads * head_dim), f"{layer}.mlp.down_proj": (hidden, inner)}
+        matrices |= {f"{layer}.mlp.{name}_proj": (inner, hidden) for name in ("gate", "up")}
+        norms |= {f"{layer}.{name}_layernorm": hidden for name in ("input", "post_attention")}
+        norms |= {f"{layer}.self_attn.{name}_norm": head_dim for name in "qk" if family == "qwen3"}
+    rng = np.random.default_rng(0)
+    weights = {f"{name}.weight": rng.normal(0, shape[1] ** -0.5, shape) for name, shape in matrices.items()}
+    weights |= {f"{name}.weight": rng.uniform(0.7, 1.3, size) for name, size in norms.items()}
+    if config.get("attention_bias"):
+        weights |= {
+            f"{name}.bias": rng.normal(0, 0.2, shape[0]) for name, shape in matrices.items() if "self_attn" in name
+        }
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(
+        {name: array.astype(np.float32) for name, array in weights.items()},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
+    files = {
+        "config": config,
+        "tokenizer": _tokenizer(),
+        "tokenizer_config": {"chat_template": TEMPLATE, "eos_token": "</s>"},
+    }
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content), "utf-8")
+    return folder
