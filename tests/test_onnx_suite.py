@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from support import codes, lowered, on_cpu
+from support import lowered, on_cpu
 
 from qdqsel import QdqselError
 from qdqsel.graph.ops import is_parameter

@@ -42,7 +42,7 @@ def build(e: Emitter, group: Group, name: str, options: Mapping[str, Any]) -> li
     except TypeError as error:  # an attribute from a later opset must not be ignored
         raise Unbuildable(f"its builder does not know this form ({error})") from None
     made = builder(e, *inputs, **given)
-    results = [made] if isinstance(made, Term) else list(made)
+    results: list[Term | None] = [made] if isinstance(made, Term) else list(made)
     if (activation := group.activation) is not None:
         bounds = (None if value is None else e.term(value).array for value in activation.inputs[1:])
         results[0] = e.op(activation.op_type, results[0], *bounds)

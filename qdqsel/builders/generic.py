@@ -17,7 +17,7 @@ from qdqsel.graph.lineage import PINNED, set_lineage
 from qdqsel.graph.ops import DEQUANTIZE, RECURRENT
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.recurrent import put_sequence_first
-from qdqsel.graph.values import is_constant, is_float, made_by, reads
+from qdqsel.graph.values import is_float, made_by, reads
 
 
 @builds("reencode")
@@ -65,7 +65,7 @@ def pin_to_cpu(e: Emitter, *_: Term | None, **__: Any) -> list[Term | None]:
     node = copy_node(editor, old, old.inputs, {})
     set_lineage(node, e.parent._replace(generated=True))
     slots = [slot for slot in range(len(old.outputs)) if e.wants(slot)]
-    carried = [e.term(value) for value in dict.fromkeys(reads(old)) if value.producer() and not is_constant(value)]
+    carried = [e.term(value) for value in dict.fromkeys(reads(old)) if value.producer()]
     initial = [e.const(1, np.int64), e.const(True), *carried]
     arguments = [ir.Value(name=editor.name(f"{origin}/in"), type=x.value.type, shape=x.value.shape) for x in initial]
     passed = [editor.node("Identity", [argument], origin) for argument in arguments[1:]]

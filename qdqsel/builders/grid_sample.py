@@ -15,7 +15,7 @@ from qdqsel.graph.emitter import Emitter, Term
 
 _A = -0.75
 # A tap's weight is a polynomial in the position between two pixels. Rows are powers, highest first; columns are taps.
-_KERNELS = {
+_KERNELS: dict[str, tuple[list[int], list[list[float]]]] = {
     "linear": ([0, 1], [[-1, 1], [1, 0]]),
     "cubic": (
         [-1, 0, 1, 2],

@@ -43,10 +43,10 @@ class Inliner:
 
     def _copy(self, node: ir.Node, scope: Scope, guards: tuple[tuple[str, bool], ...]) -> list[Term]:
         e, origin = self.e, lineage(node)
-        inputs = [value and e.term(scope.get(value) or self._outer(value)) for value in node.inputs]
+        inputs = [e.term(scope.get(value) or self._outer(value)) if value else None for value in node.inputs]
         if guards:
             inputs = _made_safe(node, inputs)
-        copy = copy_node(e.editor, node, [x and x.value for x in inputs], scope)
+        copy = copy_node(e.editor, node, [x.value if x else None for x in inputs], scope)
         return e.add(copy, origin._replace(guards=guards), arithmetic=False)
 
 

@@ -79,7 +79,7 @@ def _cast_before_moving(x: Term) -> Term:
     mover = made_by(x.value, *PLAIN_MOVERS)
     if mover is None or made_by(operand(mover), DEQUANTIZE):
         return truncated(x)
-    source, *parameters = (value and x.e.term(value) for value in mover.inputs)
+    source, *parameters = (x.e.term(value) if value else None for value in mover.inputs)
     assert source is not None
     moved = x.e.ops(mover.op_type, [_cast_before_moving(source), *parameters], len(mover.outputs), **attributes(mover))
     return moved[x.value.index() or 0]

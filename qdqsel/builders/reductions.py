@@ -17,7 +17,7 @@ _MATRIX_LENGTH = 1024
 
 
 def _sum(x: Term, axes: Sequence[int]) -> Term:
-    return x.reduce("ReduceSum", axes)
+    return x.reduce("ReduceSum", [axis for axis in axes if x.shape[axis] != 1])
 
 
 def _l2(x: Term, axes: Sequence[int]) -> Term:
@@ -47,7 +47,9 @@ _REDUCTIONS: dict[str, Callable[[Term, Sequence[int]], Term]] = {
     "ReduceL2": _l2,
     "ReduceLogSum": lambda x, axes: log(_sum(x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMean": lambda x, axes: x.reduce("ReduceMean", [axis for axis in axes if x.shape[axis] != 1]),
     "ReduceProd": _product,
+    "ReduceSum": _sum,
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
 }
 

@@ -79,7 +79,7 @@ def resize(
     cropping = coordinate_transformation_mode == "tf_crop_and_resize"
     crops = roi.array.reshape(2, -1).T.astype(np.float32) if cropping and roi else np.tile([0, 1], (len(axes), 1))
     if scales is not None and scales.size:
-        factors = scales.array.astype(np.float32)
+        factors: np.ndarray = scales.array.astype(np.float32)
     elif sizes is not None:
         factors = sizes.array.astype(np.float32) / np.array([x.shape[axis] for axis in axes], np.float32)
         factors[:] = {"not_larger": factors.min(), "not_smaller": factors.max()}.get(keep_aspect_ratio_policy, factors)

@@ -71,7 +71,7 @@ def fold(node: ir.Node, inputs: Inputs, results: Sequence[Typed], opset: int) ->
     if compute is None:
         return None
     shapes = [shape.numpy() if shape is not None and shape.is_static() else None for _, shape in results]
-    dtypes = [kind.dtype for kind, _ in results if kind]
+    dtypes = [kind.dtype for kind, _ in results if isinstance(kind, ir.TensorType)]
     size = max(math.prod(shape or ()) * dtype.numpy().itemsize for shape, dtype in zip(shapes, dtypes))
     if size > limits.FOLDED_BYTES:
         return None

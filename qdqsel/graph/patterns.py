@@ -50,9 +50,10 @@ def gelu_input(result: ir.Value) -> ir.Value | None:
         for shifted in filter(None, (_with_number(factor, "Add") for factor in factors)):
             erf = made_by(shifted[0], "Erf")
             inner = _scaled(operand(erf)) if erf and shifted[1] == 1 else None
-            if inner and math.isclose(inner[1], math.sqrt(0.5), rel_tol=1e-4) and len(factors) == 3:
-                if inner[0] in factors and 0.5 in map(scalar, factors) and inner[0].shape == result.shape:
-                    return inner[0]
+            if not inner or not math.isclose(inner[1], math.sqrt(0.5), rel_tol=1e-4) or len(factors) != 3:
+                continue
+            if inner[0] in factors and 0.5 in map(scalar, factors) and inner[0].shape == result.shape:
+                return inner[0]
     return None
 
 

@@ -158,4 +158,4 @@ def is_constant(value: ir.Value | None) -> bool:
 def constant_value(array: np.ndarray | np.generic | ir.TensorProtocol, name: str | None = None) -> ir.Value:
     """A constant that belongs to no graph yet."""
     tensor = ir.Tensor(np.asarray(array, order="C")) if isinstance(array, np.ndarray | np.generic) else array
-    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor)

@@ -49,7 +49,7 @@ class Bundle:
         try:
             if fields.pop("format_version") > FORMAT_VERSION:
                 raise QdqselError(f"{folder} was built by a later qdqsel. Upgrade qdqsel.")
-            return Bundle(**fields | {"config": Config(**fields["config"])})
+            return Bundle(Config(**fields.pop("config")), **fields)
         except (KeyError, TypeError):
             raise QdqselError(f"{folder / INDEX} is damaged. Build the bundle again.") from None
 

@@ -121,8 +121,10 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
     if any("the original gives NaN" in each.note for each in verdict.errors) and not job.samples:
         raise QdqselError("The model gives NaN or infinity on made-up samples. Pass real ones with --data.")
     if verdict.misplaced:
-        kept = [node for node in rewritten.model.graph if bodies(node) and PINNED not in node.metadata_props]
-        return kept if kept and not verdict.outcome.partitions else list(verdict.misplaced)
+        constructs = [node for node in rewritten.model.graph if bodies(node)]
+        if constructs and not verdict.outcome.partitions:  # the provider gave up on the whole model
+            return [node for node in constructs if PINNED not in node.metadata_props]
+        return list(verdict.misplaced)
     if gate == gates.ON_HTP and (suspects := _with_rounded_weights(rewritten)):
         return suspects
     if gate in (gates.CHECKER, gates.ON_CPU):

@@ -12,7 +12,7 @@ from qdqsel.graph.encodings import U16, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
 from qdqsel.graph.ops import INDEX_SLOTS, MOVERS, ORDERINGS, PRODUCTS, QDQ, RESHAPES, names
 from qdqsel.graph.qdq import LOG_SPAN
-from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of
+from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
 from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, QUANTIZED, REENCODE, UNQUANTIZED, Rule, Test, on_request
 
@@ -138,7 +138,7 @@ def _resize_is_refused(group: Group) -> bool:
 
 
 def _resize_is_wrong(group: Group) -> bool:
-    ratios = np.divide(list(group.result.shape or ()), group.shape())
+    ratios = np.divide(shape_of(group.result), group.shape())
     scales = group.constant(2)
     if scales is not None and scales.size == ratios.size and not np.allclose(scales, ratios, rtol=1e-6):
         return True
@@ -163,7 +163,7 @@ def _scales_softmax_oddly(group: Group) -> bool:
         return False
     factors = [factor for port in group.inputs if port and (factor := scalar(port.value)) is not None]
     last = attribute(softmax, "axis", -1) in (-1, rank_of(group.result) - 1)
-    return bool(factors) and max(group.result.shape or [1]) != 1 and (factors[0] < 0 or not last)
+    return bool(factors) and math.prod(shape_of(group.result)) > 1 and (factors[0] < 0 or not last)
 
 
 def _normalizes_inner_axes(group: Group) -> bool:
@@ -177,6 +177,12 @@ def _is_training(group: Group) -> bool:
 
 def _has_no_axes(group: Group) -> bool:
     return bool(group.attribute("noop_with_empty_axes")) and (group.port(1) is None or not math.prod(group.shape(1)))
+
+
+def _reduces_a_unit_axis(group: Group) -> bool:
+    axes, shape = group.constant(1), group.shape()
+    sizes = shape if axes is None or not axes.size else [shape[axis] for axis in axes.ravel()]
+    return group.precision == "u16" and len(sizes) > 1 and 1 in sizes
 
 
 def _reduces(*kinds: str) -> Test:
@@ -273,6 +279,7 @@ RULES = (
          "a negative factor, or one before an inner axis, into Softmax"),
     # Reductions and norms
     Rule("ReduceSum ReduceMean ReduceMax ReduceMin", _FORM, _has_no_axes, then="identity", detail="no axes"),
+    Rule("ReduceSum ReduceMean", _WRONG, _reduces_a_unit_axis, WRONG, detail="in u16, several axes with one of size 1"),
     Rule("ReduceProd ReduceL1 ReduceSumSquare ReduceLogSum", "unsupported-op"),
     Rule("ReduceL2", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("ReduceLogSumExp", "unsupported-op", scope=QUANTIZED),

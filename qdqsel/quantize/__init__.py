@@ -108,6 +108,7 @@ def _finish(job: Job, plan: Plan, floats: Report, outputs: Sequence[str], verify
     report, rows = lowered.report, {row.node: replace(row) for row in floats.groups}
     for row in rows.values():
         row.after = INTEGER if row.after == FLOAT else row.after
+        row.reasons = tuple(each for each in row.reasons if each.code != "not-quantized")
     for part in report.groups:
         row = rows.get(origins.get(part.node, ""), part)
         if part.after != INTEGER and part.op != "Cast" and row.after != CPU:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.lineage import lineage
+from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.patterns import MASK_LEVEL, mask_slots, softmaxes_masked_by
 from qdqsel.graph.qdq import Observed
 from qdqsel.graph.values import op_of, operand, walk
@@ -39,11 +40,25 @@ def mask_level(job: Job) -> float:
     return max(-1.25 * spread - _MASK_MARGIN, MASK_LEVEL * 0.9)
 
 
+def _selecting_from(values: Sequence[ir.Value]) -> Iterator[str]:
+    """The values that can be a copy of one of these, and so need their range."""
+    queue, known = list(values), set(values)
+    while queue:
+        for node in queue.pop().consumers():
+            copies = [each for each in node.outputs if node.op_type in {*MOVERS, "Where", "Concat"} and each not in known]
+            known.update(copies)
+            queue += copies
+            yield from (each.name or "" for each in copies)
+
+
 def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], activations: np.dtype, method: str) -> Calibration:
     assert job.samples is not None
     values, clipped = values_of(nodes), METHODS[method]
     found = observe(flat, values, job.samples, len(job.samples), job.state, histogram=clipped > 0)
     intervals = {name: each.interval(clipped) for name, each in found.items() if each.seen}
+    unseen = [value for value in values if value.name in found and not found[value.name or ""].seen]
+    for name in _selecting_from(unseen):
+        intervals.pop(name, None)
     for pair in job.state.items():
         if present := [intervals[name] for name in pair if name in intervals]:
             intervals.update(dict.fromkeys(pair, present[0].join(present[-1]).widen(_STATE_HEADROOM)))
@@ -57,8 +72,11 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], activations: n
         return ", ".join(map(repr, list(names)[:4])) + (" and more" if len(names) > 4 else "")
 
     warnings = []
-    if unseen := [value for value in values if value.name in found and not found[value.name or ""].seen]:
-        warnings.append(f"No sample takes the branch or trip that holds {origins(unseen)}. Its ranges are safe bounds.")
+    if unseen:
+        warnings.append(
+            f"No sample takes the branch or trip that holds {origins(unseen)}. Its ranges are safe bounds, "
+            "but the ops after it are calibrated without it. Add samples that take it."
+        )
     if zeros := [value for value in values if value.is_graph_input() and intervals.get(value.name or "") == (0, 0)]:
         warnings.append(f"The input {origins(zeros)} is zero in every sample. If it is state, pass --state IN=OUT.")
     return Calibration(ranges, warnings)

@@ -75,7 +75,7 @@ class Simulation:
                 continue
             x, rounded = operand(quantize), node.outputs[0]
             source = originals.get(x.name) or originals.get(rounded.name)
-            unit = units.get(x) or (source and tensor_unit(source))
+            unit = units.get(x) or (tensor_unit(source) if source else None)
             if unit is None:
                 continue
             if unit not in self._dials:

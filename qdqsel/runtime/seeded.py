@@ -83,7 +83,7 @@ def seeded_samples(model: ir.Model, count: int, seed: int = 0) -> list[Feed]:
         for n, feed in enumerate(feeds):
             if dtype.kind == "f":
                 start, end = [(low, high), (low, high), (low / 4, high / 4), (max(low, high / 4), high)][n % 4]
-                drawn = rng.uniform(*sorted((max(start, low), max(end, low))), shape)
+                drawn = rng.uniform(max(start, low), max(end, low), shape)
                 # A plain float input arrives in fp16, so such values spare the gate a difference that is no fault.
                 feed[name] = np.asarray(drawn.astype(np.float16) if 0.1 < high - low < 1e4 else drawn, dtype)
             elif dtype.kind == "b" and math.prod(shape) == 1:

@@ -60,9 +60,10 @@ def _loop(d: Draw) -> Sketch:
 
 
 def _scan(d: Draw) -> Sketch:
-    text = """last, y = Scan <num_scan_inputs = 1, body = a (float[?] h, float[?] row) => (float[?] next, float[?] seen) {
+    text = """last, y = Scan <num_scan_inputs = 1,
+                  body = a (float[?,?] h, float[?,?] row) => (float[?,?] next, float[?,?] seen) {
                   sum = Add(h, row)  next = Sigmoid(sum)  seen = Abs(next) }> (start, x)"""
-    return from_text(text, {"x": d(low=-1.5, high=1.5), "start": d(8 * d.n, low=-1, high=1)})
+    return from_text(text, {"x": d(4 * d.n, 2, 8 * d.n, low=-1.5, high=1.5), "start": d(2, 8 * d.n, low=-1, high=1)})
 
 
 def _unary(op: str, low: float = -2, high: float = 2, **attributes: Any) -> Callable[[Draw], Sketch]:
@@ -89,7 +90,7 @@ PATCHED: dict[str, Callable[[Draw], Sketch]] = {
     "GridSample": lambda d: single_op("GridSample", d.image(), d(1, 4, 5, 2, low=-1.2, high=1.2), mode="cubic"),
     "MaxPool": lambda d: single_op("MaxPool", d.image(), kernel_shape=[2, 2], dilations=[2, 2]),
     "AveragePool": lambda d: single_op("AveragePool", d.image(), kernel_shape=[2, 2], dilations=[2, 2]),
-    "Resize": lambda d: single_op("Resize", d.image(), None, Fixed(np.float32([1, 1, 1.3, 1.7])), mode="linear"),
+    "Resize": lambda d: single_op("Resize", d.image(), None, Fixed(np.array([1, 1, 1.3, 1.7], np.float32)), mode="linear"),
     "Pad": lambda d: single_op("Pad", d(), Fixed([1, 2, 0, 3]), mode="wrap"),
     "CumSum": lambda d: single_op("CumSum", d(), Fixed(1), reverse=1),
     "Trilu": _unary("Trilu"),
@@ -108,11 +109,11 @@ PATCHED: dict[str, Callable[[Draw], Sketch]] = {
 }
 # These have no integer form of their own.
 IN_FLOAT: dict[str, Callable[[Draw], Sketch]] = {
-    **{op: lambda d, op=op: single_op(op, np.rint(d() * 8) / 4) for op in ("Floor", "Ceil", "Round")},  # type: ignore[misc]
+    **{op: lambda d, op=op: single_op(op, np.rint(d() * 8) / 4) for op in ("Floor", "Ceil", "Round")},
     "Mod": lambda d: single_op("Mod", np.rint(d() * 8) / 4, Fixed(np.float32(-0.75)), fmod=1),
     "Cast": lambda d: single_op("Cast", d() * 50, to=7),
 }
-_RECURRENT = {
+_RECURRENT: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     "gru": ("GRU", {"linear_before_reset": 1}, (NATIVE, REWRITTEN, DEGRADED)),
     "gru-bidirectional": ("GRU", {"direction": "bidirectional"}, (REWRITTEN, DEGRADED)),
     "lstm": ("LSTM", {}, (REWRITTEN, DEGRADED)),
