@@ -28,15 +28,38 @@ def judged(name, tool, model, float_model, data):
     truth = run_on_cpu(open_job(float_model, {"data": data}).original, feeds)
     integer, total = outcome.in_integer.total(), (outcome.in_integer + outcome.in_float).total()
     decibels = snr_db(joined(truth, output), joined(outcome.outputs, output))
-    time = "" if latency["estimated_us"] is None else f"{latency['estimated_us']:,}" + "+" * bool(latency["uncosted_ops"] or outcome.on_cpu)
-    return name, tool, outcome.on_cpu.total(), outcome.partitions, f"{integer / max(total, 1):.0%}", f"{decibels:.0f} dB", time
+    time = (
+        ""
+        if latency["estimated_us"] is None
+        else f"{latency['estimated_us']:,}" + "+" * bool(latency["uncosted_ops"] or outcome.on_cpu)
+    )
+    return (
+        name,
+        tool,
+        outcome.on_cpu.total(),
+        outcome.partitions,
+        f"{integer / max(total, 1):.0%}",
+        f"{decibels:.0f} dB",
+        time,
+    )
 
 
 def rows(folder):
     out, d = folder / "out.onnx", Draw(0, 4)
-    sketches = {"GRU": recurrent("GRU", d, linear_before_reset=1), "LSTM": recurrent("LSTM", d), "Loop": PATCHED["Loop"](d)}
+    sketches = {
+        "GRU": recurrent("GRU", d, linear_before_reset=1),
+        "LSTM": recurrent("LSTM", d),
+        "Loop": PATCHED["Loop"](d),
+    }
     quantized = [(name, with_qdq(sketch, U16).model, sketch.model, sketch.feeds) for name, sketch in sketches.items()]
-    quantized.append(("Keyword spotter", onnx.load(FIXTURES / "keywords.qdq.onnx"), FIXTURES / "keywords.onnx", FIXTURES / "keywords.npz"))
+    quantized.append(
+        (
+            "Keyword spotter",
+            onnx.load(FIXTURES / "keywords.qdq.onnx"),
+            FIXTURES / "keywords.onnx",
+            FIXTURES / "keywords.npz",
+        )
+    )
     for name, model, float_model, data in quantized:
         yield judged(name, "stock provider", model, float_model, data)
         qdqsel.lower(model, out)
@@ -49,4 +72,6 @@ def rows(folder):
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    table(["model", "tool", "CPU nodes", "partitions", "HTP ops in integers", "SNR", "estimated µs"], rows(Path(scratch)))
+    table(
+        ["model", "tool", "CPU nodes", "partitions", "HTP ops in integers", "SNR", "estimated µs"], rows(Path(scratch))
+    )

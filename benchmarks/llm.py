@@ -37,11 +37,20 @@ def rows(folder):
         first = first_token_cache(graph, bundle.first_token, bundle.context)
         truth = [np.vstack(list(process_prompt(graph, None, KVCache(first, bundle.context), ids))) for ids in held_out]
     quantized = Model(folder, on="cpu")
-    yield "top-1 agreement with float, on the CPU", agreement(np.vstack(list(map(quantized.logits, held_out))), np.vstack(truth))
+    yield (
+        "top-1 agreement with float, on the CPU",
+        agreement(np.vstack(list(map(quantized.logits, held_out))), np.vstack(truth)),
+    )
     yield "the same, on the emulator", agreement(Model(folder).logits(held_out[0][:64]), truth[0][:64])
-    for name, model in {"quantized": io.load(folder / "decode.qdq.onnx"), "float": graphs.decoder(checkpoint, 1, bundle.context)}.items():
+    for name, model in {
+        "quantized": io.load(folder / "decode.qdq.onnx"),
+        "float": graphs.decoder(checkpoint, 1, bundle.context),
+    }.items():
         found = estimate(model, find_target("v73"))
-        yield f"estimate per token on v73, {name}", f"{found['estimated_us'] / 1000:.1f} ms ({found['uncosted_ops']} ops uncosted)"
+        yield (
+            f"estimate per token on v73, {name}",
+            f"{found['estimated_us'] / 1000:.1f} ms ({found['uncosted_ops']} ops uncosted)",
+        )
 
 
 with tempfile.TemporaryDirectory() as scratch:

@@ -29,7 +29,9 @@ def quantize_with_ort(source, output, samples):
 
 def prose():
     """Paragraphs of Python's language reference, which comes with the interpreter."""
-    paragraphs = (" ".join(each.split()) for _, text in sorted(pydoc_data.topics.topics.items()) for each in text.split("\n\n"))
+    paragraphs = (
+        " ".join(each.split()) for _, text in sorted(pydoc_data.topics.topics.items()) for each in text.split("\n\n")
+    )
     return [each for each in dict.fromkeys(paragraphs) if len(each) > 200 and "::=" not in each]
 
 
@@ -46,4 +48,8 @@ def minilm(folder, tokens=64):
         row[0, : len(encoded)] = encoded
     for name, part in (("calibration", ids[:16]), ("test", ids[16:])):
         np.savez(folder / f"{name}.npz", input_ids=part, attention_mask=np.int64(part > 0), token_type_ids=0 * part)
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), folder / "calibration.npz", folder / "test.npz"
+    return (
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+        folder / "calibration.npz",
+        folder / "test.npz",
+    )

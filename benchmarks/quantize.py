@@ -14,12 +14,26 @@ from peer import minilm
 def rows(folder):
     (model, samples, _), out = minilm(folder), folder / "out.onnx"
     here = f"sys.path.insert(0, {str(Path(__file__).parent)!r})"
-    yield "MiniLM", "ORT's QNN quantizer", *measured(f"import peer; peer.quantize_with_ort{model, str(out), str(samples)}", here)
+    yield (
+        "MiniLM",
+        "ORT's QNN quantizer",
+        *measured(f"import peer; peer.quantize_with_ort{model, str(out), str(samples)}", here),
+    )
     yield "MiniLM", "`quantize --no-verify`", *command("quantize", model, "-o", out, "--data", samples, "--no-verify")
-    for name, path, data in [("MiniLM", model, samples), *((Path(path).stem, path, data) for path, data in zip(sys.argv[1::2], sys.argv[2::2]))]:
-        yield name, "`quantize --target-snr 33`", *command("quantize", path, "-o", out, "--data", data, "--target-snr", 33)
+    for name, path, data in [
+        ("MiniLM", model, samples),
+        *((Path(path).stem, path, data) for path, data in zip(sys.argv[1::2], sys.argv[2::2])),
+    ]:
+        yield (
+            name,
+            "`quantize --target-snr 33`",
+            *command("quantize", path, "-o", out, "--data", data, "--target-snr", 33),
+        )
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    figures = ((name, tool, f"{seconds:.1f} s", f"{megabytes:.0f} MB") for name, tool, seconds, megabytes in rows(Path(scratch)))
+    figures = (
+        (name, tool, f"{seconds:.1f} s", f"{megabytes:.0f} MB")
+        for name, tool, seconds, megabytes in rows(Path(scratch))
+    )
     table(["model", "tool", "time", "peak memory"], figures)

@@ -48,7 +48,9 @@ def heavy(path, layers=48, width=4096):
 def by_nodes(folder):
     for size in (10_000, 100_000):
         model = chain(folder / "chain.onnx", size)
-        load, _ = measured(f"subprocess.run([sys.executable, '-c', 'import onnx_ir; onnx_ir.load(r\"{model}\")'])", "import subprocess")
+        load, _ = measured(
+            f"subprocess.run([sys.executable, '-c', 'import onnx_ir; onnx_ir.load(r\"{model}\")'])", "import subprocess"
+        )
         audit, _ = command("audit", model, "--static", "--json")
         lower, _ = command("lower", model, "-o", folder / "out.onnx", "--no-verify")
         yield f"{size:,}", f"{load:.1f} s", f"{audit:.1f} s", f"{audit / load:.1f}", f"{lower:.1f} s"
@@ -63,6 +65,9 @@ def by_weights(folder):
 
 with tempfile.TemporaryDirectory() as scratch:
     if "weights" not in sys.argv:
-        table(["nodes", "`onnx_ir.load`", "`audit --static --json`", "ratio", "`lower --no-verify`"], by_nodes(Path(scratch)))
+        table(
+            ["nodes", "`onnx_ir.load`", "`audit --static --json`", "ratio", "`lower --no-verify`"],
+            by_nodes(Path(scratch)),
+        )
     if "nodes" not in sys.argv:
         table(["3 GB of weights", "time", "peak memory"], by_weights(Path(scratch)))

@@ -19,6 +19,17 @@ class GateError(QdqselError):
         self.report = report
 
 
+# What NumPy and ONNX raise on attributes and constants that the ONNX checker lets through, such as an axis too large.
+MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+
+
+def invalid_node(op: str, name: object, cause: Exception) -> QdqselError:
+    return QdqselError(
+        f"{op} {name!r} is invalid: {gist(cause) or type(cause).__name__}. "
+        "Check any shapes that you gave, or export the model again."
+    )
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> QdqselError:
     """The error for a name that is not among the known ones."""
     choices = list(known)

@@ -50,8 +50,7 @@ def test_a_load_failure_names_the_op_and_takes_the_next_path(monkeypatch):
 
 
 def test_values_that_the_htp_cannot_hold_send_only_that_op_to_the_cpu():
-    model, feeds = from_text(
-        "a = Abs(x)  [big] e = Exp(a)  s = Log(e)  y = Neg(s)", {"x": 8 * d()})
+    model, feeds = from_text("a = Abs(x)  [big] e = Exp(a)  s = Log(e)  y = Neg(s)", {"x": 8 * d()})
     result = lowered(model, verify=True, data=feeds)
     assert result.report.summary["after"]["cpu"]
     assert result.report.result["partitions"] >= 1

@@ -59,6 +59,7 @@ FORMS = {
     "function body": (single_op("MeanVarianceNormalization", IMAGE), "float", False),
     "arg max from the end": (single_op("ArgMax", np.rint(X), axis=1, select_last_index=1), "float", False),
     "mean over a unit axis": (from_text("r = ReduceMean <keepdims = 0> (x, axes)  y = Gemm(r, w)", {"x": d(12, 1, 1, 16), "axes": Fixed([0, 1]), "w": d.weight(16, 4)}), "u16", True),
+    "softsign": (single_op("Softsign", X), "u16", False),
     "hardmax": (single_op("Hardmax", X), "u16", False),
     "empty concat": (single_op("Concat", X, np.zeros((0, 8), "f"), axis=0), "float", False),
 }  # fmt: skip

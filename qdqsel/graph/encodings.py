@@ -166,28 +166,24 @@ class Encoding:
         return [part.reshape(along) for part in parts]
 
 
-def _parameter(value: ir.Value | None) -> np.ndarray | None:
-    """A scale or zero point. Thousands of nodes may share one, so it is decoded once."""
-    if value is None:
-        return None
-    meta = value.meta
-    if (array := meta.get("array")) is None and (array := stored(value)) is not None:
-        meta["array"] = array
-    return array
-
-
 def encoding_of(node: ir.Node) -> Encoding | None:
     """A Q or DQ node's encoding, or None if it is computed at run time."""
-    scale, given = _parameter(input_at(node, 1)), input_at(node, 2)
-    if scale is None:
-        return None
-    if given is None:
+    inputs = node.inputs
+    if len(inputs) < 3 or inputs[1] is None or inputs[2] is None or node.attributes.data:
+        return _read_encoding(node)
+    # It is asked for again and again, so it is kept with its scale.
+    known = inputs[1].meta.get("encoding")
+    if known is None or known[0] is not inputs[2] or known[1] is None:
+        known = inputs[1].meta["encoding"] = (inputs[2], _read_encoding(node))
+    return known[1]
+
+
+def _read_encoding(node: ir.Node) -> Encoding | None:
+    scale, zero_point = stored(input_at(node, 1)), stored(input_at(node, 2))
+    if scale is not None and input_at(node, 2) is None:
         integers = node.inputs[0] if node.op_type == DEQUANTIZE else node.outputs[0]
-        dtype = U8 if integers is None or integers.dtype is None else integers.dtype.numpy()
-        zero_point: np.ndarray | None = np.zeros(scale.shape, dtype)
-    else:
-        zero_point = _parameter(given)
-    if zero_point is None:
+        zero_point = np.zeros(scale.shape, U8 if integers is None or integers.dtype is None else integers.dtype.numpy())
+    if scale is None or zero_point is None:
         return None
     if scale.size == 1:
         return Encoding(scale, zero_point)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -22,6 +23,9 @@ from qdqsel.graph.values import walk
 ModelSource = StrPath | bytes | onnx.ModelProto
 INLINE_BYTES = 1 << 30  # more weights than this go to a file beside the model
 SCRATCH_INLINE_BYTES = 16 << 20  # for working copies, where a separate file saves memory
+
+# onnx-ir logs what it finds wrong with a model. We say it once, in our own error.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 def label(source: ModelSource) -> str:
@@ -44,8 +48,7 @@ def load(source: ModelSource, data_folder: StrPath | None = None) -> ir.Model:
         raise QdqselError(f"{label(source)} is not a valid ONNX model: {gist(error)}. Export it again.") from None
     if data_folder is None and isinstance(source, str | os.PathLike):
         data_folder = Path(source).absolute().parent
-    for tensor in external_tensors(model):
-        _locate(tensor, data_folder)
+    model.meta["data_files"] = sorted({_locate(tensor, data_folder) for tensor in external_tensors(model)})
     return model
 
 
@@ -105,7 +108,7 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
         for graph in all_graphs(root):
             yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
         for node in walk(root):
-            for found in node.attributes.values():
+            for found in node.attributes.data.values():
                 if found.type is ir.AttributeType.TENSOR and found.value is not None:
                     yield found.value
 
@@ -115,10 +118,11 @@ def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
 
 
 def data_files(model: ir.Model) -> list[Path]:
-    return sorted({Path(tensor.path) for tensor in external_tensors(model)})
+    """The external data that the model was loaded with."""
+    return model.meta.get("data_files", [])
 
 
-def _locate(tensor: ir.ExternalTensor, folder: StrPath | None) -> None:
+def _locate(tensor: ir.ExternalTensor, folder: StrPath | None) -> Path:
     location = os.fspath(tensor.location)
     if folder is None:
         raise QdqselError(f"The model keeps its weights in {location!r}, and bytes have no folder. Pass its path.")
@@ -133,6 +137,7 @@ def _locate(tensor: ir.ExternalTensor, folder: StrPath | None) -> None:
     if path.stat().st_nlink > 1:
         raise QdqselError(f"The external data file {path} is a hard link, which ONNX refuses. Replace it by a copy.")
     tensor.base_dir = root
+    return path
 
 
 def weight_bytes(model: ir.Model) -> int:

@@ -14,10 +14,10 @@ from qdqsel import limits
 from qdqsel.errors import QdqselError, gist, unknown
 from qdqsel.graph import opsets
 from qdqsel.graph.editing import Editor, all_graphs, all_values
-from qdqsel.graph.encodings import encoding_of
+from qdqsel.graph.encodings import Encoding, encoding_of
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import bodies, fed_inputs, is_constant, numpy_type, static_shape, walk
+from qdqsel.graph.values import bodies, fed_inputs, numpy_type, static_shape, walk
 
 
 def normalize(model: ir.Model) -> None:
@@ -37,7 +37,10 @@ def normalize(model: ir.Model) -> None:
             raise QdqselError("The model's graph has a cycle, which ONNX forbids. Export it again.") from None
         if not _is_sorted(model.graph, set()):
             raise QdqselError("A node reads a value from outside its scope, or from itself. Export the model again.")
-    _make_unique(walk(model.graph), "node")
+    nodes = list(walk(model.graph))
+    if not all(isinstance(node.op_type, str) and isinstance(node.domain, str) for node in nodes):
+        raise QdqselError("An op's name is not valid UTF-8. Export the model again.")
+    _make_unique(nodes, "node")
     graph = model.graph
     _make_unique(dict.fromkeys((*graph.inputs, *graph.outputs, *all_values(graph))), "")
     for scope in all_graphs(graph):
@@ -199,23 +202,22 @@ def prepare(model: ir.Model) -> Editor:
 def _check_scales(graph: ir.Graph) -> None:
     checked: set[tuple[ir.Value | None, ...]] = set()
     for node in walk(graph):
-        if node.op_type not in QDQ or (key := tuple(node.inputs[1:])) in checked or not is_constant(node.inputs[1]):
+        if node.op_type not in QDQ or (key := tuple(node.inputs[1:])) in checked:
             continue
         checked.add(key)
         encoding = encoding_of(node)
         if encoding is None:
             continue
         usable = 0 < abs(encoding.scale.item()) < math.inf if encoding.per_tensor else np.isfinite(encoding.scale).all()
-        if not usable or encoding.scale.size != encoding.zero_point.size or not _spans_its_axis(node):
+        if not usable or encoding.scale.size != encoding.zero_point.size or not _spans_its_axis(node, encoding):
             raise QdqselError(
                 f"{node.op_type} {node.name!r} has a scale that is zero, not finite or of the wrong size. "
                 "Quantize the model again."
             )
 
 
-def _spans_its_axis(node: ir.Node) -> bool:
-    encoding, shape = encoding_of(node), static_shape(node.outputs[0])
-    if encoding is None or encoding.per_tensor or shape is None:
+def _spans_its_axis(node: ir.Node, encoding: Encoding) -> bool:
+    if encoding.per_tensor or (shape := static_shape(node.outputs[0])) is None:
         return True
     if not -len(shape) <= encoding.axis < len(shape):
         return False

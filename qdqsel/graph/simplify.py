@@ -7,11 +7,12 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from qdqsel import limits
-from qdqsel.errors import QdqselError, gist
+from qdqsel.errors import MALFORMED, invalid_node
 from qdqsel.graph.editing import Editor, detach, remove_dead
 from qdqsel.graph.encodings import encoding_of
 from qdqsel.graph.folding import Typed, fold
 from qdqsel.graph.inference import InvalidNode, infer
+from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, QUANTIZE
 from qdqsel.graph.opsets import Upgrade
 from qdqsel.graph.rehearsal import outline
@@ -26,21 +27,20 @@ def simplify(editor: Editor, upgrades: Mapping[ir.Node, Upgrade] | None = None) 
 
 def _sweep(editor: Editor, graph: ir.Graph, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
     for node in graph:
-        added: list[ir.Node] = []
-        if upgrades and node in upgrades:
-            before = set(node.inputs)
-            upgrades[node](editor, node)
-            readers = (user for value in before if value is not None for user in value.consumers())
-            added = [user for user in readers if user is not node and user.meta.get("lineage")]
-        for each in (*added, node):
-            try:
+        try:
+            for each in _upgraded(editor, node, upgrades[node]) if upgrades and node in upgrades else (node,):
                 _visit(editor, each, upgrades)
-            except InvalidNode as error:
-                if graph is editor.model.graph:  # in a body, the node may never run
-                    raise QdqselError(
-                        f"{each.op_type} {each.name!r} is invalid: {gist(error)}. "
-                        "Check any shapes that you gave, or export the model again."
-                    ) from None
+        except (InvalidNode, *MALFORMED) as error:
+            if graph is editor.model.graph or not isinstance(error, InvalidNode):  # in a body, it may never run
+                raise invalid_node(node.op_type, node.name, error) from error
+
+
+def _upgraded(editor: Editor, node: ir.Node, upgrade: Upgrade) -> list[ir.Node]:
+    """The nodes that the upgrade put before this one, which the sweep has passed, and then the node."""
+    before = [value for value in node.inputs if value is not None]
+    upgrade(editor, node)
+    readers = dict.fromkeys(reader for value in before for reader in value.consumers())
+    return [*(reader for reader in readers if reader is not node and lineage(reader).generated), node]
 
 
 def _visit(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:

@@ -59,7 +59,8 @@ def attributes(node: ir.Node) -> dict[str, Any]:
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
-    return [found.value for found in node.attributes.values() if found.type is _GRAPH] if node.attributes else []
+    given = node.attributes.data
+    return [found.value for found in given.values() if found.type is _GRAPH] if given else []
 
 
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
@@ -158,4 +159,6 @@ def is_constant(value: ir.Value | None) -> bool:
 def constant_value(array: np.ndarray | np.generic | ir.TensorProtocol, name: str | None = None) -> ir.Value:
     """A constant that belongs to no graph yet."""
     tensor = ir.Tensor(np.asarray(array, order="C")) if isinstance(array, np.ndarray | np.generic) else array
-    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor)
+    return ir.Value(
+        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+    )

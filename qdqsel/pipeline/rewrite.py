@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from qdqsel import limits
 from qdqsel.builders import build
-from qdqsel.errors import GateError
+from qdqsel.errors import MALFORMED, GateError, gist
 from qdqsel.graph import weights
 from qdqsel.graph.editing import Editor, detach, remove_dead
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
@@ -22,8 +22,7 @@ from qdqsel.graph.ops import CLAMPS, MOVERS, WEIGHTED
 from qdqsel.graph.qdq import Observed, Precision, encode, real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
 from qdqsel.graph.values import bodies, is_constant, is_used
-from qdqsel.pipeline.survey import placement
-from qdqsel.policy import decide
+from qdqsel.pipeline.survey import decision_on, placement
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import Settings
@@ -94,16 +93,16 @@ class _Driver:
                     self.visit(body, on_cpu=True)
 
     def _carry_out(self, group: Group) -> Decision:
-        while (decision := decide(group, self.settings)).builder:
+        while (decision := decision_on(group, self.settings)).builder:
             e = Emitter(self.editor, group.node, max(2 * self.settings.node_budget, limits.UNROLLED_NODES))
             try:
                 results = build(e, group, decision.builder, decision.options)
-            except Unbuildable as refusal:
+            except (Unbuildable, *MALFORMED) as refusal:
                 e.discard()
                 if decision.plan == CPU:
                     return replace(decision, builder=None)
                 self.failed[group.node.name or "", decision.plan] = reason(
-                    "unbuildable", path=decision.plan, detail=str(refusal)
+                    "unbuildable", path=decision.plan, detail=gist(refusal) or type(refusal).__name__
                 )
                 continue
             self._commit(e, group, results)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qdqsel.errors import MALFORMED, invalid_node
 from qdqsel.graph.encodings import scalar
 from qdqsel.graph.group import REQUANTIZE, Group
+from qdqsel.graph.inference import InvalidNode
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import attribute, op_of, walk
@@ -34,12 +36,19 @@ def placement(group: Group, decision: Decision) -> str:
     return {CPU: CPU, DEGRADED: FLOAT}.get(decision.plan) or as_written(group)
 
 
+def decision_on(group: Group, settings: Settings) -> Decision:
+    try:
+        return decide(group, settings)
+    except (InvalidNode, *MALFORMED) as error:
+        raise invalid_node(group.op, group.node.name, error) from error
+
+
 def _findings(graph: ir.Graph, settings: Settings, parent: Finding | None) -> Iterator[Finding]:
     for node in graph:
         group = select(node)
         if group is None or lineage(node).generated:
             continue
-        decision, name = decide(group, settings), node.name or ""
+        decision, name = decision_on(group, settings), node.name or ""
         members = tuple([member.name or "" for member in group.members() if member is not node])
         op = node.op_type if group.op == REQUANTIZE else group.op
         finding = Finding(

@@ -45,7 +45,9 @@ def _selecting_from(values: Sequence[ir.Value]) -> Iterator[str]:
     queue, known = list(values), set(values)
     while queue:
         for node in queue.pop().consumers():
-            copies = [each for each in node.outputs if node.op_type in {*MOVERS, "Where", "Concat"} and each not in known]
+            copies = [
+                each for each in node.outputs if node.op_type in {*MOVERS, "Where", "Concat"} and each not in known
+            ]
             known.update(copies)
             queue += copies
             yield from (each.name or "" for each in copies)

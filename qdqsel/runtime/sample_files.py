@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import shlex
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -32,6 +33,7 @@ _DAMAGE = (
     TypeError,
     KeyError,
     SyntaxError,
+    tokenize.TokenError,
     RuntimeError,
     zipfile.BadZipFile,
     zlib.error,

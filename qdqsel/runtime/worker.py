@@ -123,6 +123,7 @@ def _exit_with_parent() -> None:
 def main(folder: Path) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     ort.set_default_logger_severity(3)
+    ort.disable_telemetry_events()
     outcome: dict[str, Any] = {}
     try:
         _work(folder, json.loads((folder / "job.json").read_text("utf-8")), outcome)

@@ -90,7 +90,9 @@ PATCHED: dict[str, Callable[[Draw], Sketch]] = {
     "GridSample": lambda d: single_op("GridSample", d.image(), d(1, 4, 5, 2, low=-1.2, high=1.2), mode="cubic"),
     "MaxPool": lambda d: single_op("MaxPool", d.image(), kernel_shape=[2, 2], dilations=[2, 2]),
     "AveragePool": lambda d: single_op("AveragePool", d.image(), kernel_shape=[2, 2], dilations=[2, 2]),
-    "Resize": lambda d: single_op("Resize", d.image(), None, Fixed(np.array([1, 1, 1.3, 1.7], np.float32)), mode="linear"),
+    "Resize": lambda d: single_op(
+        "Resize", d.image(), None, Fixed(np.array([1, 1, 1.3, 1.7], np.float32)), mode="linear"
+    ),
     "Pad": lambda d: single_op("Pad", d(), Fixed([1, 2, 0, 3]), mode="wrap"),
     "CumSum": lambda d: single_op("CumSum", d(), Fixed(1), reverse=1),
     "Trilu": _unary("Trilu"),

@@ -1,0 +1,77 @@
+"""Write the pages that come from the code: `python docs/generate.py`. A test fails when they are out of date."""
+
+from pathlib import Path
+
+from qdqsel.policy import general
+from qdqsel.policy.operators import RULES, SUPPORTED
+from qdqsel.policy.reasons import CATALOGUE, MEASURED
+from qdqsel.policy.rule import on_request
+
+NOTICE = "<!-- Written by docs/generate.py from the policy tables. -->"
+STOCK = {"cpu": "CPU", "wrong": "**wrong**", "fails": "fails", "float": "float", "integer": "integer"}
+ANSWERS = {"degrade": "degraded", "leave": "cpu", "reencode": "native, re-encoded"}
+
+
+def table(header, rows):
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def row_of(rule):
+    ops = ", ".join(sorted(rule.ops.split())) or "any"
+    scope = {"any": "", "quantized": "quantized", "float": "float"}[rule.scope]
+    if rule.when is on_request:
+        return ops, scope, "only with `--patch`", "right", ANSWERS.get(rule.then, "rewritten")
+    why = f"`{rule.code}`" + f": {rule.detail}" * bool(rule.detail)
+    return ops, scope, why, STOCK[rule.stock], ANSWERS.get(rule.then, "rewritten")
+
+
+def operators():
+    header = ["ops", "groups", "reason", "stock", "plan"]
+    untouched = sorted(SUPPORTED - {op for rule in RULES for op in rule.ops.split()})
+    return f"""# Operators
+
+{NOTICE}
+
+Each row is a form of an op that the stock provider mishandles, and what qdqsel does about it. Other forms are left
+alone. The rows were {MEASURED}.
+[Reason codes](reasons.md) explains each reason. GRU, LSTM, RNN, If, Loop and Scan are in
+[How it decides](decisions.md). An op that is on neither page stays on the CPU, with the reason `no-patch`.
+
+## By op
+
+{table(header, sorted(map(row_of, RULES)))}
+
+## For every op
+
+A tensor above rank 5 is viewed at a lower rank (`rank-above-5`). If it is an input or output of the model, the one
+Reshape next to it stays on the CPU.
+
+{table(header, map(row_of, general.OBSTACLES))}
+
+## For every quantized group
+
+{table(header, map(row_of, general.ENCODINGS))}
+
+## With no rule of their own
+
+{", ".join(untouched)}.
+"""
+
+
+def reasons():
+    rows = ([f"`{each.code}`", each.message.replace(":,}", "}").replace(":g}", "}"), each.remedy, each.evidence.split(" (onnxruntime 1")[0]] for each in CATALOGUE.values())
+    return f"""# Reason codes
+
+{NOTICE}
+
+Codes are stable, so scripts may test for them. Messages may change. Braces stand for what a report fills in.
+
+{table(["code", "message", "remedy", "evidence"], rows)}
+"""
+
+
+PAGES = {"operators.md": operators, "reasons.md": reasons}
+
+if __name__ == "__main__":
+    for name, page in PAGES.items():
+        Path(__file__).with_name(name).write_text(page(), "utf-8")
