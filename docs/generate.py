@@ -59,7 +59,15 @@ Reshape next to it stays on the CPU.
 
 
 def reasons():
-    rows = ([f"`{each.code}`", each.message.replace(":,}", "}").replace(":g}", "}"), each.remedy, each.evidence.split(" (onnxruntime 1")[0]] for each in CATALOGUE.values())
+    rows = (
+        [
+            f"`{each.code}`",
+            each.message.replace(":,}", "}").replace(":g}", "}"),
+            each.remedy,
+            each.evidence.split(" (onnxruntime 1")[0],
+        ]
+        for each in CATALOGUE.values()
+    )
     return f"""# Reason codes
 
 {NOTICE}

@@ -1,4 +1,4 @@
-"""Gathers and scatters, brought to the one form that the HTP gets right: rows, by int32 indices that are not negative."""
+"""Gathers and scatters, in the one form that the HTP gets right: rows, by int32 indices that are not negative."""
 
 from __future__ import annotations
 

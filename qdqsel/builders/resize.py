@@ -44,7 +44,7 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
 
 
 def _weights(sources: np.ndarray, size: int, a: float | None, stretch: float, exclude_outside: bool) -> np.ndarray:
-    """One row for each new pixel. `a` is the cubic coefficient, or None for linear; antialiasing stretches the kernel."""
+    """A row for each new pixel. `a` is the cubic coefficient, or None for linear. Antialiasing stretches it."""
     reach = math.ceil(2 * stretch)
     taps = np.floor(sources).astype(int)[:, None] + np.arange(-reach, reach + 1)
     distance = abs(taps - sources[:, None].astype(float)) / stretch

@@ -1,4 +1,4 @@
-"""Recognising formulas that exporters spell out op by op. Policy asks whether one is there; a builder, what it holds."""
+"""Formulas that exporters spell out op by op. Policy asks whether one is there, and a builder what it holds."""
 
 from __future__ import annotations
 

@@ -93,7 +93,7 @@ def _is_computed(value: ir.Value) -> bool:
 
 
 def nudged(model: ir.Model, sign: int, seed: int | None) -> ir.Model | None:
-    """Every op that can jump sees its computed input a little off: all one way, or with a seed, each element its own."""
+    """Every op that can jump sees its computed input a little off: all one way, or with a seed, this way and that."""
     editor, changed, rng = Editor(model.clone()), False, np.random.default_rng(seed)
     for node in list(walk(editor.model.graph)):
         if op_of(node) not in _JUMPING or (node.op_type == "Cast" and is_float(node.outputs[0])):

@@ -11,7 +11,7 @@ MASKED = -100.0  # hides a token, and unlike float-min leaves the scores their p
 
 
 class KVCache:
-    """It holds the first token and the latest ones. Attention leans on the first, so the window slides past the rest."""
+    """The first token and the latest ones. Attention leans on the first, so the window slides past the rest."""
 
     def __init__(self, first: Feed, context: int) -> None:
         self.context = context

@@ -23,8 +23,8 @@ FP16_MAX = 65504.0
 SUPPORTED = (MOVERS | ORDERINGS) | names(
     "Abs Add And ArgMax ArgMin Asin Atan AveragePool BatchNormalization Cast Ceil Clip Concat Conv ConvTranspose Cos "
     "CumSum Div Elu Equal Exp Floor Gelu Gemm GlobalAveragePool GridSample GroupNormalization HardSigmoid HardSwish "
-    "InstanceNormalization IsNaN LRN LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LpPool MatMul Max Mean "
-    "Min Mish Mod Mul Neg Not OneHot Or PRelu Pow RMSNormalization Reciprocal ReduceL2 ReduceLogSumExp ReduceMax "
+    "InstanceNormalization IsNaN LRN LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LpPool MatMul Max "
+    "Mean Min Mish Mod Mul Neg Not OneHot Or PRelu Pow RMSNormalization Reciprocal ReduceL2 ReduceLogSumExp ReduceMax "
     "ReduceMean ReduceMin ReduceSum Relu Resize RoiAlign Round ScatterElements ScatterND Selu Sigmoid Sign Sin Softmax "
     "Softplus Sqrt Sub Sum Tan Tanh ThresholdedRelu TopK Where Xor"
 )
@@ -290,7 +290,8 @@ RULES = (
          detail="The variance in a spelled-out norm"),
     Rule("LayerNormalization RMSNormalization", _FORM, _normalizes_inner_axes, detail="more than the last axis"),
     Rule("LayerNormalization", _FORM, lambda g: g.has_output(1) or g.has_output(2), detail="its extra outputs"),
-    Rule("BatchNormalization", "spelled-out", lambda g: not g.quantized, FLOAT, scope=QUANTIZED, detail="a scale and shift"),
+    Rule("BatchNormalization", "spelled-out", lambda g: not g.quantized, FLOAT, scope=QUANTIZED,
+         detail="a scale and shift"),
     Rule("GroupNormalization", _LOAD, stock=FAILS, scope=QUANTIZED, detail="it is quantized"),
     Rule("LRN", _LOAD, _is_16_bit, FAILS, scope=QUANTIZED, detail="it is 16-bit"),
     Rule(" ".join(sorted(BY_FUNCTION_BODY)), "unsupported-op", then="function_body"),

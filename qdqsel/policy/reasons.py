@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-TESTED_PROVIDER = "2.7"
+from qdqsel.graph.ops import names
+
 MEASURED = "measured on the emulator (onnxruntime 1.32, onnxruntime-qnn 2.7.0, QAIRT 2.51)"
 PUBLISHED = "published (onnxruntime-qnn pull request 721)"
 STRUCTURE = "follows from the graph"
@@ -62,7 +63,7 @@ CATALOGUE = {row.code: row for row in (
     # Encodings
     Reason("float-constant", "A constant of this quantized op is in float, so the provider runs it in float or "
            "rounds the constant to 8 bits."),
-    Reason("mixed-types", "The op's inputs and outputs have different integer types, so the provider runs it in float."),
+    Reason("mixed-types", "The op's inputs and outputs differ in integer type, so the provider runs it in float."),
     Reason("shared-initializer", "One initializer is read through DQs with different encodings, and the provider "
            "applies one of them to all."),
     Reason("signed-activation", "The HTP drops or miscomputes {op} on signed activations."),
@@ -81,8 +82,7 @@ CATALOGUE = {row.code: row for row in (
     Reason("assumed-range", "The range of {detail} rests on an assumption: ±{reach:g}.",
            "Pass --data to measure it.", STRUCTURE),
     # Recurrent ops
-    Reason("gru-state-encoding", "The quantized GRU kernel assumes a state encoded over [-1, 1), and is off by up to "
-           "33% with any other."),
+    Reason("gru-state-encoding", "The quantized GRU kernel assumes a state encoded over [-1, 1), and this one is not."),
     Reason("gru-kernel-form", "The quantized GRU kernel is not proven for {detail}.", LOWER, PUBLISHED),
     Reason("slow-kernel", "The quantized GRU kernel is slower and less accurate than the same GRU unrolled."),
     Reason("recurrent-refused", "The provider leaves this {op} to the CPU: {detail}.",
@@ -120,6 +120,12 @@ CATALOGUE = {row.code: row for row in (
            "Run `qdqsel lower`, whose gates follow the provider.", THIS_RUN),
 )}
 # fmt: on
+
+# The codes that, on a group marked as silently wrong, say why it is.
+SILENT_FAULTS = names(
+    "miscomputed negative-indices fp16-overflow extreme-mask false-fusion shared-initializer signed-activation "
+    "moved-rescale ruined-encoding int64-narrowed gru-state-encoding"
+)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,14 +12,16 @@ import jinja2
 from qdqsel.report.findings import Finding, Report
 from qdqsel.report.wording import count, sweep_verdict, tally, topics, verdict
 
+Strip = tuple[str, str, list[dict[str, Any]]]  # a name, a caption and coloured blocks
 _DECADES = 6  # the charts run from 0.0001% to 100%
 
 
-def _page(**content: Any) -> str:
+def _page(judgement: tuple[str, bool], table: Sequence[Mapping[str, object]], **content: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("qdqsel", "report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    return environment.get_template("page.html").render(count=count, **content)
+    content |= {"columns": list(table[0]) if table else [], "rows": [list(row.values()) for row in table]}
+    return environment.get_template("page.html").render(count=count, verdict=judgement[0], good=judgement[1], **content)
 
 
 def _height(share: float | None) -> float:
@@ -45,78 +47,90 @@ def _runs(rows: Sequence[Finding], kinds: Iterable[tuple[str, object]]) -> list[
     return runs
 
 
-def _partitions(kinds: Iterable[str]) -> str:
-    stretches = sum(not on_cpu for on_cpu, _ in itertools.groupby(kind == "cpu" for kind in kinds))
-    return f"{count(stretches, 'run')} on the HTP"
+def _strip(name: str, rows: Sequence[Finding], kinds: Sequence[tuple[str, object]], counts: Mapping[str, int]) -> Strip:
+    stretches = sum(not on_cpu for on_cpu, _ in itertools.groupby(kind == "cpu" for kind, _ in kinds))
+    return name, f"{tally(counts)}; {count(stretches, 'HTP segment')}", _runs(rows, kinds)
+
+
+def _colour(bad: bool, over: bool) -> str:
+    """Red, amber or green, by the names that the placements give them."""
+    return "wrong" if bad else "float" if over else "integer"
+
+
+def _point(name: str, error: float | None, kind: str, bound: float | None = None) -> dict[str, Any]:
+    label = f"{name}: {_percent(error)}" + (f" of {_percent(bound)}" if bound else "")
+    return {"y": _height(error), "bound": bound and _height(bound), "kind": kind, "label": label}
+
+
+def _finding_cells(row: Finding) -> dict[str, object]:
+    return {
+        "node": row.node,
+        "op": row.op,
+        "stock": row.stock + " (wrong)" * row.silently_wrong,
+        "plan": row.plan,
+        "after": row.after,
+        "error": _percent(row.error),
+        "reasons": ", ".join(dict.fromkeys(reason.code for reason in row.reasons)),
+    }
 
 
 def audit_page(report: Report, tolerance: float) -> str:
     rows, summary = list(report.counted()), report.summary
     before = [("wrong" if row.silently_wrong else row.stock, row.partition) for row in rows]
-    measured = [row for row in rows if row.error is not None]
-    points = [
-        {"y": _height(row.error), "bad": row.diverges, "label": f"{row.node}: {_percent(row.error)}"}
-        for row in measured
-    ]
-    sentence, good = verdict(report)
     return _page(
+        verdict(report),
+        list(map(_finding_cells, rows)),
         title=f"{report.model} on {report.arch}",
-        verdict=sentence,
-        good=good,
         subtitle=f"Stock placement is from {report.evidence}.",
         strips=[
-            ("Stock", f"{tally(summary['stock'])}; {_partitions(row.stock for row in rows)}", _runs(rows, before)),
-            ("Planned", f"{tally(summary['after'])}; {_partitions(row.after for row in rows)}", _runs(rows, ((row.after, 0) for row in rows))),
+            _strip("Stock", rows, before, summary["stock"]),
+            _strip("Planned", rows, [(row.after, None) for row in rows], summary["after"]),
         ],
-        chart=points and {
+        chart={
             "title": "Error along the graph",
-            "caption": "The untouched model on the HTP, in graph order. The line is the tolerance; red marks the first divergence.",
-            "points": points,
+            "caption": "The untouched model on the HTP. The line is the tolerance, and red the first divergence.",
+            "points": [
+                _point(row.node, row.error, _colour(row.diverges, row.error > tolerance))
+                for row in rows
+                if row.error is not None
+            ],
             "line": _height(tolerance),
         },
         topics=topics(report),
-        columns=["node", "op", "stock", "plan", "after", "error", "reasons"],
-        rows=[
-            [row.node, row.op, row.stock + " (wrong)" * row.silently_wrong, row.plan, row.after, _percent(row.error),
-             ", ".join(dict.fromkeys(reason.code for reason in row.reasons))]
-            for row in rows
-        ],
-    )  # fmt: skip
+    )
 
 
-def _latency(row: Mapping[str, Any]) -> str:
-    if row["latency_us"] is None:
-        return ""
+def _case_cells(row: Mapping[str, Any]) -> dict[str, object]:
+    ops = row["types"] and [*(sum(each.values()) for each in row["types"].values()), row["cpu_nodes"]]
     uncosted = f", {count(row['uncosted_ops'], 'op')} uncosted" if row["uncosted_ops"] else ""
-    return f"{row['latency_us']:,} µs ({row['latency_source'].split()[0]}{uncosted})"
+    return {
+        "case": row["case"],
+        "arch": row["arch"],
+        "status": row["status"],
+        "error": _percent(row["error"]),
+        "bound": row["bound"] and f"{_percent(row['bound'])} ({row['bound_source']})",
+        "SNR": row["snr_db"] and f"{row['snr_db']:.0f} dB",
+        "integer / float / CPU ops": ops and " / ".join(map(str, ops)),
+        "latency": row["latency_us"] and f"{row['latency_us']:,} µs ({row['latency_source'].split()[0]}{uncosted})",
+        "ran on": row["ran_on"],
+        "note": row["note"],
+    }
 
 
 def sweep_page(rows: Sequence[Mapping[str, Any]]) -> str:
-    sentence, good = sweep_verdict(rows)
     measured = [row for row in rows if row["bound"] is not None]
     setups = (f"{row['chip']} with " + ", ".join(map(" ".join, row["versions"].items())) for row in measured)
-    points = [
-        {"y": _height(row["error"]), "bound": _height(row["bound"]), "bad": row["status"] != "pass",
-         "label": f"{row['case']}: {_percent(row['error'])} of {_percent(row['bound'])}"}
-        for row in measured
-    ]  # fmt: skip
     return _page(
+        sweep_verdict(rows),
+        [_case_cells(row) for row in sorted(rows, key=lambda row: row["status"] == "pass")],
         title="Accuracy sweep",
-        verdict=sentence,
-        good=good,
         subtitle="; ".join(dict.fromkeys(setups)),
-        chart=points and {
+        chart={
             "title": "Error against bound",
-            "caption": "A dot for each case, and a dash for its bound. A passing dot above its dash is within the model's own noise.",
-            "points": points,
+            "caption": "A dot for each case and a dash for its bound. Amber cases pass by the model's own noise.",
+            "points": [
+                _point(row["case"], row["error"], _colour(row["status"] != "pass", row["own_noise"]), row["bound"])
+                for row in measured
+            ],
         },
-        columns=["case", "arch", "status", "error", "bound", "SNR", "integer / float / CPU ops", "latency", "ran on", "note"],
-        rows=[
-            [row["case"], row["arch"], row["status"], _percent(row["error"]),
-             row["bound"] and f"{_percent(row['bound'])} ({row['bound_source']})",
-             row["snr_db"] and f"{row['snr_db']:.0f} dB",
-             row["types"] and " / ".join(map(str, [*(sum(each.values()) for each in row["types"].values()), row["cpu_nodes"]])),
-             _latency(row), row["ran_on"], row["note"]]
-            for row in sorted(rows, key=lambda row: row["status"] == "pass")
-        ],
-    )  # fmt: skip
+    )

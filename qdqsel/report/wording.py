@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from qdqsel.policy.reasons import Reason
+from qdqsel.policy.reasons import SILENT_FAULTS, Reason
 from qdqsel.report.findings import Finding, Report
 
 _WHERE = {"integer": "in integers", "float": "in float", "cpu": "on the CPU", "fails": "failing to load"}
@@ -21,7 +21,7 @@ class Topic(NamedTuple):
 
     @property
     def silently_wrong(self) -> bool:
-        return any(row.silently_wrong for row in self.groups) and self.reason.code != "not-quantized"
+        return self.reason.code in SILENT_FAULTS and any(row.silently_wrong for row in self.groups)
 
 
 def count(number: int, noun: str) -> str:

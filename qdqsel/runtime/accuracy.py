@@ -77,7 +77,7 @@ class Judge:
         float_model: ir.Model | None = None,
         flat_model: ir.Model | None = None,
     ) -> None:
-        """`flat_model` is an equal model with known shapes, for the noise and ties; `float_model` the truth, if known."""
+        """`flat_model` is an equal model with known shapes, for noise and ties. `float_model` is the truth."""
         self._run = functools.partial(run_on_cpu, feeds=feeds, state=state)
         self._flat = flat_model or model
         self._grids = {value.name: _encoding(value) for value in model.graph.outputs}

@@ -54,7 +54,8 @@ def _if(d: Draw) -> Sketch:
 
 def _loop(d: Draw) -> Sketch:
     text = """y = Loop <body = a (int64 i, bool go, float[?,?] h) => (bool again, float[?,?] next) {
-                  again = Identity(go)  mixed = MatMul(h, w)  sum = Add(mixed, x)  next = Tanh(sum) }> (trips, yes, x)"""
+                  again = Identity(go)  mixed = MatMul(h, w)
+                  sum = Add(mixed, x)  next = Tanh(sum) }> (trips, yes, x)"""
     weight = d.weight(8 * d.n, 8 * d.n, reach=0.12 / d.n)
     return from_text(text, {"x": d(), "w": weight, "trips": Fixed(3 + d.n), "yes": Fixed(True)})
 

@@ -1,0 +1,101 @@
+"""The public API, the layers, the docs and what users have stored."""
+
+import inspect
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import generate
+import numpy as np
+import pytest
+from support import ROOT, cli
+
+import qdqsel
+from qdqsel.pipeline.job import Options
+from qdqsel.policy import tolerances
+from qdqsel.sweep import results
+
+STORED = ROOT / "tests" / "stored"
+SIGNATURES = {
+    "audit": "model static html options",
+    "compile": "model output verify options",
+    "install": "",
+    "lower": "model output verify reproducer options",
+    "quantize": "model output activations calibration target_snr snr_outputs verify options",
+    "register": "session_options options",
+    "sweep": "models out k on jobs timeout dask executor options",
+    "InferenceSession": "model sess_options provider_options options",
+}
+
+
+def test_the_public_api():
+    import qdqsel.audit
+    import qdqsel.quantize  # importing a module must not hide the function of its name
+
+    assert set(qdqsel.__all__) == {*SIGNATURES, "GateError", "QdqselError", "Report", "llm"}
+    assert {name: " ".join(inspect.signature(getattr(qdqsel, name)).parameters) for name in SIGNATURES} == SIGNATURES
+    assert qdqsel.llm.__all__ == ["Model", "Token", "build", "generate"]
+    assert (
+        " ".join(Options.__annotations__)
+        == "arch soc policy tolerance tolerances data shape freeze state max_trips node_budget patch"
+    )
+
+
+def test_imports_point_down():
+    done = subprocess.run(
+        [Path(sys.executable).with_name("lint-imports"), "--no-cache"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_help_imports_neither_onnx_nor_onnxruntime():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "qdqsel", "--help"], capture_output=True, text=True
+    )
+    assert "audit" in done.stdout
+    assert not re.search(r"\| +(onnx|numpy)", done.stderr)
+
+
+@pytest.mark.parametrize("name", generate.PAGES)
+def test_generated_pages_are_up_to_date(name):
+    assert (ROOT / "docs" / name).read_text("utf-8") == generate.PAGES[name](), "Run `python docs/generate.py`."
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    shutil.copytree(ROOT / "fixtures", tmp_path / "fixtures")
+    return tmp_path
+
+
+def test_the_readmes_commands(checkout):
+    commands = [part.strip() for block in blocks("README.md", "sh") for part in re.split("&&|\n", block)]
+    ours = [shlex.split(command, comments=True)[1:] for command in commands if command.startswith("qdqsel ")]
+    assert len(ours) >= 4
+    assert [cli(*words, cwd=checkout).returncode for words in ours] == [0] * len(ours)
+    assert cli("audit", "fixtures/keywords.qdq.onnx", cwd=checkout).stdout == blocks("README.md", "text")[0]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_examples(checkout, page):
+    script = "\n".join(blocks(page, "python"))
+    assert "qdqsel" in script
+    subprocess.run([sys.executable, "-c", script], cwd=checkout, check=True, env=os.environ | {"PYTHONUTF8": "1"})
+
+
+def test_what_format_1_stored_still_opens():
+    assert (
+        tolerances.load(STORED / "sweep" / "tolerances.toml")[tolerances.Key("GRU", "native", "u8", "v73")].bound
+        == 0.03
+    )
+    assert [row["status"] for row in results.load(STORED / "sweep").values()] == ["pass"]
+    (y,) = qdqsel.InferenceSession(STORED / "context" / "tanh.onnx").run(None, {"in0": np.float32([0, 1])})
+    np.testing.assert_allclose(y, np.tanh([0, 1]), atol=1e-3)
+    assert len(list(qdqsel.llm.generate(STORED / "bundle", "hi", max_tokens=2))) == 2
