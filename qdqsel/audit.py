@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Unpack
 
 from qdqsel import progress
@@ -53,6 +53,7 @@ def _consult_provider(job: Job, report: Report) -> None:
         outcome = ask(job.original, soc_model, feeds[:1] or _one_made_up_sample(job, report))
     report.evidence = f"the provider, on the {'device' if outcome.on_device else 'emulator'}"
     _place(report.groups, outcome)
+    report.groups += _stranded(report.groups, outcome, dict(roster(job.original)))
     if outcome.failure:
         report.failure = outcome.failure
         _blame(job, report)
@@ -92,8 +93,6 @@ def _place(rows: Sequence[Finding], outcome: Outcome) -> None:
             real = FLOAT if outcome.in_float else INTEGER
         if real == INTEGER and any(outcome.placements.get(name) == FLOAT for name in row.members):
             real = FLOAT
-        if real is not None and any(outcome.placements.get(name) == CPU for name in row.members):
-            real = CPU if row.stock == CPU else real
         row.partition = outcome.partition_of.get(row.node)
         if real is None or real == row.stock or (row.folded and real != CPU):
             continue
@@ -101,6 +100,18 @@ def _place(rows: Sequence[Finding], outcome: Outcome) -> None:
             row.reasons += (reason("provider-differs", op=row.op),)
         row.stock, row.folded = real, False
         row.silently_wrong &= real != CPU
+
+
+def _stranded(rows: Sequence[Finding], outcome: Outcome, ops: Mapping[str, str]) -> list[Finding]:
+    """Members of a group that the provider leaves on the CPU although it takes the group's op."""
+    found = {
+        name: row for row in rows if row.stock != CPU for name in row.members if outcome.placements.get(name) == CPU
+    }
+    return [
+        Finding(name, ops[name], CPU, row.plan, row.after, (reason("provider-differs", op=ops[name]),))
+        for name, row in found.items()
+        if name in ops
+    ]
 
 
 def _blame(job: Job, report: Report) -> None:

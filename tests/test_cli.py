@@ -5,9 +5,11 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, parse
+from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, parse, typed
 
 import qdqsel
+from qdqsel.sweep.grid import Draw
+from qdqsel.sweep.sketch import single_op
 
 
 def test_audit_gives_the_verdict_first_and_keeps_the_providers_noise_out():
@@ -47,6 +49,12 @@ def test_audit_with_data_marks_the_first_divergence():
     assert [row.node for row in rows if row.diverges] in (["softplus"], ["gru"])
     assert rows[0].node == "conv"
     assert rows[0].error < 0.004
+
+
+def test_a_gru_without_its_first_output_is_audited():
+    d = Draw(0, 1)
+    sketch = single_op("GRU", d(3, 1, 4), d.weight(1, 6, 4), d.weight(1, 6, 2), outputs=[False, True], hidden_size=2)
+    assert [row.stock for row in qdqsel.audit(typed(sketch, "u8").model).groups if row.op == "GRU"] == ["float"]
 
 
 def test_names_stay_text_in_the_terminal(tmp_path):

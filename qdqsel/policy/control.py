@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED
-from qdqsel.graph.ops import CONTROL_FLOW, QDQ, RANDOM
+from qdqsel.graph.ops import QDQ, RANDOM
 from qdqsel.graph.rehearsal import Outline, outline
 from qdqsel.graph.values import is_float, op_of, static_shape, walk
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, REWRITTEN, Decision, Path, choose
@@ -57,7 +57,8 @@ def _stock(group: Group) -> str:
     if group.is_constant(0):  # ONNX Runtime inlines the branch itself
         return INTEGER if group.quantized else FLOAT
     simple = len(group.outputs) == 1 and static_shape(group.result) is not None
-    return FLOAT if simple and not any(op_of(node) in CONTROL_FLOW for node in _inner_nodes(group)) else CPU
+    inner = (op_of(node) for node in _inner_nodes(group))
+    return FLOAT if simple and not {"Loop", "Scan"}.intersection(inner) else CPU
 
 
 def _has_float_body(group: Group) -> bool:

@@ -108,6 +108,8 @@ def ask(
             "state": dict(state or {}),
             "estimate": profile,
             "sharing": shared,
+            # The provider's op trace crashes on an absent output.
+            "trace": all(value.name for node in nodes for value in node.outputs),
             "timed": timed,
             "context": context and str(context.absolute()),
             "provider_options": dict(extra or {}),
