@@ -77,7 +77,7 @@ class InferenceSession(ort.InferenceSession):
         **options: Any,
     ) -> None:
         sess_options = sess_options or ort.SessionOptions()
-        source = _lowered(self, model, sess_options, options, provider_options)
+        source = _lowered(self, model, sess_options, _requested(sess_options) | options, provider_options)
         if not sess_options.has_providers():
             provider.add_to(sess_options, self._qdqsel_soc_model, provider_options)
         try:
@@ -117,7 +117,7 @@ def _config(session_options: ort.SessionOptions, key: str) -> str | None:
         return None
 
 
-def _requested(session_options: Any, providers: Any, provider_options: Any) -> dict[str, Any]:
+def _requested(session_options: Any, providers: Any = None, provider_options: Any = None) -> dict[str, Any]:
     """The `qdqsel_*` keys, from either of the ways in which ONNX Runtime takes a provider's options."""
     found: dict[str, Any] = {}
     for name in (*Options.__annotations__, *_OWN_KEYS) if session_options is not None else ():

@@ -86,6 +86,13 @@ def test_extreme_masks_are_made_harmless(out, mask):
     assert report.result["snr_db"] > 45
 
 
+@pytest.mark.parametrize(("floor", "float_ops"), [(-np.inf, False), ([-np.inf] * 7 + [0], True)])
+def test_an_infinite_constant_is_dropped_or_kept_in_float(out, floor, float_ops):
+    model, feeds = from_text("t = Tanh(x)  m = Max(floor, t)  y = Abs(m)", {"x": d(), "floor": real(floor)})
+    result = qdqsel.quantize(model, out, data=feeds).result
+    assert (result["cpu_nodes"], bool(result["float_ops"])) == (0, float_ops)
+
+
 def test_ids_carried_in_floats_keep_their_values(out):
     text = "f = Flatten(ids)  i = Cast <to = 7> (f)  rows = Gather(table, i)  y = Tanh(rows)"
     model, feeds = from_text(text, {"ids": np.float32([[[3, 4999, 2049]]]), "table": d.weight(5000, 4)})

@@ -177,9 +177,6 @@ class Term:
     def squeeze(self, axis: int) -> Term:
         return self.reshape(*(size for n, size in enumerate(self.shape) if n != axis % self.rank))
 
-    def expand(self, *shape: int) -> Term:
-        return self if shape == self.shape else self.e.op("Expand", self, np.array(shape, np.int64))
-
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Term:
         if (start, step) == (0, 1) and stop >= self.shape[axis]:
             return self

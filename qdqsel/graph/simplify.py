@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from qdqsel import limits
 from qdqsel.errors import MALFORMED, invalid_node
 from qdqsel.graph.editing import Editor, detach, remove_dead
-from qdqsel.graph.encodings import encoding_of
+from qdqsel.graph.encodings import encoding_of, scalar
 from qdqsel.graph.folding import Typed, fold
 from qdqsel.graph.inference import InvalidNode, infer
 from qdqsel.graph.lineage import lineage
@@ -17,6 +18,8 @@ from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, QUANTIZE
 from qdqsel.graph.opsets import Upgrade
 from qdqsel.graph.rehearsal import outline
 from qdqsel.graph.values import bodies, is_constant, made_by, op_of, operand, static_shape
+
+_NEUTRAL = {"Max": -math.inf, "Min": math.inf}
 
 
 def simplify(editor: Editor, upgrades: Mapping[ir.Node, Upgrade] | None = None) -> None:
@@ -56,6 +59,11 @@ def _visit(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | 
             _assign(value, kind, shape)
     if op == DEQUANTIZE:
         return
+    if op in _NEUTRAL and (kept := _beside_neutral(node)) is not None:
+        op, inputs = "Identity", (kept,)
+        node.resize_inputs(1)
+        node.replace_input_with(0, kept)
+        node.op_type = op
     if (op == "Identity" or (op == "Cast" and _keeps_type(node))) and (
         outputs[0].is_graph_output() or not is_constant(inputs[0])
     ):
@@ -95,6 +103,14 @@ def _assign(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | Non
     # A declared shape fills in what inference cannot know, such as the length that a custom op returns.
     if shape is not None and (value.shape is None or shape.is_static() or len(shape) != len(value.shape)):
         value.shape = shape
+
+
+def _beside_neutral(node: ir.Node) -> ir.Value | None:
+    """x, in max(x, -inf) or min(x, inf), which JAX exports and which no encoding can hold."""
+    for x, other in (node.inputs, node.inputs[::-1]) if len(node.inputs) == 2 else ():
+        if x is not None and x.shape == node.outputs[0].shape and scalar(other) == _NEUTRAL[node.op_type]:
+            return x
+    return None
 
 
 def _keeps_type(cast: ir.Node) -> bool:

@@ -30,7 +30,6 @@ class Statistics:
     low: float = math.inf
     high: float = -math.inf
     whole: bool = True
-    undefined: bool = False  # it held NaN or infinity
     magnitudes: np.ndarray | None = field(default=None, repr=False)  # counts by octave, negatives first
 
     @property
@@ -42,7 +41,6 @@ class Statistics:
             return
         low, high = float(array.min()), float(array.max())
         if not math.isfinite(high - low):
-            self.undefined = True
             self.add(array[np.isfinite(array)], histogram)
             return
         self.low, self.high = min(self.low, low), max(self.high, high)

@@ -53,7 +53,7 @@ def rewrite(prepared: ir.Model, settings: Settings, observer: Observer | None = 
         planned = {node: precision for node, precision in driver.planned.items() if node.graph is not None}
         observed = observer(editor.model, list(planned)) if observer and planned else {}
         for node in encode(editor, planned, observed):
-            driver.set_back(node, DEGRADED, [reason("unbounded-range")])
+            driver.leave_in_float(node)
         simplify(editor)
     names = ", ".join(sorted(driver.built)[:3])
     raise GateError(f"No progress is being made: {names} is rebuilt over and over. Please report it.")
@@ -73,6 +73,13 @@ class _Driver:
 
     def set_back(self, node: ir.Node, plan: str, reasons: Sequence[Reason]) -> None:
         self.result.setbacks.setdefault(lineage(node).origin, []).extend((plan, each) for each in reasons)
+
+    def leave_in_float(self, node: ir.Node) -> None:
+        """If its neighbours' Q/DQ nodes make a group of it, encoding it again would not help."""
+        unbounded = reason("unbounded-range")
+        self.set_back(node, DEGRADED, [unbounded])
+        if (group := select(node)) and group.quantized:
+            self.failed.update({(node.name or "", plan): unbounded for plan in (NATIVE, REWRITTEN)})
 
     def visit(self, graph: ir.Graph, on_cpu: bool = False) -> None:
         for node in list(graph):

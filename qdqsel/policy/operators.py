@@ -84,6 +84,10 @@ def _truncates_into_cast(group: Group) -> bool:
     return whole and is_float(group.value()) and any(op_of(node) == "Cast" for node in group.result.consumers())
 
 
+def _casts_to_int64(group: Group) -> bool:
+    return group.result.dtype == _T.INT64 and group.dtype() not in _INTS and not _truncates_into_cast(group)
+
+
 def _may_wrap(group: Group) -> bool:
     clip = made_by(group.value(), "Clip")
     safe = group.dtype() == _T.BOOL or (clip and _is_integer(group) and clamp_bounds(clip) == (0, 255))
@@ -216,7 +220,7 @@ RULES = (
     Rule("Cast", _WRONG, _may_wrap, WRONG, detail="uint8 saturates or rounds, where ONNX wraps and truncates"),
     Rule("Cast", _WRONG, _casts(_INTS, (_T.BOOL,)), WRONG, detail="only the low byte is tested"),
     Rule("Cast", _WRONG, _moves_ids_in_float, WRONG, detail="its input is moved about in fp16 first"),
-    Rule("Cast", _FORM, _casts((*_FLOATS, _T.BOOL, _T.UINT8), (_T.INT64,)), detail="a cast to int64"),
+    Rule("Cast", _FORM, _casts_to_int64, detail="a cast to int64"),
     Rule("CastLike", "unsupported-op"),
     Rule("Neg Sign Pow Relu", _FORM, _is_integer, detail="integer input"),
     Rule("Transpose", _FORM, lambda g: g.dtype() == _T.INT64, detail="int64 input"),

@@ -92,13 +92,13 @@ def _parse(text: str, name: str) -> dict[Key, Bound]:
 
     try:
         quoted = re.sub(r"(?im)(^[^#\n\"]*=\s*)([\d.]+ ?%)", r'\1"\2"', text)  # people write 0.4% without quotes
-        document = tomllib.loads(quoted)
+        document = tomllib.loads(quoted.replace("\N{NO-BREAK SPACE}", " "))
     except tomllib.TOMLDecodeError as error:
         raise QdqselError(f"{name} is not valid TOML: {error}. Correct that line.") from None
     ops = _entries(document, name, ["version", *(schema.name for schema in onnx.defs.get_all_schemas())])
     if (version := ops.pop("version", None)) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise QdqselError(
-            f"{name} has format version {version}, and this qdqsel reads {FORMAT_VERSION}. "
+            f"{name} has format version {version or '(none)'}, and this qdqsel reads {FORMAT_VERSION}. "
             f"Start the file with `version = {FORMAT_VERSION}`, or upgrade qdqsel."
         )
     return {
