@@ -116,7 +116,9 @@ def nudged(model: ir.Model, sign: int, seed: int | None) -> ir.Model | None:
 def showing(model: ir.Model, shown: Iterable[str], only: bool = False) -> ir.Model:
     """With these values of the main graph as further outputs, or as the only ones."""
     copy = model.clone()
-    values = {value.name: value for node in copy.graph for value in node.outputs}
+    values = {value.name: value for node in copy.graph for value in node.outputs} | {
+        v.name: v for v in copy.graph.outputs
+    }
     if only:
         copy.graph.outputs.clear()
     copy.graph.outputs.extend(values[name] for name in shown if not values[name].is_graph_output())

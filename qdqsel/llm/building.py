@@ -29,8 +29,8 @@ from qdqsel.llm.reference import first_token_cache, float_graph
 from qdqsel.llm.text import Text, chat_settings
 from qdqsel.pipeline.job import Job, Options, open_job, read_settings
 from qdqsel.pipeline.rewrite import rewrite
-from qdqsel.quantize import job_for_encoded, plan_quantization
 from qdqsel.quantize.plan import Plan, quantizable
+from qdqsel.quantize.stages import job_for_encoded, plan_quantization
 from qdqsel.report.findings import Report
 from qdqsel.runtime import contexts
 from qdqsel.runtime.backend import ask

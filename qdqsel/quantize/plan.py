@@ -81,6 +81,7 @@ class Plan:
     ranges: Mapping[str, Observed]
     base: Precision
     promoted: dict[Unit, str] = field(default_factory=dict)
+    shares: dict[Unit, float] = field(default_factory=dict)  # of each promoted unit, in the noise that it was ranked by
     overrides: Mapping[str, Precision] = field(default_factory=dict)  # by node
 
     def __post_init__(self) -> None:

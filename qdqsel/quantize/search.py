@@ -19,7 +19,6 @@ _MOST_IN_FLOAT = 0.25  # of all units: past that, the model is no longer a quant
 class Search:
     def __init__(self, plan: Plan, simulation: Simulation, fp16: bool) -> None:
         self.plan, self.simulation, self.fp16 = plan, simulation, fp16
-        self.shares: dict[Unit, float] = {}  # of each promoted unit, in the noise before any promotion
         self._start = max(simulation.noise(self._dials(plan.promoted)), 1e-30)
         self._known: dict[tuple[tuple[Unit, float], ...], float] = {}
 
@@ -58,7 +57,7 @@ class Search:
             unit, noise = next(ranking, (None, 0.0))
             if unit is None or noise < allowed / (4 * len(offers)):  # all the rest together would not matter
                 return
-            promoted[unit], self.shares[unit] = offers[unit], min(noise / self._start, 1.0)
+            promoted[unit], self.plan.shares[unit] = offers[unit], min(noise / self._start, 1.0)
 
     def _withdraw_floats(self, assumed: Mapping[Unit, str], allowed: float) -> None:
         """An earlier float may have been made needless by a later one."""

@@ -15,6 +15,7 @@ from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import is_constant, made_by, operand
+from qdqsel.graph.variants import showing
 from qdqsel.quantize.plan import WEIGHTS, Plan, Unit, tensor_unit
 from qdqsel.runtime.accuracy import joined
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu
@@ -37,7 +38,7 @@ class Simulation:
 
     def __init__(self, plan: Plan, feeds: Sequence[Feed], state: State, outputs: Sequence[str]) -> None:
         self._feeds, self._state, self._outputs = feeds, state, outputs
-        self._editor = Editor(plan.encoded())
+        self._editor = Editor(showing(plan.encoded(), outputs))
         self._dials: dict[Unit, ir.Value] = {}
         self._weights: dict[str, tuple[Unit, np.ndarray, np.ndarray]] = {}
         self._expose_weights({node.name: node for node in plan.nodes})
