@@ -49,7 +49,7 @@ def rows(folder):
     sketches = {
         "GRU": recurrent("GRU", d, linear_before_reset=1),
         "LSTM": recurrent("LSTM", d),
-        "Loop": PATCHED["Loop"](d),
+        "Scan": PATCHED["Scan"](d),
     }
     quantized = [(name, with_qdq(sketch, U16).model, sketch.model, sketch.feeds) for name, sketch in sketches.items()]
     quantized.append(

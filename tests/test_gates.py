@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from support import QDQ_MODEL, SAMPLES, codes, lowered, on_cpu, on_htp, ops, typed, worst_error
 
@@ -10,7 +11,7 @@ from qdqsel.builders.registry import BUILDERS
 from qdqsel.pipeline.job import open_job
 from qdqsel.policy import ordinary
 from qdqsel.runtime.accuracy import Judge
-from qdqsel.sweep.grid import Draw
+from qdqsel.sweep.grid import PATCHED, Draw
 from qdqsel.sweep.sketch import Fixed, from_text, single_op
 
 d = Draw(0, 1)
@@ -61,6 +62,12 @@ def test_a_kept_loop_does_not_cost_the_rest_its_place_on_the_htp():
                   again = Identity(go)  next = Add(h, a) }> (n, yes, x)  y = Tanh(r)"""
     result = lowered(from_text(text, {"x": d(), "n": np.array(2), "yes": Fixed(True)}).model, verify=True)
     assert result.report.result["partitions"] == 2
+
+
+def test_a_kept_quantized_loop_loads_and_lowers_twice_alike():
+    once = ir.to_proto(lowered(typed(PATCHED["Loop"](d), "u8").model, verify=True, node_budget=5).model)
+    assert "Loop" in ops(ir.from_proto(once))
+    assert ops(lowered(once, verify=True, node_budget=5).model) == ops(ir.from_proto(once))
 
 
 def test_a_builder_that_changes_the_meaning_is_never_shipped(monkeypatch):

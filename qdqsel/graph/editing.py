@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.lineage import lineage, set_lineage
-from qdqsel.graph.values import bodies, constant_value, is_used, walk
+from qdqsel.graph.values import bodies, constant_value, is_used, stored, walk
 
 _SHARED_SIZE = 64  # constants up to this many elements are stored once
 
@@ -127,6 +127,22 @@ def detach(node: ir.Node) -> None:
             inner.replace_input_with(slot, None)
     if node.graph is not None:
         node.graph.remove(node)
+
+
+def return_constants_to_bodies(editor: Editor) -> None:
+    """ONNX Runtime's optimiser fails on a body whose DQ reads its weight from an outer scope."""
+    main = editor.model.graph
+    for body in list(all_graphs(main))[1:]:
+        read = dict.fromkeys(value for node in body for value in node.inputs if value and value.const_value is not None)
+        for value in (value for value in read if value.graph is main and not value.is_graph_output()):
+            if all(reader.graph is body for reader in value.consumers()):
+                body.register_initializer(main.initializers.pop(value.name or ""))
+                continue
+            copy = constant_value(np.asarray(stored(value)), editor.name(value.name or ""))
+            body.register_initializer(copy)
+            for reader, slot in value.uses():
+                if reader.graph is body:
+                    reader.replace_input_with(slot, copy)
 
 
 def remove_dead(graph: ir.Graph) -> None:

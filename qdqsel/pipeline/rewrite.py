@@ -13,7 +13,7 @@ from qdqsel import limits
 from qdqsel.builders import build
 from qdqsel.errors import MALFORMED, GateError, gist
 from qdqsel.graph import weights
-from qdqsel.graph.editing import Editor, detach, remove_dead
+from qdqsel.graph.editing import Editor, detach, remove_dead, return_constants_to_bodies
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import U8, U16, constant, grid_of
 from qdqsel.graph.group import Group
@@ -48,6 +48,7 @@ def rewrite(prepared: ir.Model, settings: Settings, observer: Observer | None = 
         driver.start_round()
         driver.visit(editor.model.graph)
         if not driver.built:
+            return_constants_to_bodies(editor)
             return result
         remove_dead(editor.model.graph)
         planned = {node: precision for node, precision in driver.planned.items() if node.graph is not None}
