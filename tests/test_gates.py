@@ -70,6 +70,13 @@ def test_a_kept_quantized_loop_loads_and_lowers_twice_alike():
     assert ops(lowered(once, verify=True, node_budget=5).model) == ops(ir.from_proto(once))
 
 
+def test_small_errors_that_add_up_are_mended_together():
+    layers = " ".join(f"a{n} = Add(h{n}, h{n})  h{n + 1} = Tanh(a{n})" for n in range(3))
+    result = lowered(from_text(f"{layers}  y = Abs(h3)", {"h0": d()}).model, verify=True)
+    assert codes(result.report) == {"coarse-activation", "not-quantized"}
+    assert result.report.result["cpu_nodes"] == 0
+
+
 def test_a_builder_that_changes_the_meaning_is_never_shipped(monkeypatch):
     monkeypatch.setitem(BUILDERS, "Softsign", lambda e, x: x.apply("Tanh"))
     result = lowered(single_op("Softsign", d()).model, verify=True)

@@ -56,6 +56,7 @@ FORMS = {
     "float-min mask": (from_text("m = Mul(hide, k)  s = Add(x, m)  y = Softmax(s)", {"x": X, "hide": np.eye(4, 8, dtype="f"), "k": real(-3e38)}), "float", False),
     "rank 6": (from_text("r = Reshape(x, six)  t = Transpose <perm = [1, 0, 3, 2, 5, 4]> (r)  a = Add(t, r)  y = Reshape(a, two)", {"x": d(8, 8), "six": Fixed([2] * 6), "two": Fixed([4, 16])}), "u8", False),
     "batch norm and dropout": (from_text("b = BatchNormalization(x, v, v, v, v)  y = Dropout(b)", {"x": IMAGE, "v": real([0.5, 1, 2])}), "float", False),
+    "batch norm in u16": (single_op("BatchNormalization", IMAGE, *[real([0.5, 1, 2])] * 4), "u16", False),
     "function body": (single_op("MeanVarianceNormalization", IMAGE), "float", False),
     "arg max from the end": (single_op("ArgMax", np.rint(X), axis=1, select_last_index=1), "float", False),
     "mean over a unit axis": (from_text("r = ReduceMean <keepdims = 0> (x, axes)  y = Gemm(r, w)", {"x": d(12, 1, 1, 16), "axes": Fixed([0, 1]), "w": d.weight(16, 4)}), "u16", True),

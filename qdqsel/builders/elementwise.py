@@ -12,6 +12,8 @@ import numpy as np
 from qdqsel.builders.registry import builds
 from qdqsel.graph import patterns
 from qdqsel.graph.emitter import Emitter, Term
+from qdqsel.graph.encodings import U16, Encoding
+from qdqsel.graph.qdq import FLAT_BEYOND, PREFERRED
 
 _LOG_OF_LEAST = -12.0  # log(2^-17): no 16-bit argument is smaller without being zero
 
@@ -52,6 +54,13 @@ def fuse_gelu(e: Emitter, *_: Term) -> Term:
 @builds("Tanh")
 def tanh(_: Emitter, x: Term) -> Term:
     return x.reshape(1, -1).apply("Tanh").reshape(*x.shape)
+
+
+@builds("through_u16")
+def through_u16(e: Emitter, x: Term) -> Term:
+    """Sigmoid and Tanh are flat outside a fixed range, so their integer kernels need no calibration."""
+    op = e.node.op_type
+    return x.pinned(Encoding.covering(FLAT_BEYOND[op], U16)).apply(op).pinned(PREFERRED[op])
 
 
 @builds("Softplus")

@@ -45,8 +45,8 @@ from qdqsel.graph.values import (
 LOG_SPAN = 4.0  # u16 Log returns a constant unless its output's encoding is at least this wide
 _CHOOSERS = names("Concat Where Max Min ReduceMax ReduceMin")  # each result is one of the inputs' values
 _WHOLE = names("Floor Ceil Round Sign")
-_FLAT_BEYOND = {"Sigmoid": Interval(-12, 12), "Tanh": Interval(-6, 6), "Exp": Interval(-100, math.inf)}
-_PREFERRED = {"Sigmoid": Encoding.of(2**-16, 0, U16), "Tanh": Encoding.of(2**-15, 32768, U16)}
+FLAT_BEYOND = {"Sigmoid": Interval(-12, 12), "Tanh": Interval(-6, 6), "Exp": Interval(-100, math.inf)}
+PREFERRED = {"Sigmoid": Encoding.of(2**-16, 0, U16), "Tanh": Encoding.of(2**-15, 32768, U16)}
 
 
 class Precision(NamedTuple):
@@ -123,8 +123,8 @@ class _Encoder:
         if reader is None or reader not in self.plan or len(reader.outputs) > 1:
             return
         op, result = reader.op_type, reader.outputs[0]
-        if op in _FLAT_BEYOND:
-            self.needed[value] = _FLAT_BEYOND[op]
+        if op in FLAT_BEYOND:
+            self.needed[value] = FLAT_BEYOND[op]
         elif op in MOVERS | CLAMPS | _CHOOSERS:
             limits = (clamp_bounds(reader) if op in CLAMPS else None) or ANYTHING
             self.needed[value] = self.needed.get(result, ANYTHING).clamp(limits)
@@ -283,7 +283,7 @@ class _Encoder:
         if encoding is None and shared and op in _CHOOSERS:
             return shared
         if encoding is None and dtype == U16:
-            encoding = _PREFERRED.get(op)
+            encoding = PREFERRED.get(op)
         encoding = encoding or self._covering(value, dtype, whole=op in _WHOLE)
         if op == "Log" and dtype == U16 and encoding.step * 65535 < LOG_SPAN:
             low = encoding.interval.low

@@ -21,10 +21,13 @@ from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.pipeline.observe import observe, values_of
 from qdqsel.pipeline.rewrite import Observer, Rewritten, rewrite
 from qdqsel.pipeline.survey import roster, survey
-from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, NATIVE, PLANS
+from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, PLANS
+from qdqsel.policy.ordinary import refinements
 from qdqsel.policy.reasons import Reason, reason
+from qdqsel.policy.settings import Settings
 from qdqsel.report.findings import Finding, Report
 from qdqsel.runtime.backend import Outcome
+from qdqsel.selectors import select
 
 _HEADROOM = 4  # over what the samples showed. It costs 2 of 16 bits, and bounds still cap it
 _ATTEMPTS = 12
@@ -85,10 +88,14 @@ def lower_job(
     job: Job, verify: bool, reproducer: StrPath | None = None, float_model: ir.Model | None = None, on_htp: bool = True
 ) -> Lowered:
     failed: dict[tuple[str, str], Reason] = {}
+    settings = replace(job.settings, failed=failed)
     for attempt in range(1, _ATTEMPTS + 1):
-        settings = replace(job.settings, failed=failed)
         rewritten = rewrite(job.prepared, settings, observer_for(job))
-        report = Report(job.label, settings.target.arch, survey(job.prepared, roster(job.original), settings))
+        report = Report(
+            job.label,
+            settings.target.arch,
+            survey(job.prepared, roster(job.original), replace(settings, careful=False)),
+        )
         _record(report.groups, rewritten)
         if not verify:
             report.result["verified"] = False
@@ -98,6 +105,9 @@ def lower_job(
         if (gate := verdict.failed) is None:
             report.result.update(figures(verdict.outcome))
             return Lowered(rewritten, report, verdict)
+        if gate.name == gates.ON_HTP and attempt < _ATTEMPTS and _can_be_refined(rewritten, settings):
+            settings = replace(settings, careful=True)
+            continue
         culprits = _culprits(job, rewritten, verdict)
         origins = dict.fromkeys(lineage(node).origin for node in culprits)
         paths = [(origin, rewritten.tried[origin].plan) for origin in origins if origin in rewritten.tried]
@@ -125,8 +135,6 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
         if constructs and not verdict.outcome.partitions:  # the provider gave up on the whole model
             return [node for node in constructs if PINNED not in node.metadata_props]
         return list(verdict.misplaced)
-    if gate == gates.ON_HTP and (suspects := _with_rounded_weights(rewritten)):
-        return suspects
     if gate in (gates.CHECKER, gates.ON_CPU):
         named = [node for node in rewritten.model.graph if f"'{node.name}'" in detail or f"({node.name})" in detail]
         if named or gate == gates.CHECKER:
@@ -138,11 +146,9 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
     return [] if node is None else [node]
 
 
-def _with_rounded_weights(rewritten: Rewritten) -> list[ir.Node]:
-    """Their small errors add up, so no one of them would be found at fault."""
-    decisions = ((node, rewritten.tried.get(lineage(node).origin)) for node in rewritten.expected)
-    native = ((node, decision) for node, decision in decisions if decision and decision.plan == NATIVE)
-    return [node for node, decision in native if any(each.code == "weights-rounded-again" for each in decision.reasons)]
+def _can_be_refined(rewritten: Rewritten, settings: Settings) -> bool:
+    groups = filter(None, map(select, rewritten.expected))
+    return not settings.careful and any(refinements(group, settings) for group in groups)
 
 
 def _dead_end(gate: str, paths: Sequence[tuple[str, str]], fresh: Sequence[tuple[str, str]]) -> str:

@@ -13,6 +13,7 @@ from qdqsel.graph.group import Group
 from qdqsel.graph.ops import INDEX_SLOTS, MOVERS, ORDERINGS, PRODUCTS, QDQ, RESHAPES, names
 from qdqsel.graph.qdq import LOG_SPAN
 from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
+from qdqsel.graph.weights import is_rounded_again
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
 from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, QUANTIZED, REENCODE, UNQUANTIZED, Rule, Test, on_request
 
@@ -189,6 +190,15 @@ def _reduces_a_unit_axis(group: Group) -> bool:
     return group.precision == "u16" and len(sizes) > 1 and 1 in sizes
 
 
+def _rounds_weights_again(group: Group) -> bool:
+    activations, weight = group.encoding(0), group.encoding(1)
+    return bool(activations and weight and group.is_constant(1) and is_rounded_again(weight, activations.dtype))
+
+
+def _is_computed_in_float(group: Group) -> bool:
+    return not group.quantized and group.dtype() == _T.FLOAT and not group.value().is_graph_input()
+
+
 def _reduces(*kinds: str) -> Test:
     return lambda g: g.attribute("reduction", "none") in kinds
 
@@ -296,8 +306,15 @@ RULES = (
     Rule("LayerNormalization", _FORM, lambda g: g.has_output(1) or g.has_output(2), detail="its extra outputs"),
     Rule("BatchNormalization", "spelled-out", lambda g: not g.quantized, FLOAT, scope=QUANTIZED,
          detail="a scale and shift"),
+    Rule("BatchNormalization", _WRONG, lambda g: g.precision == "u16", WRONG, detail="16-bit parameters"),
     Rule("GroupNormalization", _LOAD, stock=FAILS, scope=QUANTIZED, detail="it is quantized"),
     Rule("LRN", _LOAD, _is_16_bit, FAILS, scope=QUANTIZED, detail="it is 16-bit"),
     Rule(" ".join(sorted(BY_FUNCTION_BODY)), "unsupported-op", then="function_body"),
 )
 # fmt: on
+
+# Small errors that add up, so that no one group would be found at fault. They are mended once a gate has failed.
+REFINEMENTS = (
+    Rule(" ".join(sorted(PRODUCTS)), "weights-rounded-again", _rounds_weights_again, INTEGER, REENCODE),
+    Rule("Sigmoid Tanh", "coarse-activation", _is_computed_in_float, FLOAT, "through_u16"),
+)

@@ -11,7 +11,6 @@ from qdqsel.graph.group import REQUANTIZE, Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import PRODUCTS
 from qdqsel.graph.values import is_float
-from qdqsel.graph.weights import is_rounded_again
 from qdqsel.policy import general
 from qdqsel.policy.decision import (
     CPU,
@@ -28,7 +27,7 @@ from qdqsel.policy.decision import (
     choose,
     to_cpu,
 )
-from qdqsel.policy.operators import RULES, SUPPORTED
+from qdqsel.policy.operators import REFINEMENTS, RULES, SUPPORTED
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.rule import ANY, DEGRADE, DISSOLVE, LEAVE, OWN, QUANTIZED, REENCODE, Rule
 from qdqsel.policy.settings import Settings
@@ -74,6 +73,12 @@ def _patch(group: Group, settings: Settings) -> Rule | None:
     return Rule("", "patch-requested", stock=as_written(group), then=DEGRADE if degrades else OWN)
 
 
+def refinements(group: Group, settings: Settings) -> list[Rule]:
+    """Widening weights needs a target that multiplies 16 bits by 16 bits."""
+    offered = rules_for(group.op, REFINEMENTS)
+    return [rule for rule in offered if rule.when(group) and (settings.target.wide_products or rule.then != REENCODE)]
+
+
 def _faults(group: Group, settings: Settings) -> list[Rule]:
     op = group.op
     if "." in op:
@@ -90,6 +95,8 @@ def _faults(group: Group, settings: Settings) -> list[Rule]:
             return [Rule("", "no-patch", then=LEAVE)]
         if group.quantized:
             found += [rule for rule in _encoding_rules(op) if rule.when(group)]
+        if settings.careful:
+            found += refinements(group, settings)
     if op in settings.patch and (op in _NEVER_EMIT_THEMSELVES or not lineage(group.node).generated):
         found += filter(None, [_patch(group, settings)])
     if too_high := general.rank_rule(group):  # an op with its own builder goes there first, and comes back in parts
@@ -125,9 +132,6 @@ def _notes(group: Group, settings: Settings) -> Iterator[Reason]:
         yield from [reason(decline.code) for decline in group.declined] or [reason("not-quantized")]
         if not settings.target.fp16:
             yield reason("no-fp16", arch=settings.target.arch)
-    activations, weight = (group.encoding(0), group.encoding(1)) if group.op in PRODUCTS else (None, None)
-    if activations and weight and group.is_constant(1) and is_rounded_again(weight, activations.dtype):
-        yield reason("weights-rounded-again")
     if group.op in _NARROWING and group.result.dtype == ir.DataType.INT64:
         yield reason("int64-narrowed")
 

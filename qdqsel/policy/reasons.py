@@ -70,7 +70,9 @@ CATALOGUE = {row.code: row for row in (
     Reason("unsupported-encoding", "The HTP's {op} does not take this encoding of {detail}."),
     Reason("narrowed-operand", "The provider narrows this 16-bit second operand to 8 bits, or drops the op."),
     Reason("weights-rounded-again", "Beside 16-bit activations, the HTP rounds off-centre 8-bit weights a second time, "
-           "which costs up to 0.25% a layer.", "None needed: `qdqsel lower` widens them if a gate fails."),
+           "which costs up to 0.25% a layer. They were widened because a gate failed.", _NOTHING),
+    Reason("coarse-activation", "In float, the HTP's {op} is off by up to 0.4% of its range. It was moved to u16 "
+           "because a gate failed.", _NOTHING),
     Reason("moved-rescale", "{op} only moves data, and the HTP may ignore that its output's encoding differs."),
     Reason("merged-rescale", "ONNX Runtime merges Q → DQ → Q → DQ of one type into one pair, which loses a rescale."),
     Reason("live-activation", "The trailing Relu or Clip changes values, so the provider cannot fold the group."),

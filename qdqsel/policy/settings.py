@@ -26,5 +26,6 @@ class Settings:
     opset: int = 21
     calibrated: bool = False  # ranges will come from data
     quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
+    careful: bool = False  # a gate has failed, so small errors are mended too
     mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
     failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried
