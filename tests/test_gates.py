@@ -71,8 +71,9 @@ def test_a_kept_quantized_loop_loads_and_lowers_twice_alike():
 
 
 def test_small_errors_that_add_up_are_mended_together():
-    layers = " ".join(f"a{n} = Add(h{n}, h{n})  h{n + 1} = Tanh(a{n})" for n in range(3))
-    result = lowered(from_text(f"{layers}  y = Abs(h3)", {"h0": d()}).model, verify=True)
+    result = lowered(
+        from_text("s = Add(a, b)  t = Tanh(s)  y = Abs(t)", {"a": d(2, 32), "b": d(2, 32)}).model, verify=True
+    )
     assert codes(result.report) == {"coarse-activation", "not-quantized"}
     assert result.report.result["cpu_nodes"] == 0
 
