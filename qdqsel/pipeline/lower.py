@@ -23,7 +23,7 @@ from qdqsel.pipeline.rewrite import Observer, Rewritten, rewrite
 from qdqsel.pipeline.survey import roster, survey
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, PLANS
 from qdqsel.policy.ordinary import refinements
-from qdqsel.policy.reasons import Reason, reason
+from qdqsel.policy.reasons import UNQUANTIZED, Reason, reason
 from qdqsel.policy.settings import Settings
 from qdqsel.report.findings import Finding, Report
 from qdqsel.runtime.backend import Outcome
@@ -168,8 +168,9 @@ def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
         setbacks = rewritten.setbacks.get(row.node, [])
         row.plan = max([decision.plan, *(plan for plan, _ in setbacks)], key=PLANS.index)
         row.after = {CPU: CPU, DEGRADED: FLOAT}.get(row.plan, row.after)
-        added = (each for _, each in setbacks if each.code not in ("not-quantized", "input-not-quantized"))
-        row.reasons = tuple(dict.fromkeys((*row.reasons, *decision.reasons, *added)))
+        # Q/DQ nodes that we put beside a float op are no news about the user's model.
+        met = (*decision.reasons, *(each for _, each in setbacks))
+        row.reasons = tuple(dict.fromkeys((*row.reasons, *(each for each in met if each.code not in UNQUANTIZED))))
 
 
 def figures(outcome: Outcome) -> dict[str, object]:

@@ -123,6 +123,8 @@ CATALOGUE = {row.code: row for row in (
 )}
 # fmt: on
 
+# The codes that say only that an op lacks Q/DQ nodes.
+UNQUANTIZED = names("not-quantized input-not-quantized output-not-quantized output-is-graph-output")
 # The codes that, on a group marked as silently wrong, say why it is.
 SILENT_FAULTS = names(
     "miscomputed negative-indices fp16-overflow extreme-mask false-fusion shared-initializer signed-activation "

@@ -16,6 +16,7 @@ from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.lower import Lowered, lower_job
 from qdqsel.pipeline.survey import roster, survey
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
+from qdqsel.policy.reasons import UNQUANTIZED
 from qdqsel.quantize.calibration import calibrate, mask_level
 from qdqsel.quantize.plan import Plan, quantizable
 from qdqsel.quantize.simulation import noise_ratio
@@ -64,7 +65,7 @@ def finish(job: Job, plan: Plan, floats: Report, outputs: Sequence[str], verify:
         row = rows.get(origins.get(part.node, ""), part)
         if part.after != INTEGER and part.op != "Cast" and row.after != CPU:
             row.after, row.plan = part.after, max(row.plan, part.plan, DEGRADED, key=PLANS.index)
-            kept = (each for each in part.reasons if "quantized" not in each.code and "graph-output" not in each.code)
+            kept = (each for each in part.reasons if each.code not in UNQUANTIZED)
             row.reasons = tuple(dict.fromkeys((*row.reasons, *kept)))
     report.groups, report.warnings = list(rows.values()), list(floats.warnings)
     if lowered.verdict and outputs:
