@@ -76,6 +76,12 @@ def test_a_rescale_stands_where_encodings_differ_and_nowhere_else(inner, rescale
     assert ops(lowered(model).model).count("Mul") == rescales
 
 
+def test_masking_a_u8_loop_adds_no_rounding():
+    sketch = typed(from_text(HALVE.replace('("", start', "(six, start"), HALVING | {"six": Fixed(6)}), "u8")
+    feeds = [{"x": x} for x in Draw(0, 1)(16, 3, low=-0.4, high=0.9)]
+    assert worst_error(on_cpu(lowered(sketch.model).model, feeds), on_cpu(sketch.model, feeds)) == 0
+
+
 def test_a_trip_count_known_only_after_folding_is_exact():
     model, feeds = from_text(
         """count, y, rows = Loop <body = b (int64 i, bool go, int64 k, float[3] h) => (bool again, int64 more, float[3] next, float[3] row) {

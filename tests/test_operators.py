@@ -13,7 +13,7 @@ from qdqsel.policy.operators import RULES
 from qdqsel.policy.ordinary import patchable
 from qdqsel.policy.reasons import CATALOGUE
 from qdqsel.sweep.grid import IN_FLOAT, PATCHED, Draw
-from qdqsel.sweep.sketch import Fixed, from_text, single_op
+from qdqsel.sweep.sketch import Fixed, Sketch, from_text, single_op
 
 d = Draw(0, 1)
 X, IMAGE = d(), d.image()
@@ -134,6 +134,44 @@ def test_encodings_that_the_provider_does_not_fold(code, constants, body, encodi
     assert code in codes(result.report)
     assert "diverged" not in codes(result.report)
     assert (result.report.result["cpu_nodes"], result.report.result["float_ops"]) == (0, 0)
+
+
+@pytest.mark.parametrize("op", ["Sigmoid", "Tanh", "HardSigmoid"])
+def test_an_activation_whose_integers_are_an_output_keeps_the_models_encoding(op):
+    model = parse(
+        f"""g (uint16[2,8] x) => (uint16[2,8] y) <float s = {{0.00005}}, float t = {{0.00004}}, uint16 z = {{30000}}> {{
+            a = DequantizeLinear(x, s, z)  b = {op}(a)  y = QuantizeLinear(b, t, z) }}"""
+    )
+    feeds = [{"x": np.linspace(0, 65535, 16).astype(np.uint16).reshape(2, 8)}]
+    assert worst_error(on_htp(model, feeds).outputs, on_cpu(model, feeds)) > 0.1
+    assert plan_of(model, op).silently_wrong
+    result = lowered(model, verify=True, data=feeds)
+    assert (codes(result.report), result.report.result["float_ops"]) == ({"miscomputed"}, 0)
+    assert worst_error(result.verdict.outcome.outputs, on_cpu(model, feeds)) < 1e-3
+
+
+@pytest.mark.parametrize("pick", ["Gather(m, one)", "Slice(m, one, two)"])
+def test_picked_booleans_that_are_quantized_load(pick):
+    model = parse(
+        f"""g (bool[3,8] m) => (float[1,8] y) <float s = {{0.0625}}, uint16 z = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}> {{
+            b = {pick}  c = Cast <to = 1> (b)  q = QuantizeLinear(c, s, z)  d = DequantizeLinear(q, s, z)
+            a = Add(d, d)  p = QuantizeLinear(a, s, z)  y = DequantizeLinear(p, s, z) }}"""
+    )
+    assert on_htp(model, []).failure
+    assert plan_of(model, "Cast").stock == "fails"
+    assert_on_htp(Sketch(model, []), integer=True)
+
+
+def test_a_live_activation_stays_in_u8_and_its_input_is_rounded_as_on_the_cpu():
+    text = """g (float[64] x) => (float[64] y) <float s = {0.0157}, uint8 z = {128}, float t = {0.015625}, uint8 k = {192}, float a = {1.5}, float b = {1.75}> {
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  w = DequantizeLinear(k, t, z)  m = Mul(d, w)
+        c = Clip(m, a, b)  p = QuantizeLinear(c, s, z)  y = DequantizeLinear(p, s, z) }"""
+    model = parse(text)
+    assert ir.DataType.UINT16 not in {value.dtype for value in lowered(model).model.graph.initializers.values()}
+    near_ties = np.float32(0.0157) * np.float32([104.49, 106.51, 107.49, *range(61)])
+    result = lowered(model, verify=True, data=[{"x": near_ties}])
+    assert "through u16" in result.report.warnings[0]
+    assert result.report.outputs[0]["error_vs_qdq"] < 1e-6
 
 
 @st.composite

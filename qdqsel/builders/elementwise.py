@@ -56,6 +56,12 @@ def tanh(_: Emitter, x: Term) -> Term:
     return x.reshape(1, -1).apply("Tanh").reshape(*x.shape)
 
 
+@builds("preferred_encoding")
+def preferred_encoding(e: Emitter, x: Term, **_: Any) -> Term:
+    """The model's own encoding then follows as a rescale."""
+    return e.again(x)[0].pinned(PREFERRED[e.node.op_type])
+
+
 @builds("through_u16")
 def through_u16(e: Emitter, x: Term) -> Term:
     """Sigmoid and Tanh are flat outside a fixed range, so their integer kernels need no calibration."""

@@ -103,6 +103,11 @@ def cast(e: Emitter, x: Term, *, to: int, **_: Any) -> Term:
     return wrapped.clip(low, high).cast(dtype) if dtype == np.uint8 else wrapped  # only other casts read the rest
 
 
+@builds("zero_or_one")
+def zero_or_one(e: Emitter, x: Term, **_: Any) -> Term:
+    return e.where(x, e.const(1, e.result.dtype), 0)
+
+
 @builds("CastLike")
 def cast_like(_: Emitter, x: Term, like: Term, **__: Any) -> Term:
     return x.cast(like.dtype)

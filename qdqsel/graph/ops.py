@@ -25,6 +25,8 @@ MOVERS = RESHAPES | names(
     "Transpose Slice Split Gather GatherElements GatherND Expand Tile Pad DepthToSpace SpaceToDepth "
     "MaxPool GlobalMaxPool"
 )
+# Each output element is one of the inputs' values.
+CHOOSERS = names("Concat Where Max Min ReduceMax ReduceMin")
 UNARY = CLAMPS | names(
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu "
     "Log Mish Neg Not Reciprocal Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh "

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from qdqsel.graph.encodings import Encoding, constant, encoding_of, grid_of, scalar
-from qdqsel.graph.ops import DEQUANTIZE, MAX_RANK, MOVERS, QUANTIZE, RESHAPES
+from qdqsel.graph.ops import DEQUANTIZE, MAX_RANK, MOVERS, QDQ, QUANTIZE, RESHAPES
 from qdqsel.graph.values import (
     attribute,
     input_at,
@@ -176,3 +177,13 @@ def mask_slots(node: ir.Node, level: float = MASK_LEVEL) -> list[int]:
         if 0 < value.const_value.size <= 1 << 24 and (array := constant(value)) is not None and array.min() <= level
     ]
     return slots if slots and softmaxes_masked_by(node) else []
+
+
+def moved_on(value: ir.Value) -> Iterator[ir.Node]:
+    """The Q, DQ and moving nodes that the value passes through before anything computes with it."""
+    queue = [value]
+    while queue:
+        for node, slot in queue.pop().uses():
+            if slot == 0 and (op_of(node) in QDQ or op_of(node) in MOVERS):
+                queue += node.outputs
+                yield node

@@ -28,7 +28,18 @@ from qdqsel.graph.encodings import (
     saturates_within,
 )
 from qdqsel.graph.lineage import Lineage, lineage, set_lineage
-from qdqsel.graph.ops import CLAMPS, DEQUANTIZE, MOVERS, PRODUCTS, QUANTIZE, WEIGHTED, data_inputs, data_outputs, names
+from qdqsel.graph.ops import (
+    CHOOSERS,
+    CLAMPS,
+    DEQUANTIZE,
+    MOVERS,
+    PRODUCTS,
+    QUANTIZE,
+    WEIGHTED,
+    data_inputs,
+    data_outputs,
+    names,
+)
 from qdqsel.graph.ranges import bound, known_range
 from qdqsel.graph.values import (
     constant_value,
@@ -43,10 +54,12 @@ from qdqsel.graph.values import (
 )
 
 LOG_SPAN = 4.0  # u16 Log returns a constant unless its output's encoding is at least this wide
-_CHOOSERS = names("Concat Where Max Min ReduceMax ReduceMin")  # each result is one of the inputs' values
 _WHOLE = names("Floor Ceil Round Sign")
 FLAT_BEYOND = {"Sigmoid": Interval(-12, 12), "Tanh": Interval(-6, 6), "Exp": Interval(-100, math.inf)}
-PREFERRED = {"Sigmoid": Encoding.of(2**-16, 0, U16), "Tanh": Encoding.of(2**-15, 32768, U16)}
+PREFERRED = {
+    **dict.fromkeys(("Sigmoid", "HardSigmoid"), Encoding.of(2**-16, 0, U16)),
+    "Tanh": Encoding.of(2**-15, 32768, U16),
+}
 
 
 class Precision(NamedTuple):
@@ -79,6 +92,24 @@ def qdq_nodes(editor: Editor, value: ir.Value, encoding: Encoding, parent: Linea
     for node in nodes:
         set_lineage(node, parent._replace(generated=True))
     return nodes
+
+
+def with_finer_inputs(model: ir.Model) -> ir.Model | None:
+    """A copy whose u8 inputs are quantized through u16, or None if it has none.
+
+    The HTP rounds to u8 through fp16, which puts 2% of the values one step off. Through u16, it is 0.2%.
+    """
+    editor, changed = Editor(model.clone()), False
+    for value in editor.model.graph.inputs:
+        for reader in value.consumers():
+            coarse = encoding_of(reader) if op_of(reader) == QUANTIZE else None
+            if coarse and coarse.per_tensor and coarse.dtype == U8 and value.dtype == ir.DataType.FLOAT:
+                fine = Encoding.of(coarse.step / 256, int(coarse.zero_point.item()) * 256, U16)
+                nodes = qdq_nodes(editor, value, fine, lineage(reader))
+                editor.insert(nodes, reader)
+                reader.replace_input_with(0, nodes[-1].outputs[0])
+                changed = True
+    return editor.model if changed else None
 
 
 def real_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
@@ -125,10 +156,10 @@ class _Encoder:
         op, result = reader.op_type, reader.outputs[0]
         if op in FLAT_BEYOND:
             self.needed[value] = FLAT_BEYOND[op]
-        elif op in MOVERS | CLAMPS | _CHOOSERS:
+        elif op in MOVERS | CLAMPS | CHOOSERS:
             limits = (clamp_bounds(reader) if op in CLAMPS else None) or ANYTHING
             self.needed[value] = self.needed.get(result, ANYTHING).clamp(limits)
-            if result in self.awaited and op not in _CHOOSERS:
+            if result in self.awaited:  # rounding before such an op equals rounding after it
                 self.awaited[value] = self.awaited[result]
 
     def _narrow(self, value: ir.Value, interval: Interval) -> Interval:
@@ -280,7 +311,7 @@ class _Encoder:
         if shared and op in MOVERS:
             return shared
         encoding = awaited.unsigned() if awaited and awaited.dtype in (dtype, np.dtype(f"i{dtype.itemsize}")) else None
-        if encoding is None and shared and op in _CHOOSERS:
+        if encoding is None and shared and op in CHOOSERS:
             return shared
         if encoding is None and dtype == U16:
             encoding = PREFERRED.get(op)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor, remove_dead
-from qdqsel.graph.encodings import encoding_of, grid_of
+from qdqsel.graph.encodings import constant, encoding_of, grid_of
 from qdqsel.graph.ops import DEQUANTIZE, MOVERS, ORDERINGS, QDQ, QUANTIZE, RECURRENT, names
 from qdqsel.graph.recurrent import put_sequence_first
 from qdqsel.graph.values import (
@@ -25,19 +25,34 @@ from qdqsel.graph.values import (
 )
 
 _JUMPING = ORDERINGS | names("Floor Ceil Round Sign ArgMax ArgMin TopK Hardmax Cast ThresholdedRelu Shrink Mod")
+_MANY_READERS = 4
 _FP16_MAX = np.float32(65504)
 _NUDGE = 0.005  # of a tensor's range: a little over one u8 step
 
 
 def runnable(model: ir.Model) -> ir.Model:
-    """The same model, in a form that the CPU provider loads."""
-    if not any(op_of(node) in RECURRENT and attribute(node, "layout") for node in walk(model.graph)):
+    """The same model, in a form that the CPU provider loads, and in which it dequantizes no weight at every step."""
+    if not any(_is_batch_first(node) or _is_shared_weight(node) for node in walk(model.graph)):
         return model
     editor = Editor(model.clone())
     for node in list(walk(editor.model.graph)):
-        if op_of(node) in RECURRENT:
+        if _is_batch_first(node):
             put_sequence_first(editor, node)
+        elif _is_shared_weight(node) and (array := constant(node.outputs[0])) is not None:
+            editor.replace(node.outputs[0], editor.constant(array))
+    remove_dead(editor.model.graph)
     return editor.model
+
+
+def _is_batch_first(node: ir.Node) -> bool:
+    return op_of(node) in RECURRENT and bool(attribute(node, "layout"))
+
+
+def _is_shared_weight(node: ir.Node) -> bool:
+    """ONNX Runtime gives each reader its own copy of a DQ, even with optimisation off."""
+    if op_of(node) != DEQUANTIZE or len((weight := node.outputs[0]).uses()) < _MANY_READERS:
+        return False
+    return weight.dtype == ir.DataType.FLOAT and is_constant(weight) and not weight.is_graph_output()
 
 
 def without_rounding(model: ir.Model) -> ir.Model | None:

@@ -41,7 +41,8 @@ def _with_conversions(groups: Sequence[Group]) -> list[ir.Node]:
 
 def _inputs_for(model: ir.Model, piece: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
     names = [value.name or "" for value in fed_inputs(piece.graph)]
-    return [{name: seen[name] for name in names} for seen in watch(model, names, feeds, {})]
+    fed = {value.name for value in model.graph.inputs}.issuperset(names)
+    return [{name: seen[name] for name in names} for seen in (feeds if fed else watch(model, names, feeds, {}))]
 
 
 def first_fault_on_htp(
@@ -55,7 +56,7 @@ def first_fault_on_htp(
 
     def goes_wrong(last: int) -> bool:
         piece = part(model, _with_conversions(groups[: last + 1]))
-        inputs = _inputs_for(model, piece, feeds) if feeds else []
+        inputs = _inputs_for(model, piece, feeds)
         outcome = ask(piece, soc_model, inputs)
         if outcome.failure or not feeds:
             return bool(outcome.failure)

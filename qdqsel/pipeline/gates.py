@@ -40,6 +40,10 @@ class Verdict:
     def failed(self) -> Gate | None:
         return next((gate for gate in self.gates if not gate.passed), None)
 
+    @property
+    def differing(self) -> float:
+        return sum(each.differing for each in self.errors)
+
     def add(self, name: str, passed: bool, detail: str) -> bool:
         self.gates.append(Gate(name, passed, detail))
         return passed

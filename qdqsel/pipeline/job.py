@@ -25,7 +25,7 @@ from qdqsel.runtime.samples import Samples
 from qdqsel.runtime.seeded import seeded_samples
 
 FEW_SAMPLES, MANY_SAMPLES = 8, 32
-_LARGE_BYTES = 8 << 20
+_LARGE_BYTES, _LARGE_NODES = 8 << 20, 10_000
 
 
 class Options(TypedDict, total=False):
@@ -55,6 +55,7 @@ class Job:
     sources: Sequence[object] = ()  # the files that it was read from
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     provider_options: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # for the report
 
     @functools.cached_property
     def prepared(self) -> ir.Model:
@@ -69,8 +70,8 @@ class Job:
         """What the gates run. The emulator is slow, so a large model gets fewer samples."""
         if self.samples is None:
             return seeded_samples(self.prepared, MANY_SAMPLES if self.state else FEW_SAMPLES)
-        large = io.weight_bytes(self.original) > _LARGE_BYTES and not self.state
-        return self.samples.pick(FEW_SAMPLES if large else MANY_SAMPLES, consecutive=bool(self.state))
+        large = io.weight_bytes(self.original) > _LARGE_BYTES or len(self.original.graph) > _LARGE_NODES
+        return self.samples.pick(FEW_SAMPLES if large and not self.state else MANY_SAMPLES, bool(self.state))
 
 
 def _whole(options: Mapping[str, Any], name: str, least: int, most: int) -> int | None:

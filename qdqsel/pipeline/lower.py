@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,29 +10,25 @@ from typing import Unpack
 
 import onnx_ir as ir
 
-from qdqsel.errors import GateError, QdqselError
+from qdqsel.errors import GateError
 from qdqsel.files import StrPath, check_output
 from qdqsel.graph import io
-from qdqsel.graph.lineage import PINNED, lineage
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.qdq import Observed
-from qdqsel.graph.values import bodies, made_by, op_of
-from qdqsel.pipeline import diagnose, gates
+from qdqsel.graph.values import made_by, op_of
+from qdqsel.pipeline import gates
 from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.pipeline.observe import observe, values_of
+from qdqsel.pipeline.recovery import polished, recover
 from qdqsel.pipeline.rewrite import Observer, Rewritten, rewrite
 from qdqsel.pipeline.survey import roster, survey
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, PLANS
-from qdqsel.policy.ordinary import refinements
-from qdqsel.policy.reasons import UNQUANTIZED, Reason, reason
-from qdqsel.policy.settings import Settings
+from qdqsel.policy.reasons import UNQUANTIZED
 from qdqsel.report.findings import Finding, Report
 from qdqsel.runtime.backend import Outcome
-from qdqsel.selectors import select
 
 _HEADROOM = 4  # over what the samples showed. It costs 2 of 16 bits, and bounds still cap it
 _ATTEMPTS = 12
-_REPRODUCER_HINT = " --reproducer DIR saves the group for a bug report."
 
 
 @dataclass
@@ -87,76 +84,34 @@ def observer_for(job: Job) -> Observer | None:
 def lower_job(
     job: Job, verify: bool, reproducer: StrPath | None = None, float_model: ir.Model | None = None, on_htp: bool = True
 ) -> Lowered:
-    failed: dict[tuple[str, str], Reason] = {}
-    settings = replace(job.settings, failed=failed)
-    for attempt in range(1, _ATTEMPTS + 1):
-        rewritten = rewrite(job.prepared, settings, observer_for(job))
-        report = Report(
-            job.label,
-            settings.target.arch,
-            survey(job.prepared, roster(job.original), replace(settings, careful=False)),
-        )
-        _record(report.groups, rewritten)
-        if not verify:
-            report.result["verified"] = False
-            return Lowered(rewritten, report)
-        verdict = gates.verify(job, rewritten, float_model, on_htp)
-        report.gates, report.outputs = verdict.gates, [asdict(each) for each in verdict.errors]
-        if (gate := verdict.failed) is None:
-            report.result.update(figures(verdict.outcome))
-            return Lowered(rewritten, report, verdict)
-        if gate.name == gates.ON_HTP and attempt < _ATTEMPTS and _can_be_refined(rewritten, settings):
-            settings = replace(settings, careful=True)
-            continue
-        culprits = _culprits(job, rewritten, verdict)
-        origins = dict.fromkeys(lineage(node).origin for node in culprits)
-        paths = [(origin, rewritten.tried[origin].plan) for origin in origins if origin in rewritten.tried]
-        if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
-            diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, Path(reproducer), f"fault-{attempt}")
-        constructs = {lineage(node).origin for node in culprits if bodies(node)}
-        fresh = [path for path in paths if (path[1] != CPU or path[0] in constructs) and path not in failed]
-        if not fresh:
-            break
-        failed |= {path: reason("diverged", path=path[1], detail=f"{gate.name}, {gate.detail}") for path in fresh}
-    assert gate is not None
-    hint = _REPRODUCER_HINT if reproducer is None and paths else ""
-    raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {_dead_end(gate.name, paths, fresh)}{hint}', report)
+    attempt = functools.partial(_attempt, verify=verify, float_model=float_model, on_htp=on_htp)
+    lowered, number = attempt(job), 1
+    while (verdict := lowered.verdict) and (gate := verdict.failed):
+        following, dead_end = recover(job, lowered.rewritten, verdict, reproducer, f"fault-{number}")
+        if following is None or number == _ATTEMPTS:
+            raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {dead_end}', lowered.report)
+        job, lowered, number = following, attempt(following), number + 1
+    if verdict is None or not on_htp or (finer := polished(job, lowered.rewritten, verdict)) is None:
+        return lowered
+    second = attempt(finer)
+    if second.verdict and not second.verdict.failed and second.verdict.differing < verdict.differing:
+        return second
+    return attempt(job) if job.context else lowered  # the context on disk is the last attempt's
 
 
-def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir.Node]:
-    assert verdict.failed is not None
-    gate, detail = verdict.failed.name, verdict.failed.detail
-    if gate == gates.CHECKER and (fault := gates.checker_fault(job.prepared)):
-        raise QdqselError(f"{job.label} is not valid ONNX: {fault}. Export it again.")
-    if any("the original gives NaN" in each.note for each in verdict.errors) and not job.samples:
-        raise QdqselError("The model gives NaN or infinity on made-up samples. Pass real ones with --data.")
-    if verdict.misplaced:
-        constructs = [node for node in rewritten.model.graph if bodies(node)]
-        if constructs and not verdict.outcome.partitions:  # the provider gave up on the whole model
-            return [node for node in constructs if PINNED not in node.metadata_props]
-        return list(verdict.misplaced)
-    if gate in (gates.CHECKER, gates.ON_CPU):
-        named = [node for node in rewritten.model.graph if f"'{node.name}'" in detail or f"({node.name})" in detail]
-        if named or gate == gates.CHECKER:
-            return named[:1]
-        node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, verdict.feeds, verdict.tolerance)
-    else:
-        soc_model = job.settings.target.soc_model
-        node = diagnose.first_fault_on_htp(rewritten.model, soc_model, verdict.feeds, verdict.tolerance)
-    return [] if node is None else [node]
-
-
-def _can_be_refined(rewritten: Rewritten, settings: Settings) -> bool:
-    groups = filter(None, map(select, rewritten.expected))
-    return not settings.careful and any(refinements(group, settings) for group in groups)
-
-
-def _dead_end(gate: str, paths: Sequence[tuple[str, str]], fresh: Sequence[tuple[str, str]]) -> str:
-    if not paths or fresh:
-        return "No progress is being made: no single group's next path mends it."
-    if gate == gates.ON_CPU:
-        return f"Every patch for {paths[0][0]!r} would change the model's meaning."
-    return f"No patch exists for {paths[0][0]!r}: its last path, the CPU, fails too."
+def _attempt(job: Job, verify: bool, float_model: ir.Model | None, on_htp: bool) -> Lowered:
+    rewritten = rewrite(job.prepared, job.settings, observer_for(job))
+    findings = survey(job.prepared, roster(job.original), replace(job.settings, careful=False))
+    _record(findings, rewritten)
+    report = Report(job.label, job.settings.target.arch, findings, warnings=list(job.notes))
+    if not verify:
+        report.result["verified"] = False
+        return Lowered(rewritten, report)
+    verdict = gates.verify(job, rewritten, float_model, on_htp)
+    report.gates, report.outputs = verdict.gates, [asdict(each) for each in verdict.errors]
+    if verdict.failed is None:
+        report.result.update(_figures(verdict.outcome))
+    return Lowered(rewritten, report, verdict)
 
 
 def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
@@ -173,7 +128,7 @@ def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
         row.reasons = tuple(dict.fromkeys((*row.reasons, *(each for each in met if each.code not in UNQUANTIZED))))
 
 
-def figures(outcome: Outcome) -> dict[str, object]:
+def _figures(outcome: Outcome) -> dict[str, object]:
     return {
         "verified": True,
         "ran_on": "device" if outcome.on_device else "emulator",

@@ -18,7 +18,7 @@ from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import U8, U16, constant, grid_of
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED, TRIP_LIMIT_HIT, lineage
-from qdqsel.graph.ops import CLAMPS, MOVERS, WEIGHTED
+from qdqsel.graph.ops import CHOOSERS, CLAMPS, MOVERS, WEIGHTED
 from qdqsel.graph.qdq import Observed, Precision, encode, real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
 from qdqsel.graph.values import bodies, is_constant, is_used
@@ -29,7 +29,6 @@ from qdqsel.policy.settings import Settings
 from qdqsel.selectors import select
 
 Observer = Callable[[ir.Model, Sequence[ir.Node]], Mapping[str, Observed]]
-_NO_NEW_VALUES = MOVERS | CLAMPS | {"Concat", "Where", "Max", "Min"}
 
 
 @dataclass
@@ -164,10 +163,18 @@ def _precision(group: Group, nodes: Sequence[ir.Node], settings: Settings) -> Pr
     """u8 only where it adds no rounding that the group did not have."""
     encodings = [port.encoding for port in group.ports if port.encoding and not port.is_constant]
     encodings += [port.encoding for body in group.bodies for port in body.exits if port.encoding]
-    computing = [node for node in nodes if node.op_type not in _NO_NEW_VALUES and real_outputs(node)]
     narrow = bool(encodings) and all(encoding.dtype.itemsize == 1 for encoding in encodings)
-    narrow = narrow and len(computing) + bool(group.activation) <= 1 and all(map(_constants_fit_8_bits, nodes))
+    narrow = narrow and _rounds_only_once(nodes) and all(map(_constants_fit_8_bits, nodes))
     return Precision(U8 if narrow else U16, wide_products=settings.target.wide_products)
+
+
+def _rounds_only_once(nodes: Sequence[ir.Node]) -> bool:
+    """Choosing between values of different encodings rounds too, which adds up if one choice feeds the next."""
+    computing = [node for node in nodes if node.op_type not in MOVERS | CLAMPS | CHOOSERS and real_outputs(node)]
+    choosing = {node for node in nodes if node.op_type in CHOOSERS and real_outputs(node)}
+    grids = {grid_of(value) for node in choosing for _, value in real_inputs(node) if not is_constant(value)}
+    chained = any(choosing.intersection(node.successors()) for node in choosing)
+    return len(computing) <= 1 and not (chained and len(grids - {None}) > 1)
 
 
 def _constants_fit_8_bits(node: ir.Node) -> bool:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from qdqsel.graph import patterns
 from qdqsel.graph.encodings import U16, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
-from qdqsel.graph.ops import INDEX_SLOTS, MOVERS, ORDERINGS, PRODUCTS, QDQ, RESHAPES, names
-from qdqsel.graph.qdq import LOG_SPAN
+from qdqsel.graph.ops import INDEX_SLOTS, MAX_RANK, MOVERS, ORDERINGS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
+from qdqsel.graph.qdq import LOG_SPAN, PREFERRED
 from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
 from qdqsel.graph.weights import is_rounded_again
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
@@ -106,6 +106,24 @@ def _moves_ids_in_float(group: Group) -> bool:
     """Whole numbers above 2048 do not survive being moved about in fp16."""
     mover = made_by(group.value(), *patterns.PLAIN_MOVERS)
     return mover is not None and is_float(group.value()) and group.result.dtype in (_T.INT32, _T.INT64)
+
+
+def _quantizes_picked_booleans(group: Group) -> bool:
+    picked = group.dtype() == _T.BOOL and made_by(group.value(), "Gather", "GatherElements", "GatherND", "Slice")
+    return bool(picked) and any(op_of(reader) == QUANTIZE for reader in group.result.consumers())
+
+
+def _hands_on_its_own_encoding(group: Group) -> bool:
+    """The u16 kernel writes its preferred encoding whatever the model says. Only a reader that computes is told."""
+    encoding, own = group.result_encoding, PREFERRED[group.op]
+    if encoding is None or encoding.dtype != U16 or np.allclose(encoding.interval, own.interval, rtol=0, atol=1e-3):
+        return False
+    shifted = encoding.zero_point != own.zero_point
+    for node in patterns.moved_on(group.result):
+        leaves = node.op_type == QUANTIZE and node.outputs[0].is_graph_output()
+        if leaves or rank_of(node.outputs[0]) > MAX_RANK or (shifted and node.op_type in ("Gather", "Tile")):
+            return True
+    return False
 
 
 def _log_is_narrow(group: Group) -> bool:
@@ -231,6 +249,8 @@ RULES = (
     Rule("Cast", _WRONG, _casts(_INTS, (_T.BOOL,)), WRONG, detail="only the low byte is tested"),
     Rule("Cast", _WRONG, _moves_ids_in_float, WRONG, detail="its input is moved about in fp16 first"),
     Rule("Cast", _FORM, _casts_to_int64, detail="a cast to int64"),
+    Rule("Cast", _LOAD, _quantizes_picked_booleans, FAILS, "zero_or_one",
+         detail="gathered or sliced booleans are quantized"),
     Rule("CastLike", "unsupported-op"),
     Rule("Neg Sign Pow Relu", _FORM, _is_integer, detail="integer input"),
     Rule("Transpose", _FORM, lambda g: g.dtype() == _T.INT64, detail="int64 input"),
@@ -277,6 +297,8 @@ RULES = (
     Rule("ThresholdedRelu", _WRONG, stock=WRONG, scope=QUANTIZED, detail="the threshold is applied in fp16"),
     Rule("Softplus", _WRONG, _is_16_bit, WRONG, detail="its approximation is off by 0.6% or more"),
     Rule("Tanh", _WRONG, _has_16_rows, WRONG, detail="in u16, a tensor of exactly 16 rows comes out as noise"),
+    Rule("Sigmoid Tanh HardSigmoid", _WRONG, _hands_on_its_own_encoding, WRONG, "preferred_encoding",
+         detail="in u16, its integers are handed on in another encoding than the model's"),
     Rule("Mish", _WRONG, stock=WRONG, detail="its approximation is off by 1%"),
     Rule("PRelu", _LOAD, lambda g: _is_16_bit(g) and math.prod(g.shape(1)) > 1, FAILS, scope=QUANTIZED,
          detail="a 16-bit slope per channel"),

@@ -67,7 +67,7 @@ def finish(job: Job, plan: Plan, floats: Report, outputs: Sequence[str], verify:
             row.after, row.plan = part.after, max(row.plan, part.plan, DEGRADED, key=PLANS.index)
             kept = (each for each in part.reasons if each.code not in UNQUANTIZED)
             row.reasons = tuple(dict.fromkeys((*row.reasons, *kept)))
-    report.groups, report.warnings = list(rows.values()), list(floats.warnings)
+    report.groups, report.warnings = list(rows.values()), [*floats.warnings, *report.warnings]
     if lowered.verdict and outputs:
         truth = run_on_cpu(job.original, lowered.verdict.feeds, job.state)
         decibels = decibels_of(truth, lowered.verdict.outcome.outputs, outputs)

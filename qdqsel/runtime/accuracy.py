@@ -32,6 +32,7 @@ class OutputError:
     note: str = ""
     error_vs_float: float = math.inf
     error_vs_qdq: float = math.inf
+    differing: float = 1.0  # the share of elements that lie over the tolerance away from the QDQ model's
     snr_db: float | None = None
     cosine: float | None = None
 
@@ -129,12 +130,13 @@ class Judge:
         if not np.isfinite(got[defined]).all():
             return OutputError(name, math.inf, False, "it holds NaN or infinity")
         if not got.size:
-            return OutputError(name, 0, True)
+            return OutputError(name, 0, True, "", 0, 0, 0)
         got, expected, truth = got[defined], expected[defined], np.where(np.isfinite(truth), truth, expected)[defined]
         span = max(max(truth.max(), 0) - min(truth.min(), 0), 1e-4)
         off, own = abs(got - truth), abs(expected - truth)
         excess = np.maximum(off - own, 0)
         result = OutputError(name, excess.max() / span, True, "", off.max() / span, abs(got - expected).max() / span)
+        result.differing = float(np.mean(abs(got - expected) > tolerance * span))
         result.snr_db, result.cosine = snr_db(truth, got), cosine(truth, got)
         # Made-up samples may fill only a part of the output's encoding. One step of it is rounding, never a fault.
         allowed = max(tolerance * span, 1.001 * grid.step if grid and grid.step < span / 8 else 0)
@@ -169,7 +171,7 @@ class Judge:
     def _compare_exactly(self, name: str, got: np.ndarray, expected: np.ndarray, truth: np.ndarray) -> OutputError:
         wrong = (got != expected) & (got != truth)
         share = float(wrong.mean()) if wrong.size else 0.0
-        result = OutputError(name, share, True, "", float(np.mean(got != truth) if got.size else 0), share)
+        result = OutputError(name, share, True, "", float(np.mean(got != truth) if got.size else 0), share, share)
         if not share:
             return result
         if wrong.sum() <= NOISE_FACTOR * (expected != truth).sum() and share < 0.5:

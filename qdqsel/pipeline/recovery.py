@@ -1,0 +1,95 @@
+"""What to try next, when the gates are not content with an attempt."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qdqsel.errors import QdqselError
+from qdqsel.files import StrPath
+from qdqsel.graph.lineage import PINNED, lineage
+from qdqsel.graph.qdq import with_finer_inputs
+from qdqsel.graph.values import bodies
+from qdqsel.pipeline import diagnose, gates
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.rewrite import Rewritten
+from qdqsel.policy.decision import CPU
+from qdqsel.policy.ordinary import refinements
+from qdqsel.policy.reasons import reason
+from qdqsel.selectors import select
+
+_FEW_ELEMENTS = 0.05
+_NO_PROGRESS = "No progress is being made: no single group's next path mends it."
+_FINER_INPUTS = "u8 inputs now pass through u16, since the HTP's direct rounding moved a few results on your samples."
+_REPRODUCER_HINT = " --reproducer DIR saves the group for a bug report."
+
+
+class Recovery(NamedTuple):
+    job: Job | None  # the next attempt
+    dead_end: str = _NO_PROGRESS  # what to say if there is none
+
+
+def polished(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> Job | None:
+    """A few elements that real samples show well off the original's come from the way the HTP rounds u8 inputs."""
+    changed = any(decision.builder for decision in rewritten.tried.values())
+    strays = any(
+        each.error_vs_qdq > 2 * verdict.tolerance and each.differing < _FEW_ELEMENTS for each in verdict.errors
+    )
+    finer = with_finer_inputs(job.prepared) if job.samples and changed and strays else None
+    return None if finer is None else job.varied(finer, notes=(*job.notes, _FINER_INPUTS))
+
+
+def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: StrPath | None, stem: str) -> Recovery:
+    """Mend the small errors that add up. Failing that, close the path of the group at fault."""
+    gate, settings = verdict.failed, job.settings
+    assert gate is not None
+    groups = filter(None, map(select, rewritten.expected))
+    if gate.name == gates.ON_HTP and not settings.careful and any(refinements(group, settings) for group in groups):
+        return Recovery(job.varied(settings=replace(settings, careful=True)))
+    culprits = _culprits(job, rewritten, verdict)
+    if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
+        diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, Path(reproducer), stem)
+    origins = dict.fromkeys(lineage(node).origin for node in culprits)
+    paths = [(origin, rewritten.tried[origin].plan) for origin in origins if origin in rewritten.tried]
+    if not paths:
+        return Recovery(None)
+    hint = _REPRODUCER_HINT if reproducer is None else ""
+    constructs = {lineage(node).origin for node in culprits if bodies(node)}  # on the CPU, they can still be pinned
+    closed = {
+        (origin, plan): reason("diverged", path=plan, detail=f"{gate.name}, {gate.detail}")
+        for origin, plan in paths
+        if (plan != CPU or origin in constructs) and (origin, plan) not in settings.failed
+    }
+    if closed:
+        without_them = replace(settings, failed={**settings.failed, **closed})
+        return Recovery(job.varied(settings=without_them), _NO_PROGRESS + hint)
+    if gate.name == gates.ON_CPU:
+        return Recovery(None, f"Every patch for {paths[0][0]!r} would change the model's meaning.{hint}")
+    return Recovery(None, f"No patch exists for {paths[0][0]!r}: its last path, the CPU, fails too.{hint}")
+
+
+def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir.Node]:
+    assert verdict.failed is not None
+    gate, detail = verdict.failed.name, verdict.failed.detail
+    if gate == gates.CHECKER and (fault := gates.checker_fault(job.prepared)):
+        raise QdqselError(f"{job.label} is not valid ONNX: {fault}. Export it again.")
+    if any("the original gives NaN" in each.note for each in verdict.errors) and not job.samples:
+        raise QdqselError("The model gives NaN or infinity on made-up samples. Pass real ones with --data.")
+    if verdict.misplaced:
+        constructs = [node for node in rewritten.model.graph if bodies(node)]
+        if constructs and not verdict.outcome.partitions:  # the provider gave up on the whole model
+            return [node for node in constructs if PINNED not in node.metadata_props]
+        return list(verdict.misplaced)
+    if gate in (gates.CHECKER, gates.ON_CPU):
+        named = [node for node in rewritten.model.graph if f"'{node.name}'" in detail or f"({node.name})" in detail]
+        if named or gate == gates.CHECKER:
+            return named[:1]
+        node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, verdict.feeds, verdict.tolerance)
+    else:
+        soc_model = job.settings.target.soc_model
+        feeds = verdict.feeds if verdict.outcome.placements else []  # a model that does not load needs no samples
+        node = diagnose.first_fault_on_htp(rewritten.model, soc_model, feeds, verdict.tolerance)
+    return [] if node is None else [node]
