@@ -122,8 +122,8 @@ def _blame(job: Job, report: Report) -> None:
             row for row in report.groups if f"'{row.node}'" in report.failure or f"({row.node})" in report.failure
         ]
     if not culprits:
-        node = diagnose.first_fault_on_htp(job.prepared, job.settings.target.soc_model, [], job.settings.tolerance)
-        culprits = [row for row in report.groups if node and row.node == node.name] or report.groups[-1:]
+        stretch = diagnose.faulty_stretch(job.prepared, job.settings.target.soc_model, [], job.settings.tolerance)
+        culprits = [row for row in report.groups if stretch and row.node == stretch[-1].name] or report.groups[-1:]
     for row in culprits:
         row.stock, row.folded = FAILS, False
         row.reasons += (reason("provider-failure", op=row.op, detail=report.failure.rstrip(".")),)

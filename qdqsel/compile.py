@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Unpack
@@ -15,13 +15,14 @@ from filelock import FileLock
 import qdqsel
 from qdqsel import progress
 from qdqsel.errors import GateError, QdqselError
-from qdqsel.files import StrPath, check_output, make_folder, sha256, staged
+from qdqsel.files import StrPath, check_output, fingerprint, make_folder, sha256, staged
 from qdqsel.graph import io
 from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.pipeline.lower import Lowered, lower_job
 from qdqsel.report.findings import Report
 from qdqsel.runtime import contexts, provider
 from qdqsel.runtime.backend import ask
+from qdqsel.runtime.feeds import contents
 
 
 def compile(model: io.ModelSource, output: StrPath, *, verify: bool = True, **options: Unpack[Options]) -> Report:
@@ -51,28 +52,16 @@ def write_context(job: Job, path: Path, verify: bool, float_model: ir.Model | No
 
 
 def _key(job: Job, source: io.ModelSource, options: Options, more: Mapping[str, object]) -> str:
-    digest = hashlib.sha256()
-
-    def add(*parts: object) -> None:
-        for part in parts:
-            raw = part if isinstance(part, bytes) else repr(part).encode()
-            digest.update(len(raw).to_bytes(8) + raw)
-
-    if isinstance(source, onnx.ModelProto | bytes):
-        add(source if isinstance(source, bytes) else source.SerializeToString())
-    else:
-        add(sha256(Path(source)))
-    add(*map(sha256, io.data_files(job.original)), qdqsel.__version__, provider.versions(), sorted(more.items()))
-    settings = job.settings
-    add(
-        {**vars(settings), "patch": sorted(settings.patch), "table": sorted(settings.table.items())},
-        sorted(job.state.items()),
-    )
-    add([(value.name, str(value.shape)) for value in job.original.graph.inputs])
-    add(sorted((name, np.asarray(value).tolist()) for name, value in (options.get("freeze") or {}).items()))
-    for feed in job.samples or ():
-        add(*(array.tolist() if array.dtype == object else array.tobytes() for array in feed.values()))
-    return digest.hexdigest()[:32]
+    model = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+    parts = [
+        model if isinstance(model, bytes) else sha256(Path(model)),
+        *map(sha256, io.data_files(job.original)),
+        (qdqsel.__version__, provider.versions()),
+        (job.settings.chosen(), sorted(job.state.items()), sorted(more.items())),
+        [(value.name, str(value.shape)) for value in job.original.graph.inputs],
+        sorted((name, np.asarray(value).tolist()) for name, value in (options.get("freeze") or {}).items()),
+    ]
+    return fingerprint(itertools.chain(parts, contents(job.samples or ())))
 
 
 def cached(

@@ -6,7 +6,7 @@ import codecs
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,6 +30,15 @@ def read_text(path: StrPath, what: str) -> str:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(parts: Iterable[object]) -> str:
+    """Of bytes, and of anything else by its repr."""
+    digest = hashlib.sha256()
+    for part in parts:
+        raw = part if isinstance(part, bytes) else repr(part).encode()
+        digest.update(len(raw).to_bytes(8) + raw)
+    return digest.hexdigest()[:32]
 
 
 def check_output(output: StrPath, *inputs: object) -> Path:

@@ -4,10 +4,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import QDQ_MODEL, SAMPLES, codes, lowered, on_cpu, on_htp, ops, typed, worst_error
+from support import QDQ_MODEL, SAMPLES, V73, codes, lowered, on_cpu, on_htp, ops, typed, worst_error
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
+from qdqsel.pipeline.diagnose import faulty_stretch
 from qdqsel.pipeline.job import open_job
 from qdqsel.policy import ordinary
 from qdqsel.runtime.accuracy import Judge
@@ -76,6 +77,34 @@ def test_small_errors_that_add_up_are_mended_together():
     )
     assert codes(result.report) == {"coarse-activation", "not-quantized"}
     assert result.report.result["cpu_nodes"] == 0
+
+
+def test_a_fault_at_rank_5_is_mended_by_a_lower_rank():
+    given = {
+        "x": Draw(0, 1)(16, 5, 4, 8, 8),
+        "k": Draw(0, 1).weight(5),
+        "keep": Fixed(np.tri(8).T > 0),
+        "z": Fixed(np.float32(0)),
+    }
+    text = "n = InstanceNormalization(x, k, k)  w = Where(keep, n, z)  y = Transpose <perm = [1, 0, 4, 2, 3]> (w)"
+    result = lowered(typed(from_text(text, given), "u16").model, verify=True)
+    assert codes(result.report) == {"rank-5", "unsupported-form"}
+    assert (result.report.result["cpu_nodes"], result.report.result["float_ops"]) == (0, 0)
+
+
+def test_a_fault_that_takes_two_ops_is_found_as_both():
+    text = "[a] a = Abs(x)  [factor] m = Mul(a, k)  [softmax] s = Softmax(m)  [b] y = Neg(s)"
+    model, feeds = from_text(text, {"x": d(), "k": Fixed(np.float32(-2))})
+    stretch = faulty_stretch(open_job(model, {}).prepared, V73, feeds, 0.004)
+    assert [node.name for node in stretch] == ["factor", "softmax"]
+
+
+def test_a_pinned_op_with_quantized_weights_does_not_cost_the_rest_its_place(monkeypatch):
+    forget_rules(monkeypatch, "LayerNormalization")
+    sketch = from_text("a = Abs(x)  y = LayerNormalization(a, k, k)", {"x": d(2, 2, 2, 2, 8), "k": d.weight(8)})
+    monkeypatch.setitem(BUILDERS, "LayerNormalization", BUILDERS["reencode"])
+    result = lowered(typed(sketch, "u16").model, verify=True)
+    assert {row.op: row.after for row in result.report.counted()} == {"Abs": "integer", "LayerNormalization": "cpu"}
 
 
 def test_a_builder_that_changes_the_meaning_is_never_shipped(monkeypatch):

@@ -17,6 +17,7 @@ from qdqsel.sweep.sketch import Fixed, Sketch, from_text, single_op
 
 d = Draw(0, 1)
 X, IMAGE = d(), d.image()
+VOLUME = Draw(1, 1)(2, 4, 3, 4, 5)
 INTEGERS = np.int32([100003, -70001, 5, -7, 0, 256])
 TIES = np.float32([-2.5, -1.5, -0.5, -0.25, 0, 0.5, 1.5, 2.5, 2.75, -3])
 
@@ -62,6 +63,23 @@ FORMS = {
     "mean over a unit axis": (from_text("r = ReduceMean <keepdims = 0> (x, axes)  y = Gemm(r, w)", {"x": d(12, 1, 1, 16), "axes": Fixed([0, 1]), "w": d.weight(16, 4)}), "u16", True),
     "softsign": (single_op("Softsign", X), "u16", False),
     "hardmax": (single_op("Hardmax", X), "u16", False),
+    "batch norm in u8": (single_op("BatchNormalization", Draw(0, 1).image(), real([0.5, 0.6, 0.7]), real([0.5, 0.7, 0.9]), real([-0.5] * 3), real([0.5, 1, 2])), "u8", True),
+    "max over a unit axis": (single_op("ReduceMax", d(16, 2, 1, 4), Fixed([0, 2])), "u8", True),
+    "softmax of a narrow range": (single_op("Softmax", X / 100), "u16", True),
+    "softmax into a narrow range": (single_op("Softmax", d(4, 32) / 4), "u8", True),
+    "group norm of a batch": (single_op("GroupNormalization", d(2, 4, 5), d.weight(4), d.weight(4), num_groups=2), "float", True),
+    "split with a part unused": (from_text("a, y = Split <num_outputs = 2> (x)", {"x": X}), "u8", False),
+    "resize in 1-D": (single_op("Resize", d(2, 3, 8), None, real([1, 1, 0.5]), mode="linear"), "u16", False),
+    "3-D conv, dilated": (single_op("Conv", VOLUME, d.weight(3, 4, 2, 2, 2), dilations=[2, 1, 2]), "u16", False),
+    "3-D conv transpose, grouped": (single_op("ConvTranspose", VOLUME, d.weight(4, 2, 2, 2, 2), group=2), "float", True),
+    "3-D conv transpose, unequal strides": (single_op("ConvTranspose", VOLUME, d.weight(4, 2, 2, 3, 2), strides=[1, 2, 2], output_padding=[0, 1, 0], pads=[0, 1, 0] * 2), "u8", True),
+    "rank 5 by element": (from_text("a = Neg(x)  t = Tanh(a)  s = LogSoftmax <axis = 1> (t)  y = MatMul(s, w)", {"x": VOLUME, "w": d.weight(5, 3)}), "u16", False),
+    "rank 5 by channel": (from_text("n = InstanceNormalization(x, k, k)  y = GlobalMaxPool(n)", {"x": VOLUME, "k": d.weight(4)}), "float", False),
+    "rank 5 by position": (from_text("p = Pad <mode = \"reflect\"> (x, ones)  y = LayerNormalization(p, k)", {"x": VOLUME, "ones": Fixed([1] * 10), "k": d.weight(7)}), "u16", False),
+    "average pool, partial window": (single_op("AveragePool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1), "u16", True),
+    "average pool, padded in 3-D": (single_op("AveragePool", VOLUME, kernel_shape=[2, 2, 3], pads=[1, 0, 0] * 2), "float", True),
+    "depthwise, strided and dilated": (single_op("Conv", IMAGE, d.weight(3, 1, 2, 2), group=3, strides=[2, 2], dilations=[2, 2]), "u8", False),
+    "cube": (single_op("Pow", X / 3, real(3)), "u16", False),
     "empty concat": (single_op("Concat", X, np.zeros((0, 8), "f"), axis=0), "float", False),
 }  # fmt: skip
 
@@ -160,6 +178,19 @@ def test_picked_booleans_that_are_quantized_load(pick):
     assert on_htp(model, []).failure
     assert plan_of(model, "Cast").stock == "fails"
     assert_on_htp(Sketch(model, []), integer=True)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_ceil_mode_counts_no_window_that_lies_in_the_padding(op):
+    sketch = single_op(op, d(1, 4, 3), kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)
+    assert plan_of(sketch.model, op).silently_wrong
+    assert assert_on_htp(sketch, integer=False).verdict.outcome.outputs[0]["out0"].shape == (1, 4, 2)
+
+
+def test_an_int64_output_of_rank_5_costs_only_its_reshape_a_place_on_the_htp():
+    result = lowered(single_op("ArgMax", VOLUME, axis=2).model, verify=True)
+    assert "diverged" not in codes(result.report)
+    assert "Argmax" in result.verdict.outcome.in_float
 
 
 def test_a_live_activation_stays_in_u8_and_its_input_is_rounded_as_on_the_cpu():

@@ -12,8 +12,9 @@ import numpy as np
 from qdqsel.builders.registry import builds
 from qdqsel.graph import patterns
 from qdqsel.graph.emitter import Emitter, Term
-from qdqsel.graph.encodings import U16, Encoding
-from qdqsel.graph.qdq import FLAT_BEYOND, PREFERRED
+from qdqsel.graph.encodings import U16, Encoding, Interval
+from qdqsel.graph.qdq import FLAT_BEYOND, PREFERRED, SOFTMAX_SPAN
+from qdqsel.graph.ranges import known_range
 
 _LOG_OF_LEAST = -12.0  # log(2^-17): no 16-bit argument is smaller without being zero
 
@@ -60,6 +61,15 @@ def tanh(_: Emitter, x: Term) -> Term:
 def preferred_encoding(e: Emitter, x: Term, **_: Any) -> Term:
     """The model's own encoding then follows as a rescale."""
     return e.again(x)[0].pinned(PREFERRED[e.node.op_type])
+
+
+@builds("wide_softmax")
+def wide_softmax(e: Emitter, x: Term, **_: Any) -> Term:
+    """In u16, from a wide enough encoding. The Max rescales, since the provider would fuse a Mul into the Softmax."""
+    span = known_range(x.value).join(Interval(-SOFTMAX_SPAN, SOFTMAX_SPAN))
+    results = e.again(x.apply("Max", span.low).pinned(Encoding.covering(span, U16)))
+    e.verbatim(results)
+    return results[0].pinned(Encoding.covering(Interval(0, 1), U16))
 
 
 @builds("through_u16")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,17 @@ def rescale(e: Emitter, x: Term, **_: Any) -> list[Term]:
     return quantized
 
 
+def _with_float_constants(inputs: Sequence[Term | None]) -> list[Term | None]:
+    return [x.e.const(x.array) if x and x.is_constant and made_by(x.value, DEQUANTIZE) else x for x in inputs]
+
+
 @builds("degrade")
 def degrade(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term]:
     """DQ → op → Q becomes DQ → Max → op → Q, with float constants.
 
     The Max changes no value. It keeps the provider from folding the group back into an integer kernel.
     """
-    plain = [x if x is None or not x.is_constant else e.const(x.array) for x in inputs]
+    plain = _with_float_constants(inputs)
     for slot, x in enumerate(plain):
         if x is not None and is_float(x.value) and made_by(x.value, DEQUANTIZE):
             plain[slot] = x.apply("Max", max(known_range(x.value).low, float(np.finfo(x.dtype).min)))
@@ -55,17 +60,20 @@ def degrade(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term]:
 
 
 @builds("pin_to_cpu")
-def pin_to_cpu(e: Emitter, *_: Term | None, **__: Any) -> list[Term | None]:
+def pin_to_cpu(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term | None]:
     """The op inside a Loop of one trip. The provider takes neither a Loop nor its body.
 
     All that the op reads is also carried through the Loop. The provider does not see captured values, and
     would otherwise try to put what comes before and after in one partition, and then give up on the whole model.
     """
     editor, origin, old = e.editor, e.parent.origin, e.node
-    node = copy_node(editor, old, old.inputs, {})
+    operands = [x.value if x else None for x in _with_float_constants(inputs)]
+    for value in operands:
+        editor.register(value)
+    node = copy_node(editor, old, operands, {})
     set_lineage(node, e.parent._replace(generated=True))
     slots = [slot for slot in range(len(old.outputs)) if e.wants(slot)]
-    carried = [e.term(value) for value in dict.fromkeys(reads(old)) if value.producer()]
+    carried = [e.term(value) for value in dict.fromkeys(reads(node)) if value.producer()]
     initial = [e.const(1, np.int64), e.const(True), *carried]
     arguments = [ir.Value(name=editor.name(f"{origin}/in"), type=x.value.type, shape=x.value.shape) for x in initial]
     passed = [editor.node("Identity", [argument], origin) for argument in arguments[1:]]

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
+from qdqsel.graph.encodings import scalar
 from qdqsel.graph.ops import DEQUANTIZE
 from qdqsel.graph.patterns import PLAIN_MOVERS
 from qdqsel.graph.values import attributes, made_by, operand
@@ -135,11 +136,11 @@ def equal(_: Emitter, a: Term, b: Term) -> Term:
 
 @builds("Pow")
 def power(_: Emitter, base: Term, exponent: Term) -> Term:
-    if base.dtype.kind != "f":
-        count = exponent.array
-        if count.size != 1 or count.ndim > base.rank or count.item() not in range(1, 32):
-            raise Unbuildable("an integer base needs one constant exponent from 1 to 31")
-        return functools.reduce(operator.mul, [base] * int(count.item()))
+    count, whole = scalar(exponent.value), base.dtype.kind != "f"
+    if count is not None and count in range(1, 32 if whole else 5) and exponent.rank <= base.rank:
+        return functools.reduce(operator.mul, [base] * int(count))
+    if whole:
+        raise Unbuildable("an integer base needs one constant exponent from 1 to 31")
     if base.is_constant and (base.array > 0).all():
         return (exponent.cast(base.dtype) * np.log(base.array)).apply("Exp")
     return base.apply("Pow", exponent.cast(base.dtype))

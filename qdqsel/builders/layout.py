@@ -1,7 +1,8 @@
-"""Padding, joining and transposing."""
+"""Padding, joining, splitting and transposing."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,12 @@ def pad(
 @builds("Concat")
 def concat(e: Emitter, *parts: Term, axis: int) -> Term:
     return e.concat(parts, axis)
+
+
+@builds("Split")
+def split(e: Emitter, x: Term, *_: Term | None, axis: int = 0, **__: Any) -> list[Term | None]:
+    edges = [0, *itertools.accumulate(e.term(part).shape[axis] for part in e.node.outputs)]
+    return [x.slice(axis, *ends) if e.wants(slot) else None for slot, ends in enumerate(itertools.pairwise(edges))]
 
 
 @builds("Transpose")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from qdqsel.builders.rank import along
 from qdqsel.builders.registry import builds
-from qdqsel.graph.emitter import Emitter, Term
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import grid_of
 
 
@@ -38,8 +40,8 @@ def gemm(
     return product if bias is None else product + bias
 
 
-@builds("ConvTranspose")
-def conv_transpose(
+@builds("Conv", "ConvTranspose")
+def convolution(
     e: Emitter, x: Term, w: Term, bias: Term | None = None, *, dilations: Sequence[int] = (), **_: Any
 ) -> list[Term]:
     """A dilated kernel is a larger kernel with zeros in it."""
@@ -47,15 +49,57 @@ def conv_transpose(
     kernel = [(size - 1) * step + 1 for size, step in zip(w.shape[2:], steps)]
     spread = np.zeros((*w.shape[:2], *kernel), w.dtype)
     spread[:, :, *(slice(None, None, step) for step in steps)] = w.array
-    weight = e.const(spread)
-    weight.value.meta["grid"] = grid_of(w.value)  # zero lies on every grid
-    return e.again(x, weight, bias, dilations=None, kernel_shape=kernel)
+    return e.again(x, _on_grid_of(w, spread), bias, dilations=None, kernel_shape=kernel)
+
+
+@builds("as_convolution")
+def as_convolution(
+    e: Emitter,
+    x: Term,
+    w: Term,
+    bias: Term | None = None,
+    *,
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    group: int = 1,
+    **rest: Any,
+) -> Term:
+    """A ConvTranspose is a Conv by the flipped kernel, over an input with zeros between and around its elements."""
+    if "output_shape" in rest or rest.get("auto_pad", "").startswith("SAME"):
+        raise Unbuildable("its padding is implied")
+    ones = [1] * (x.rank - 2)
+    for axis, (stride, dilation, pad) in enumerate(zip(strides or ones, dilations or ones, pads or [0] * x.rank), 2):
+        reach = (w.shape[axis] - 1) * dilation
+        positions = np.arange(e.result.shape[axis] + reach) - reach + pad
+        x = along(
+            x, axis, functools.partial(_rows_or_zeros, rows=np.where(positions % stride, -1, positions // stride))
+        )
+    by_group = np.flip(w.array, tuple(range(2, w.rank))).reshape(group, -1, *w.shape[1:])
+    kernel = by_group.swapaxes(1, 2).reshape(group * w.shape[1], -1, *w.shape[2:])
+    return x.apply("Conv", _on_grid_of(w, kernel), bias, dilations=dilations or None, group=group)
+
+
+def _rows_or_zeros(view: Term, rows: np.ndarray) -> Term:
+    before, size, after = view.shape
+    zeros = view.e.const(np.zeros((before, 1, after), view.dtype))
+    return view.e.concat([view, zeros], 1).take(np.where((rows < 0) | (rows >= size), size, rows), 1)
+
+
+def _on_grid_of(w: Term, array: np.ndarray) -> Term:
+    """The weight's values, rearranged or among zeros, which lie on every grid."""
+    weight = w.e.const(array)
+    weight.value.meta["grid"] = grid_of(w.value)
+    return weight
 
 
 def mix_along(x: Term, axis: int, matrix: np.ndarray) -> Term:
     """Replace an axis by weighted sums over it. `matrix` has a row of weights for each new position."""
     if ((matrix == 1).sum(1) == 1).all() and np.count_nonzero(matrix) == len(matrix):
         return x.take(matrix.argmax(1), axis)
-    last = x.move_axis(axis, -1)
-    mixed = last.reshape(-1, last.shape[-1]) @ matrix.T
-    return mixed.reshape(*last.shape[:-1], len(matrix)).move_axis(-1, axis)
+
+    def mixed(view: Term) -> Term:
+        before, size, after = view.shape
+        return (view.T.reshape(-1, size) @ matrix.T).reshape(before, after, -1).T
+
+    return along(x, axis, mixed)

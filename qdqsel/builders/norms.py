@@ -18,7 +18,8 @@ _RMS_OPSET = 23
 
 
 def _standardized(x: Term, axis: int, epsilon: float, op: str = "LayerNormalization") -> Term:
-    rows = x.reshape(*x.shape[: axis % x.rank], -1)
+    leading = x.shape[: axis % x.rank]
+    rows = x.reshape(*(leading if len(leading) < 4 else [math.prod(leading)]), -1)  # the kernel stops at rank 4
     return rows.apply(op, np.ones(rows.shape[-1]), axis=-1, epsilon=epsilon).reshape(*x.shape)
 
 

@@ -1,4 +1,4 @@
-"""Ops on tensors above rank 5, done on views of lower rank.
+"""Ops on tensors of a rank that the HTP does not take, done on views of lower rank.
 
 Each result is reshaped back to its full rank. The reader's own reshape then cancels that one.
 """
@@ -14,7 +14,9 @@ import numpy as np
 
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
-from qdqsel.graph.ops import BROADCASTING, MAX_RANK, REDUCTIONS, RESHAPES, UNARY
+from qdqsel.graph.ops import BROADCASTING, MAX_RANK, PER_CHANNEL, REDUCTIONS, RESHAPES, UNARY
+
+_ALONG_LAST_AXIS = ("Softmax", "LogSoftmax", "LpNormalization", "TopK")  # unless they name another
 
 
 def _around(x: Term, axis: int) -> Term:
@@ -23,7 +25,8 @@ def _around(x: Term, axis: int) -> Term:
     return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
 
 
-def _along(x: Term, axis: int, change: Callable[[Term], Term]) -> Term:
+def along(x: Term, axis: int, change: Callable[[Term], Term]) -> Term:
+    """Change one axis, on a view of rank 3 that has it in the middle."""
     changed = change(_around(x, axis))
     return changed.reshape(*(changed.shape[1] if n == axis % x.rank else size for n, size in enumerate(x.shape)))
 
@@ -44,7 +47,7 @@ def _expanded(x: Term, shape: Sequence[int]) -> Term:
     x = x.reshape(*(1,) * (len(shape) - x.rank), *x.shape)
     for axis, size in enumerate(shape):
         if x.shape[axis] != size:  # repeat the axis, as Expand and Tile both do
-            x = _along(x, axis, lambda view, size=size: view.take(np.arange(size) % view.shape[1], 1))  # type: ignore[misc]
+            x = along(x, axis, lambda view, size=size: view.take(np.arange(size) % view.shape[1], 1))  # type: ignore[misc]
     return x
 
 
@@ -75,7 +78,7 @@ def _sliced(x: Term, starts: Term, ends: Term, axes: Term | None = None, steps: 
         steps.array if steps else [1] * count,
     ]
     for axis, *bounds in zip(*listed):
-        x = _along(x, axis, lambda view, bounds=bounds: view.apply("Slice", bounds[:1], bounds[1:2], [1], bounds[2:]))  # type: ignore[misc]
+        x = along(x, axis, lambda view, bounds=bounds: view.apply("Slice", bounds[:1], bounds[1:2], [1], bounds[2:]))  # type: ignore[misc]
     return x
 
 
@@ -89,7 +92,9 @@ def _lowered(e: Emitter, op: str, inputs: Sequence[Any], given: dict[str, Any]) 
     x, shape = inputs[0], e.result.shape
     if op in RESHAPES:
         return [x]
-    if op in UNARY or op == "Cast":
+    if op in PER_CHANNEL:
+        return e.again(x.reshape(*x.shape[:2], -1, x.shape[-1]), *inputs[1:])
+    if op in UNARY or op in ("Cast", "IsNaN"):
         return e.again(x.reshape(-1, x.shape[-1]), *inputs[1:])
     if op == "PRelu":
         return [e.where(x < 0, x * inputs[1], x)]
@@ -109,7 +114,7 @@ def _lowered(e: Emitter, op: str, inputs: Sequence[Any], given: dict[str, Any]) 
         return [_sliced(*inputs)]
     if op in ("Expand", "Tile"):
         return [_expanded(x, shape)]
-    axis = given.get("axis", -1 if "Softmax" in op else 0)
+    axis = given.get("axis", -1 if op in _ALONG_LAST_AXIS else 0)
     if op == "Concat":
         return e.again(*(_around(part, axis) for part in inputs), axis=1)
     return e.again(_around(x, axis), *(each and each.reshape(-1) for each in inputs[1:]), axis=1)

@@ -17,7 +17,7 @@ _MATRIX_LENGTH = 1024
 
 
 def _sum(x: Term, axes: Sequence[int]) -> Term:
-    return x.reduce("ReduceSum", [axis for axis in axes if x.shape[axis] != 1])
+    return x.reduce("ReduceSum", axes)
 
 
 def _l2(x: Term, axes: Sequence[int]) -> Term:
@@ -47,7 +47,9 @@ _REDUCTIONS: dict[str, Callable[[Term, Sequence[int]], Term]] = {
     "ReduceL2": _l2,
     "ReduceLogSum": lambda x, axes: log(_sum(x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
-    "ReduceMean": lambda x, axes: x.reduce("ReduceMean", [axis for axis in axes if x.shape[axis] != 1]),
+    "ReduceMax": lambda x, axes: x.reduce("ReduceMax", axes),
+    "ReduceMean": lambda x, axes: x.reduce("ReduceMean", axes),
+    "ReduceMin": lambda x, axes: x.reduce("ReduceMin", axes),
     "ReduceProd": _product,
     "ReduceSum": _sum,
     "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
@@ -58,7 +60,13 @@ _REDUCTIONS: dict[str, Callable[[Term, Sequence[int]], Term]] = {
 def reduce(e: Emitter, x: Term, axes: Term | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Term:
     listed = [] if axes is None else axes.array.ravel().tolist()
     reduced = listed or ([] if noop_with_empty_axes else list(range(x.rank)))
-    return _REDUCTIONS[e.node.op_type](x, reduced).reshape(*e.result.shape)
+    longer = [axis for axis in reduced if x.shape[axis] != 1]  # the HTP miscomputes the others, which change nothing
+    return _REDUCTIONS[e.node.op_type](x, longer).reshape(*e.result.shape)
+
+
+@builds("LogSoftmax")
+def log_softmax(_: Emitter, x: Term, *, axis: int = -1) -> Term:
+    return (x - _log_sum_exp(x, [axis])).within(-math.inf, 0)
 
 
 @builds("CumSum")

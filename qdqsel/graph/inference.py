@@ -32,7 +32,8 @@ def schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
 def infer(node: ir.Node, inputs: Inputs, opset: int) -> list[Typed]:
     """Given stand-ins for the node's inputs. An op that ONNX does not define keeps what the model declares."""
     op = node.op_type
-    rules = None if node.domain else schema(op, opset)
+    # Until opset 22, ONNX counts a last window that lies wholly in the padding. The CPU provider never has.
+    rules = None if node.domain else schema(op, max(opset, 22) if op.endswith("Pool") else opset)
     if rules is None or any(value is not None and value.type is None for value in inputs):
         return [(output.type, output.shape) for output in node.outputs]
     if (quick := _quick(node, inputs)) is not None:

@@ -32,6 +32,8 @@ UNARY = CLAMPS | names(
     "Log Mish Neg Not Reciprocal Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh "
     "ThresholdedRelu"
 )
+# These treat all spatial positions alike.
+PER_CHANNEL = names("BatchNormalization InstanceNormalization GlobalAveragePool GlobalMaxPool")
 BROADCASTING = ORDERINGS | names("Add Sub Mul Div Pow Mod Max Min Sum Mean Equal And Or Xor Where PRelu")
 
 MAX_RANK = 5  # of any tensor on the HTP

@@ -54,6 +54,7 @@ from qdqsel.graph.values import (
 )
 
 LOG_SPAN = 4.0  # u16 Log returns a constant unless its output's encoding is at least this wide
+SOFTMAX_SPAN = 0.25  # Softmax is wrong if its u16 input, or coarse if its u8 output, is encoded more narrowly
 _WHOLE = names("Floor Ceil Round Sign")
 FLAT_BEYOND = {"Sigmoid": Interval(-12, 12), "Tanh": Interval(-6, 6), "Exp": Interval(-100, math.inf)}
 PREFERRED = {
@@ -256,7 +257,7 @@ class _Encoder:
         least = np.zeros(1) if bias is None else weights.least_weight_scale(bias, activations)
         # A norm has few weights, so 8 bits would save nothing.
         wanted = precision.weight_bits if node.op_type in PRODUCTS else 16
-        bits = wanted if dtype == U16 and precision.wide_products else 8
+        bits = wanted if dtype == U16 and precision.wide_products and weights.takes_wide(node) else 8
 
         def choose() -> Encoding:
             array, grid = _array(weight), grid_of(weight)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.encodings import I8, I16, I32, U8, U16, Encoding, interval_of
-from qdqsel.graph.ops import PRODUCTS
-from qdqsel.graph.values import attribute, operand, shape_of
+from qdqsel.graph.ops import MAX_RANK, PRODUCTS
+from qdqsel.graph.values import attribute, operand, rank_of, shape_of
 
 _BIAS_STEPS = 2.0**30  # half of what int32 holds, which leaves the accumulator room
 
@@ -24,6 +26,8 @@ def operand_encoding(array: np.ndarray, grid: Encoding | None, dtype: np.dtype) 
 def channel_axis(node: ir.Node) -> int | None:
     """The axis of the weight along which the HTP takes one scale per output channel."""
     rank = len(shape_of(operand(node, 1)))
+    if math.prod(shape_of(operand(node))) == 1:  # the compiler never returns from a single number times channels
+        return None
     if node.op_type == "ConvTranspose":
         return 1 if attribute(node, "group", 1) == 1 else None
     if node.op_type == "Gemm":
@@ -45,7 +49,12 @@ def takes_weight(node: ir.Node, encoding: Encoding, activations: np.dtype) -> bo
         return encoding.dtype in (U8, I8) and (node.op_type in PRODUCTS or encoding.dtype == U8)
     if node.op_type == "InstanceNormalization":
         return encoding.dtype == activations == U16
-    return activations.itemsize == 2 and encoding.dtype in (I16, U16) and is_symmetric(encoding)
+    return activations.itemsize == 2 and encoding.dtype in (I16, U16) and is_symmetric(encoding) and takes_wide(node)
+
+
+def takes_wide(node: ir.Node) -> bool:
+    """A convolution in 3-D has no kernel for 16-bit weights."""
+    return not node.op_type.startswith("Conv") or rank_of(operand(node, 1)) < MAX_RANK
 
 
 def is_symmetric(encoding: Encoding) -> bool:

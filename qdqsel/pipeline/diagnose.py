@@ -45,17 +45,15 @@ def _inputs_for(model: ir.Model, piece: ir.Model, feeds: Sequence[Feed]) -> list
     return [{name: seen[name] for name in names} for seen in (feeds if fed else watch(model, names, feeds, {}))]
 
 
-def first_fault_on_htp(
-    model: ir.Model, soc_model: int | None, feeds: Sequence[Feed], tolerance: float
-) -> ir.Node | None:
-    """Bisect over ever longer beginnings of the graph, which keeps the provider's fusions intact.
+def faulty_stretch(model: ir.Model, soc_model: int | None, feeds: Sequence[Feed], tolerance: float) -> list[ir.Node]:
+    """The shortest run of ops that goes wrong on the HTP, of those that end first. With no feeds, only loading counts.
 
-    With no feeds, only a failure to load counts.
+    It is longer than one op if the provider fuses them wrongly, or if the last only magnifies the first one's error.
     """
     groups = groups_of(model)
 
-    def goes_wrong(last: int) -> bool:
-        piece = part(model, _with_conversions(groups[: last + 1]))
+    def goes_wrong(first: int, last: int) -> bool:
+        piece = part(model, _with_conversions(groups[first : last + 1]))
         inputs = _inputs_for(model, piece, feeds)
         outcome = ask(piece, soc_model, inputs)
         if outcome.failure or not feeds:
@@ -63,8 +61,10 @@ def first_fault_on_htp(
         return not all(each.passed for each in Judge(piece, inputs).compare(outcome.outputs, tolerance))
 
     with progress.step("Looking for the first group that goes wrong"):
-        first = bisect.bisect_left(range(len(groups) - 1), True, key=goes_wrong)
-    return groups[first].node if groups else None
+        last = first = bisect.bisect_left(range(len(groups) - 1), True, key=lambda last: goes_wrong(0, last))
+        if last and not goes_wrong(last, last):
+            first = bisect.bisect_left(range(1, last), True, key=lambda first: not goes_wrong(first, last))
+    return [group.node for group in groups[first : last + 1]]
 
 
 def results_of(group: Group) -> list[str]:

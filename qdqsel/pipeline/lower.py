@@ -101,7 +101,7 @@ def lower_job(
 
 def _attempt(job: Job, verify: bool, float_model: ir.Model | None, on_htp: bool) -> Lowered:
     rewritten = rewrite(job.prepared, job.settings, observer_for(job))
-    findings = survey(job.prepared, roster(job.original), replace(job.settings, careful=False))
+    findings = survey(job.prepared, roster(job.original), replace(job.settings, refinements=frozenset()))
     _record(findings, rewritten)
     report = Report(job.label, job.settings.target.arch, findings, warnings=list(job.notes))
     if not verify:

@@ -16,9 +16,10 @@ from qdqsel.graph.values import bodies
 from qdqsel.pipeline import diagnose, gates
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import Rewritten
-from qdqsel.policy.decision import CPU
+from qdqsel.policy.decision import CPU, DEGRADED
 from qdqsel.policy.ordinary import refinements
 from qdqsel.policy.reasons import reason
+from qdqsel.policy.settings import Settings
 from qdqsel.selectors import select
 
 _FEW_ELEMENTS = 0.05
@@ -43,12 +44,11 @@ def polished(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> Job | No
 
 
 def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: StrPath | None, stem: str) -> Recovery:
-    """Mend the small errors that add up. Failing that, close the path of the group at fault."""
+    """Apply the refinements that may help. Failing that, close the path of the group at fault."""
     gate, settings = verdict.failed, job.settings
     assert gate is not None
-    groups = filter(None, map(select, rewritten.expected))
-    if gate.name == gates.ON_HTP and not settings.careful and any(refinements(group, settings) for group in groups):
-        return Recovery(job.varied(settings=replace(settings, careful=True)))
+    if fresh := _refinements(rewritten, settings, gate.name) - settings.refinements:
+        return Recovery(job.varied(settings=replace(settings, refinements=settings.refinements | fresh)))
     culprits = _culprits(job, rewritten, verdict)
     if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
         diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, Path(reproducer), stem)
@@ -71,6 +71,13 @@ def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: 
     return Recovery(None, f"No patch exists for {paths[0][0]!r}: its last path, the CPU, fails too.{hint}")
 
 
+def _refinements(rewritten: Rewritten, settings: Settings, gate: str) -> set[str]:
+    """Any of them may mend an answer. Only a lower rank may mend a placement."""
+    groups = filter(None, map(select, rewritten.expected))
+    offered = {rule.code for group in groups for rule in refinements(group, settings)}
+    return {gates.ON_HTP: offered, gates.PLACEMENT: offered & {"rank-5"}}.get(gate, set())
+
+
 def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir.Node]:
     assert verdict.failed is not None
     gate, detail = verdict.failed.name, verdict.failed.detail
@@ -88,8 +95,15 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
         if named or gate == gates.CHECKER:
             return named[:1]
         node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, verdict.feeds, verdict.tolerance)
-    else:
-        soc_model = job.settings.target.soc_model
-        feeds = verdict.feeds if verdict.outcome.placements else []  # a model that does not load needs no samples
-        node = diagnose.first_fault_on_htp(rewritten.model, soc_model, feeds, verdict.tolerance)
-    return [] if node is None else [node]
+        return [] if node is None else [node]
+    feeds = verdict.feeds if verdict.outcome.placements else []  # a model that does not load needs no samples
+    stretch = diagnose.faulty_stretch(rewritten.model, job.settings.target.soc_model, feeds, verdict.tolerance)
+    return _to_blame(stretch, rewritten)
+
+
+def _to_blame(stretch: list[ir.Node], rewritten: Rewritten) -> list[ir.Node]:
+    """The last op, until it has left its integer paths. If the fault outlasts them, it comes from further up."""
+    decisions = [rewritten.tried.get(lineage(node).origin) for node in stretch]
+    on_htp = [node for node, decision in zip(stretch, decisions) if decision and decision.plan != CPU]
+    exhausted = bool(decisions) and decisions[-1] is not None and decisions[-1].plan in (DEGRADED, CPU)
+    return (exhausted and on_htp[:1]) or stretch[-1:]

@@ -16,8 +16,11 @@ from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Rule
 _T = ir.DataType
 _TYPES = frozenset({_T.FLOAT, _T.FLOAT16, _T.INT32, _T.INT64, _T.BOOL})
 _TAKE_SIGNED = ops.MOVERS | ops.PRODUCTS | ops.names("Add Mul Relu Sigmoid Tanh ReduceMean") | {REQUANTIZE}
-_ANY_RANK = ops.UNARY | ops.BROADCASTING | ops.REDUCTIONS
-_ANY_RANK |= ops.names("Cast Transpose MatMul Concat Split Gather Slice Softmax LogSoftmax Expand Tile ArgMax ArgMin")
+_ANY_RANK = ops.UNARY | ops.BROADCASTING | ops.REDUCTIONS | ops.PER_CHANNEL
+_ANY_RANK |= ops.names(
+    "ArgMax ArgMin Cast Concat Expand Gather IsNaN LogSoftmax LpNormalization MatMul Slice Softmax Split Tile TopK "
+    "Transpose"
+)
 _RUINED_STEP = 1e20
 _VIEWS = ops.RESHAPES | {REQUANTIZE}
 
@@ -44,6 +47,13 @@ def _has_wide_constant(group: Group) -> bool:
     return any(array is not None and array.size and abs(array.astype(float)).max() > 2**31 for array in arrays)
 
 
+def _has_int64_end_at_rank_5(group: Group) -> bool:
+    """The provider converts an int64 input or output of the model with a kernel that stops at rank 4."""
+    values = (port.value for port in group.ports if port.value.dtype == _T.INT64)
+    ends = (value for value in values if value.is_graph_input() or value.is_graph_output())
+    return any(rank_of(value) == ops.MAX_RANK for value in ends) and group.op not in ("ArgMax", "ArgMin", "TopK")
+
+
 def _has_ruined_encoding(group: Group) -> bool:
     return group.quantized and any(port.encoding and port.encoding.step > _RUINED_STEP for port in group.ports)
 
@@ -68,6 +78,7 @@ OBSTACLES = (
     Rule("", "unsupported-type", has_odd_type, then=LEAVE),
     Rule("", "run-time-parameter", _has_run_time_parameter, then=LEAVE),
     Rule("", "empty-tensor", lambda g: _is_empty(g) and g.op != "Concat", FAILS, LEAVE),
+    Rule("", "load-failure", _has_int64_end_at_rank_5, FAILS, LEAVE, detail="an int64 input or output of rank 5"),
     Rule("", "ruined-encoding", _has_ruined_encoding, WRONG, LEAVE),
     Rule("", "int64-narrowed", _has_wide_constant, WRONG, LEAVE),
 )

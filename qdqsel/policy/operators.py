@@ -10,12 +10,36 @@ import onnx_ir as ir
 from qdqsel.graph import patterns
 from qdqsel.graph.encodings import U16, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
-from qdqsel.graph.ops import INDEX_SLOTS, MAX_RANK, MOVERS, ORDERINGS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
-from qdqsel.graph.qdq import LOG_SPAN, PREFERRED
+from qdqsel.graph.ops import (
+    BROADCASTING,
+    CHOOSERS,
+    INDEX_SLOTS,
+    MAX_RANK,
+    MOVERS,
+    ORDERINGS,
+    PRODUCTS,
+    QDQ,
+    QUANTIZE,
+    REDUCTIONS,
+    RESHAPES,
+    names,
+)
+from qdqsel.graph.qdq import LOG_SPAN, PREFERRED, SOFTMAX_SPAN
 from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
-from qdqsel.graph.weights import is_rounded_again
+from qdqsel.graph.weights import is_rounded_again, takes_wide
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
-from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, QUANTIZED, REENCODE, UNQUANTIZED, Rule, Test, on_request
+from qdqsel.policy.rule import (
+    DEGRADE,
+    DISSOLVE,
+    LEAVE,
+    QUANTIZED,
+    REENCODE,
+    UNQUANTIZED,
+    Rule,
+    Test,
+    always,
+    on_request,
+)
 
 _T = ir.DataType
 FP16_MAX = 65504.0
@@ -45,6 +69,11 @@ def _is_integer(group: Group) -> bool:
 
 def _dilated(group: Group) -> bool:
     return any(step != 1 for step in group.attribute("dilations", ()))
+
+
+def _is_grouped_or_uneven(group: Group) -> bool:
+    uneven = (len(set(group.attribute(name, ()))) > 1 for name in ("strides", "pads"))
+    return group.attribute("group", 1) > 1 or any(uneven)
 
 
 def _may_be_negative(group: Group) -> bool:
@@ -205,12 +234,49 @@ def _has_no_axes(group: Group) -> bool:
 def _reduces_a_unit_axis(group: Group) -> bool:
     axes, shape = group.constant(1), group.shape()
     sizes = shape if axes is None or not axes.size else [shape[axis] for axis in axes.ravel()]
-    return group.precision == "u16" and len(sizes) > 1 and 1 in sizes
+    faulty = "u8" if group.op in CHOOSERS else "u16"
+    return group.precision == faulty and len(sizes) > 1 and 1 in sizes and (faulty == "u16" or len(shape) > 3)
+
+
+def _softmax_is_narrow(group: Group) -> bool:
+    encoding = group.encoding(0) if group.precision == "u16" else group.result_encoding
+    return encoding is not None and encoding.interval.high - encoding.interval.low < SOFTMAX_SPAN
+
+
+def _windows(group: Group) -> np.ndarray:
+    """How many fit along each spatial axis. ceil_mode counts the fraction as one more."""
+    spatial = len(group.shape()) - 2
+    kernel, pads = np.array(group.attribute("kernel_shape")), np.array(group.attribute("pads", [0] * 2 * spatial))
+    room = group.shape()[2:] + pads[:spatial] + pads[spatial:] - (kernel - 1) * group.attribute("dilations", 1) - 1
+    return room / group.attribute("strides", 1) + 1
+
+
+def _drops_last_window(group: Group) -> bool:
+    """A window that would start in the padding after the data does not count."""
+    return bool(group.attribute("ceil_mode") and (np.ceil(_windows(group)) > shape_of(group.result)[2:]).any())
+
+
+def _has_partial_window(group: Group) -> bool:
+    return bool(group.attribute("ceil_mode") and (_windows(group) % 1).any())
+
+
+def _minds_padding(group: Group) -> bool:
+    return any(group.attribute("pads", ())) or bool(group.attribute("count_include_pad"))
+
+
+def _is_depthwise_strided_and_dilated(group: Group) -> bool:
+    depthwise = group.shape(1)[:2] == (group.attribute("group", 1), 1)
+    return depthwise and _dilated(group) and max(group.attribute("strides", [1])) > 1
+
+
+def _at_rank_5(when: Test = always) -> Test:
+    return lambda g: any(rank_of(port.value) == MAX_RANK for port in g.ports) and when(g)
 
 
 def _rounds_weights_again(group: Group) -> bool:
     activations, weight = group.encoding(0), group.encoding(1)
-    return bool(activations and weight and group.is_constant(1) and is_rounded_again(weight, activations.dtype))
+    widens = group.is_constant(1) and takes_wide(group.node)
+    return bool(activations and weight and widens and is_rounded_again(weight, activations.dtype))
 
 
 def _is_computed_in_float(group: Group) -> bool:
@@ -222,6 +288,11 @@ def _reduces(*kinds: str) -> Test:
 
 
 _FORM, _WRONG, _LOAD = "unsupported-form", "miscomputed", "load-failure"
+_STOP_AT_RANK_4 = (
+    "ArgMax ArgMin Atan BatchNormalization Ceil Cos Elu Floor GlobalMaxPool HardSwish InstanceNormalization Log "
+    "LogSoftmax LpNormalization Neg Round Sign Sin Softplus Sqrt Tan Tanh TopK"
+)
+_RESHAPED_FREELY = names("Concat Expand Gather Slice Softmax Split Tile")
 _FLOATS, _INTS = (_T.FLOAT, _T.FLOAT16), (_T.INT32, _T.INT64)
 
 # For one op, the first row that holds says what is done. Every row that holds gives its reason.
@@ -235,6 +306,10 @@ RULES = (
     Rule("Einsum", "unsupported-op", lambda g: g.quantized or not _simple_einsum(g)),
     Rule("Einsum", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("ConvTranspose", _FORM, _dilated, detail="dilations"),
+    Rule("ConvTranspose", _WRONG, _at_rank_5(_is_grouped_or_uneven), WRONG, "as_convolution",
+         detail="in 3-D, groups, or strides or pads that differ by axis"),
+    Rule("Conv", _LOAD, _at_rank_5(_dilated), FAILS, detail="dilations in 3-D"),
+    Rule("Conv", _LOAD, _is_depthwise_strided_and_dilated, FAILS, detail="it is depthwise, strided and dilated"),
     # Rounding and integers
     Rule("Floor Ceil Round", "float-only", on_request, then=DEGRADE, scope=QUANTIZED),
     Rule("Floor Ceil Round", "unsupported-op", on_request),
@@ -270,6 +345,7 @@ RULES = (
     Rule("Pad", _WRONG, lambda g: g.attribute("mode") == "edge", WRONG, scope=UNQUANTIZED, detail="edge mode"),
     Rule("Pad", _WRONG, _pad_value_is_lost, WRONG, scope=QUANTIZED, detail="a value outside the input's range"),
     Rule("Pad", _FORM, lambda g: g.attribute("mode") == "wrap" or g.port(3), detail="wrap mode, or axes"),
+    Rule("Split", "float-kernel", lambda g: None in g.outputs, FLOAT, scope=QUANTIZED),
     Rule("Concat", "empty-tensor", lambda g: any(0 in g.shape(slot) for slot, _ in g.data()), FAILS),
     Rule("Dropout BatchNormalization", _FORM, _is_training, then=LEAVE, detail="training mode"),
     Rule("Dropout", "unsupported-op", lambda g: not g.quantized),
@@ -277,9 +353,14 @@ RULES = (
     # Sampling and pooling
     Rule("Resize", _FORM, _resize_is_refused, detail="antialiasing, cropping, or other axes than the spatial ones"),
     Rule("Resize", _WRONG, _resize_is_wrong, WRONG, detail="it picks other source pixels in this mode"),
+    Rule("Resize", "float-kernel", lambda g: len(g.shape()) == 3 and g.attribute("mode") == "linear", FLOAT,
+         scope=QUANTIZED),
     Rule("GridSample", _FORM, lambda g: g.attribute("mode") == "cubic", detail="cubic mode"),
     Rule("GridSample", _LOAD, lambda g: len(g.shape()) != 4, FAILS, detail="it is not 4-D"),
     Rule("MaxPool AveragePool LpPool", _FORM, _dilated, detail="dilations"),
+    Rule("MaxPool LpPool", _WRONG, _drops_last_window, WRONG, detail="ceil_mode gives a window too many"),
+    Rule("AveragePool", _WRONG, _has_partial_window, WRONG, detail="ceil_mode leaves a partial window"),
+    Rule("AveragePool", _WRONG, _at_rank_5(_minds_padding), WRONG, detail="padding in 3-D"),
     Rule("MaxPool", _FORM, lambda g: g.has_output(1) or len(g.shape()) == 5, detail="indices, or three spatial axes"),
     Rule("LpPool", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("LpPool LpNormalization", _FORM, _set("p", 2), detail="p other than 2"),
@@ -293,7 +374,6 @@ RULES = (
     Rule("Asin", "unsupported-op", scope=UNQUANTIZED),
     Rule("Selu Sum Mean", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("Max Min", "float-kernel", lambda g: len(g.inputs) != 2, FLOAT),
-    Rule("Max Min", _FORM, lambda g: rank_of(g.result) == 5, then="lower_rank", scope=UNQUANTIZED, detail="rank 5"),
     Rule("ThresholdedRelu", _WRONG, stock=WRONG, scope=QUANTIZED, detail="the threshold is applied in fp16"),
     Rule("Softplus", _WRONG, _is_16_bit, WRONG, detail="its approximation is off by 0.6% or more"),
     Rule("Tanh", _WRONG, _has_16_rows, WRONG, detail="in u16, a tensor of exactly 16 rows comes out as noise"),
@@ -307,15 +387,21 @@ RULES = (
     Rule("Log", _WRONG, _log_is_narrow, WRONG, REENCODE, detail="u16 with an output range under 4 gives a constant"),
     Rule("Reciprocal", _WRONG, stock=WRONG, scope=QUANTIZED, detail="small inputs saturate"),
     Rule("Pow", _WRONG, _has_positive_base, WRONG, scope=QUANTIZED, detail="a constant base"),
+    Rule("Pow", _WRONG, lambda g: g.precision == "u16" and scalar(g.value(1)) == 3, WRONG,
+         detail="in u16, a cube is off by up to 10%"),
     Rule("Pow", _FORM, lambda g: not is_float(g.value(1)), detail="an integer exponent"),
     # Softmax
     Rule("Add Mul Where", "extreme-mask", lambda g: patterns.mask_slots(g.node), WRONG, "tame_mask", QUANTIZED),
     Rule("Add Mul Where", "extreme-mask", lambda g: patterns.mask_slots(g.node, -FP16_MAX), WRONG, "tame_mask"),
     Rule("Mul", "false-fusion", _scales_softmax_oddly, WRONG, "spread_factor", UNQUANTIZED,
          "a negative factor, or one before an inner axis, into Softmax"),
+    Rule("Softmax", _WRONG, _softmax_is_narrow, WRONG, "wide_softmax", QUANTIZED,
+         "a u16 input or a u8 output is encoded over less than 0.25"),
+    Rule("LogSoftmax", "unsupported-op", on_request),
     # Reductions and norms
     Rule("ReduceSum ReduceMean ReduceMax ReduceMin", _FORM, _has_no_axes, then="identity", detail="no axes"),
     Rule("ReduceSum ReduceMean", _WRONG, _reduces_a_unit_axis, WRONG, detail="in u16, several axes with one of size 1"),
+    Rule("ReduceMax ReduceMin", _WRONG, _reduces_a_unit_axis, WRONG, detail="in u8, several axes with one of size 1"),
     Rule("ReduceProd ReduceL1 ReduceSumSquare ReduceLogSum", "unsupported-op"),
     Rule("ReduceL2", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("ReduceLogSumExp", "unsupported-op", scope=QUANTIZED),
@@ -328,15 +414,29 @@ RULES = (
     Rule("LayerNormalization", _FORM, lambda g: g.has_output(1) or g.has_output(2), detail="its extra outputs"),
     Rule("BatchNormalization", "spelled-out", lambda g: not g.quantized, FLOAT, scope=QUANTIZED,
          detail="a scale and shift"),
-    Rule("BatchNormalization", _WRONG, lambda g: g.precision == "u16", WRONG, detail="16-bit parameters"),
+    Rule("BatchNormalization", _WRONG, lambda g: g.quantized, WRONG, detail="its parameters are encoded wrongly"),
     Rule("GroupNormalization", _LOAD, stock=FAILS, scope=QUANTIZED, detail="it is quantized"),
+    Rule("GroupNormalization", _WRONG, lambda g: len(g.shape()) == 3 and g.shape()[0] > 1, WRONG, scope=UNQUANTIZED,
+         detail="a batch at rank 3"),
     Rule("LRN", _LOAD, _is_16_bit, FAILS, scope=QUANTIZED, detail="it is 16-bit"),
+    # Kernels that stop at rank 4
+    Rule(_STOP_AT_RANK_4, _FORM, _at_rank_5(), then="lower_rank", detail="rank 5"),
+    Rule("HardSigmoid Max Min", _FORM, _at_rank_5(), then="lower_rank", scope=UNQUANTIZED, detail="rank 5"),
+    Rule("Gelu", _FORM, _at_rank_5(), then="lower_rank", scope=QUANTIZED, detail="rank 5"),
+    Rule("MatMul", _FORM, _at_rank_5(lambda g: len(g.shape(1)) <= 2), then="lower_rank", detail="rank 5 by a matrix"),
+    Rule("Gather", _LOAD, _at_rank_5(lambda g: g.attribute("axis", 0) in (0, -5)), FAILS, "lower_rank",
+         detail="the first of 5 axes"),
+    Rule("Pad", _LOAD, _at_rank_5(_set("mode", "constant")), FAILS, detail="rank 5, other than with a constant"),
+    Rule("CumSum GatherElements GroupNormalization LayerNormalization LpPool RMSNormalization ScatterElements Selu",
+         _FORM, _at_rank_5(), detail="rank 5"),
+    # Defined by ONNX in other ops
     Rule(" ".join(sorted(BY_FUNCTION_BODY)), "unsupported-op", then="function_body"),
 )
 # fmt: on
 
-# Small errors that add up, so that no one group would be found at fault. They are mended once a gate has failed.
+# Faults that are too small to be found in one group, or too erratic for a rule. They are mended once a gate has failed.
 REFINEMENTS = (
+    Rule(" ".join(sorted(BROADCASTING | REDUCTIONS | _RESHAPED_FREELY)), "rank-5", _at_rank_5(), INTEGER, "lower_rank"),
     Rule(" ".join(sorted(PRODUCTS)), "weights-rounded-again", _rounds_weights_again, INTEGER, REENCODE),
     Rule("Sigmoid Tanh", "coarse-activation", _is_computed_in_float, FLOAT, "through_u16"),
 )

@@ -95,8 +95,8 @@ def _faults(group: Group, settings: Settings) -> list[Rule]:
             return [Rule("", "no-patch", then=LEAVE)]
         if group.quantized:
             found += [rule for rule in _encoding_rules(op) if rule.when(group)]
-        if settings.careful:
-            found += refinements(group, settings)
+        if settings.refinements:
+            found += [rule for rule in refinements(group, settings) if rule.code in settings.refinements]
     if op in settings.patch and (op in _NEVER_EMIT_THEMSELVES or not lineage(group.node).generated):
         found += filter(None, [_patch(group, settings)])
     if too_high := general.rank_rule(group):  # an op with its own builder goes there first, and comes back in parts

@@ -73,6 +73,8 @@ CATALOGUE = {row.code: row for row in (
            "which costs up to 0.25% a layer. They were widened because a gate failed.", _NOTHING),
     Reason("coarse-activation", "In float, the HTP's {op} is off by up to 0.4% of its range. It was moved to u16 "
            "because a gate failed.", _NOTHING),
+    Reason("rank-5", "Some of the HTP's kernels are unreliable at rank 5. This {op} was given a lower rank because a "
+           "gate failed.", _NOTHING),
     Reason("moved-rescale", "{op} only moves data, and the HTP may ignore that its output's encoding differs."),
     Reason("merged-rescale", "ONNX Runtime merges Q → DQ → Q → DQ of one type into one pair, which loses a rescale."),
     Reason("live-activation", "The trailing Relu or Clip changes values, so the provider cannot fold the group."),

@@ -26,6 +26,11 @@ class Settings:
     opset: int = 21
     calibrated: bool = False  # ranges will come from data
     quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
-    careful: bool = False  # a gate has failed, so small errors are mended too
+    refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
     mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
     failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried
+
+    def chosen(self) -> tuple[object, ...]:
+        """What the user chose, in a form whose repr is the same in every process."""
+        tables = (sorted(self.table.items()), sorted(self.patch))
+        return (self.target, self.policy, self.tolerance, self.max_trips, self.node_budget, self.calibrated, *tables)

@@ -19,6 +19,11 @@ def stream(run: Callable[[Feed], Feed], feeds: Iterable[Feed], state: State) -> 
         yield outputs
 
 
+def contents(feeds: Iterable[Feed]) -> Iterator[object]:
+    """For a fingerprint. The bytes of an array of strings would be only pointers."""
+    return (array.tolist() if array.dtype == object else array.tobytes() for feed in feeds for array in feed.values())
+
+
 def save_feed(path: Path, feed: Feed) -> None:
     """Names are stored as data, since a tensor's name need not be a valid file name. Nothing is pickled."""
     arrays = [array.astype(str) if array.dtype == object else array for array in map(np.asarray, feed.values())]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import platform
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ import onnx
 
 import qdqsel
 from qdqsel.errors import QdqselError
+from qdqsel.files import fingerprint
 from qdqsel.pipeline import gates
 from qdqsel.pipeline.job import Job, open_job
 from qdqsel.pipeline.lower import observer_for
@@ -21,7 +21,7 @@ from qdqsel.policy.tolerances import lookup
 from qdqsel.report.findings import finite
 from qdqsel.runtime.accuracy import Judge
 from qdqsel.runtime.backend import Outcome, ask, estimate
-from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.feeds import Feed, contents
 from qdqsel.sweep.grid import WIDE_WEIGHTS, Case
 from qdqsel.sweep.runners import runner_for
 
@@ -53,14 +53,9 @@ class Task:
     @property
     def key(self) -> str:
         """Equal for tasks that would measure the same thing."""
-        case, settings = self.case, self.settings
-        chosen = vars(settings) | {"patch": sorted(settings.patch), "table": sorted(settings.table.items())}
-        digest = hashlib.sha256(repr((case.name, chosen, self.place, qdqsel.__version__)).encode())
-        if isinstance(case, UserModel):
-            digest.update(case.model + repr(case.state).encode())
-            for array in (array for feed in case.feeds for array in feed.values()):
-                digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
-        return digest.hexdigest()[:16]
+        case = self.case
+        given = [case.model, case.state, *contents(case.feeds)] if isinstance(case, UserModel) else []
+        return fingerprint([case.name, self.settings.chosen(), self.place, qdqsel.__version__, *given])
 
     def row(self, status: str, note: str, **measures: Any) -> Row:
         case = self.case
