@@ -1,6 +1,7 @@
 """GRU, LSTM and RNN, unrolled into Gemm, Add, Mul and activations; and the HTP's own GRU kernel, made right.
 
-The input projection of all steps is one Gemm, hoisted out of the recurrence. Each op is then just its cell.
+Each gate's input projection is one Gemm for all steps, hoisted out of the recurrence. Each op is then just its cell.
+Gates are kept apart, since the compiler estimates that to be faster than slicing one large product.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from qdqsel.graph.recurrent import KERNEL_STATE, Activation, activations
 from qdqsel.graph.weights import bias_encoding
 
 State = list[Term]
-Gates = tuple[int, int]  # a run of gates in the op's own order: first, and one past the last
+_SMALL_STATE = 128  # up to here, the compiler estimates the longer form of a GRU's blend to be the faster
 
 
 @dataclass
@@ -48,37 +49,32 @@ class Side:
             self._made[key] = make()
         return self._made[key]
 
-    def _rows(self, tensor: Term, gates: Gates, offset: int = 0) -> Term:
-        first, last = (offset + gate * self.hidden for gate in gates)
-        return self._once((tensor, first, last), lambda: tensor.slice(0, first, last))
+    def _rows(self, tensor: Term, gate: int, offset: int = 0) -> Term:
+        first = offset + gate * self.hidden
+        return self._once((tensor, first), lambda: tensor.slice(0, first, first + self.hidden))
 
-    def _bias(self, gates: Gates, recurrent: bool) -> Term | None:
-        return self.bias and self._rows(self.bias, gates, self.w.shape[0] if recurrent else 0)
+    def _bias(self, gate: int, recurrent: bool) -> Term | None:
+        return self.bias and self._rows(self.bias, gate, self.w.shape[0] if recurrent else 0)
 
-    def driven(self, gates: Gates, both_biases: bool = True) -> Term:
+    def driven(self, gate: int, both_biases: bool = True) -> Term:
         """x·Wᵀ + Wb for this step, and Rb too unless `recurrent` adds it."""
 
         def all_steps() -> Term:
-            bias = self._bias(gates, recurrent=False)
+            bias = self._bias(gate, recurrent=False)
             if bias and both_biases:
-                bias += self._bias(gates, recurrent=True)
-            return self.x.reshape(-1, self.x.shape[2]).apply("Gemm", self._rows(self.w, gates), bias, transB=1)
+                bias += self._bias(gate, recurrent=True)
+            return self.x.reshape(-1, self.x.shape[2]).apply("Gemm", self._rows(self.w, gate), bias, transB=1)
 
         batch = self.x.shape[1]
-        return self._once(gates, all_steps).slice(0, self.step * batch, (self.step + 1) * batch)
+        return self._once(gate, all_steps).slice(0, self.step * batch, (self.step + 1) * batch)
 
-    def recurrent(self, h: Term, gates: Gates, biased: bool = False) -> Term:
-        return h.apply("Gemm", self._rows(self.r, gates), self._bias(gates, True) if biased else None, transB=1)
+    def recurrent(self, h: Term, gate: int, biased: bool = False) -> Term:
+        return h.apply("Gemm", self._rows(self.r, gate), self._bias(gate, True) if biased else None, transB=1)
 
-    def gates(self, h: Term, gates: Gates) -> Term:
-        return self.driven(gates) + self.recurrent(h, gates)
-
-    def split(self, x: Term) -> list[Term]:
-        return [x.slice(1, first, first + self.hidden) for first in range(0, x.shape[1], self.hidden)]
-
-    def peephole(self, gate: int, c: Term) -> Term:
-        assert self.peepholes is not None
-        return self._rows(self.peepholes, (gate, gate + 1)) * c
+    def gate(self, gate: int, h: Term, c: Term | None = None) -> Term:
+        """Before its activation. It peeps at `c` if the op has peepholes."""
+        total = self.driven(gate) + self.recurrent(h, gate)
+        return total + self._rows(self.peepholes, gate) * c if c and self.peepholes else total
 
     def activate(self, index: int, x: Term, clipped: bool = True) -> Term:
         if clipped and (limit := self.settings.get("clip")) is not None:
@@ -96,32 +92,26 @@ class Side:
 
 
 def rnn_cell(side: Side, h: Term) -> State:
-    return [side.activate(0, side.gates(h, (0, 1)))]
+    return [side.activate(0, side.gate(0, h))]
 
 
 def gru_cell(side: Side, h: Term) -> State:
-    """h' = (1 - z) n + z h, written n + z (h - n). Gates are z, r, n."""
-    z, r = side.split(side.activate(0, side.gates(h, (0, 2))))
+    """h' = (1 - z) n + z h. Gates are z, r, n."""
+    z, r = side.activate(0, side.gate(0, h)), side.activate(0, side.gate(1, h))
     if side.settings.get("linear_before_reset"):
-        n = side.activate(1, side.driven((2, 3), both_biases=False) + r * side.recurrent(h, (2, 3), biased=True))
+        n = side.activate(1, side.driven(2, both_biases=False) + r * side.recurrent(h, 2, biased=True))
     else:
-        n = side.activate(1, side.gates(r * h, (2, 3)))
-    return [n + z * (h - n)]
+        n = side.activate(1, side.gate(2, r * h))
+    return [(1 - z) * n + z * h if side.hidden <= _SMALL_STATE else n + z * (h - n)]
 
 
 def lstm_cell(side: Side, h: Term, c: Term) -> State:
     """c' = f c + i g and h' = o tanh(c'). Gates are i, o, f, g."""
-    if side.peepholes is None:
-        i, o, f = side.split(side.activate(0, side.gates(h, (0, 3))))
-    else:
-        i, o, f = side.split(side.gates(h, (0, 3)))
-        i, f = side.activate(0, i + side.peephole(0, c)), side.activate(0, f + side.peephole(2, c))
-    if side.settings.get("input_forget"):
-        f = 1 - i
+    i = side.activate(0, side.gate(0, h, c))
+    f = 1 - i if side.settings.get("input_forget") else side.activate(0, side.gate(2, h, c))
     reach = side.settings.get("cell_reach", math.inf)
-    c = (f * c + i * side.activate(1, side.gates(h, (3, 4)))).within(-reach, reach)
-    if side.peepholes is not None:
-        o = side.activate(0, o + side.peephole(1, c))
+    c = (f * c + i * side.activate(1, side.gate(3, h))).within(-reach, reach)
+    o = side.activate(0, side.gate(1, h, c))
     return [o * side.activate(2, c, clipped=False), c]
 
 

@@ -55,6 +55,7 @@ from qdqsel.graph.values import (
 
 LOG_SPAN = 4.0  # u16 Log returns a constant unless its output's encoding is at least this wide
 SOFTMAX_SPAN = 0.25  # Softmax is wrong if its u16 input, or coarse if its u8 output, is encoded more narrowly
+_FREE_TO_WIDEN = 200_000  # weights. Up to here, the compiler estimates 16 bits to be as fast as 8
 _WHOLE = names("Floor Ceil Round Sign")
 FLAT_BEYOND = {"Sigmoid": Interval(-12, 12), "Tanh": Interval(-6, 6), "Exp": Interval(-100, math.inf)}
 PREFERRED = {
@@ -67,6 +68,7 @@ class Precision(NamedTuple):
     activations: np.dtype
     weight_bits: int = 16  # for weights that are not on an 8-bit grid already
     wide_products: bool = True  # whether the target multiplies 16 bits by 16 bits
+    exact_weights: bool = False  # widen off-centre 8-bit weights even where that costs time
 
 
 class Observed(NamedTuple):
@@ -261,7 +263,8 @@ class _Encoder:
 
         def choose() -> Encoding:
             array, grid = _array(weight), grid_of(weight)
-            if grid and bits == 16 and node.op_type in PRODUCTS:
+            affordable = precision.exact_weights or array.size <= _FREE_TO_WIDEN
+            if grid and bits == 16 and node.op_type in PRODUCTS and affordable:
                 grid = weights.kept_exact(grid, dtype)
             if grid and weights.takes_weight(node, grid, dtype) and (grid.dtype.itemsize == 1 or bits == 16):
                 fits = (np.abs(grid.scale).ravel() >= (least.max() if grid.per_tensor else least)).all()

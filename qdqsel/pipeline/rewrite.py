@@ -165,7 +165,8 @@ def _precision(group: Group, nodes: Sequence[ir.Node], settings: Settings) -> Pr
     encodings += [port.encoding for body in group.bodies for port in body.exits if port.encoding]
     narrow = bool(encodings) and all(encoding.dtype.itemsize == 1 for encoding in encodings)
     narrow = narrow and _rounds_only_once(nodes) and all(map(_constants_fit_8_bits, nodes))
-    return Precision(U8 if narrow else U16, wide_products=settings.target.wide_products)
+    exact = "weights-rounded-again" in settings.refinements
+    return Precision(U8 if narrow else U16, wide_products=settings.target.wide_products, exact_weights=exact)
 
 
 def _rounds_only_once(nodes: Sequence[ir.Node]) -> bool:

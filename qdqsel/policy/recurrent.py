@@ -28,7 +28,7 @@ from qdqsel.policy.general import has_odd_type, is_dynamic
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import Settings
 
-_NODES_PER_STEP = {"RNN": 5, "GRU": 16, "LSTM": 18}
+_NODES_PER_STEP = {"RNN": 5, "GRU": 17, "LSTM": 21}
 _BOUNDED = {"Sigmoid", "HardSigmoid", "Tanh", "ScaledTanh", "Softsign"}
 _GATING = {"Sigmoid", "HardSigmoid"}
 ASSUMED_CELL = 32.0  # a wider range costs more accuracy than any trained LSTM's cell needs
