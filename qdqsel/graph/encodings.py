@@ -148,7 +148,7 @@ class Encoding:
 
     def dequantize(self, integers: np.ndarray) -> np.ndarray:
         scale, zero_point = self._spread(integers.shape)
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             return np.asarray((integers.astype(np.float32) - zero_point.astype(np.float32)) * scale, scale.dtype)
 
     def holds(self, real: np.ndarray) -> bool:

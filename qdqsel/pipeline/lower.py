@@ -22,7 +22,7 @@ from qdqsel.pipeline.observe import observe, values_of
 from qdqsel.pipeline.recovery import polished, recover
 from qdqsel.pipeline.rewrite import Observer, Rewritten, rewrite
 from qdqsel.pipeline.survey import roster, survey
-from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, PLANS
+from qdqsel.policy.decision import CPU, OFF_INTEGERS, PLANS
 from qdqsel.policy.reasons import UNQUANTIZED
 from qdqsel.report.findings import Finding, Report
 from qdqsel.runtime.backend import Outcome
@@ -121,8 +121,9 @@ def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
         if decision is None or row.folded or (row.parent and row.plan == CPU):
             continue
         setbacks = rewritten.setbacks.get(row.node, [])
-        row.plan = max([decision.plan, *(plan for plan, _ in setbacks)], key=PLANS.index)
-        row.after = {CPU: CPU, DEGRADED: FLOAT}.get(row.plan, row.after)
+        built = max([decision.plan, *(plan for plan, _ in setbacks)], key=PLANS.index)
+        if built != row.plan:
+            row.plan, row.after = built, OFF_INTEGERS.get(built, decision.after)
         # Q/DQ nodes that we put beside a float op are no news about the user's model.
         met = (*decision.reasons, *(each for _, each in setbacks))
         row.reasons = tuple(dict.fromkeys((*row.reasons, *(each for each in met if each.code not in UNQUANTIZED))))

@@ -22,7 +22,7 @@ from qdqsel.graph.ops import CHOOSERS, CLAMPS, MOVERS, WEIGHTED
 from qdqsel.graph.qdq import Observed, Precision, encode, real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
 from qdqsel.graph.values import bodies, is_constant, is_used
-from qdqsel.pipeline.survey import decision_on, placement
+from qdqsel.pipeline.survey import decision_on
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import Settings
@@ -94,7 +94,7 @@ class _Driver:
                 self.set_back(node, decision.plan, decision.reasons)
             if decision.builder is None:
                 stays = on_cpu or decision.plan != NATIVE
-                self.result.expected[node] = CPU if stays else placement(group, decision)
+                self.result.expected[node] = CPU if stays else decision.after
                 holders = group.bodies[0].graph if PINNED in node.metadata_props else [node]
                 for body in [body for holder in holders for body in bodies(holder)] if group.bodies else ():
                     self.visit(body, on_cpu=True)

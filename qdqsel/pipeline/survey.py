@@ -15,7 +15,7 @@ from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import attribute, op_of, walk
 from qdqsel.policy import decide
-from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, NATIVE, REWRITTEN, Decision, as_written
+from qdqsel.policy.decision import CPU, FLOAT, INTEGER, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.reasons import reason
 from qdqsel.policy.settings import Settings
 from qdqsel.report.findings import Finding
@@ -29,11 +29,6 @@ class Named(NamedTuple):
 
 def roster(model: ir.Model) -> list[Named]:
     return [Named(node.name or "", op_of(node)) for node in walk(model.graph)]
-
-
-def placement(group: Group, decision: Decision) -> str:
-    """Where the plan puts the group."""
-    return {CPU: CPU, DEGRADED: FLOAT}.get(decision.plan) or as_written(group)
 
 
 def decision_on(group: Group, settings: Settings) -> Decision:
@@ -52,7 +47,7 @@ def _findings(graph: ir.Graph, settings: Settings, parent: Finding | None) -> It
         members = tuple([member.name or "" for member in group.members() if member is not node])
         op = node.op_type if group.op == REQUANTIZE else group.op
         finding = Finding(
-            name, op, decision.stock, decision.plan, placement(group, decision), decision.reasons,
+            name, op, decision.stock, decision.plan, decision.after, decision.reasons,
             decision.silently_wrong, members,
         )  # fmt: skip
         if parent is not None:

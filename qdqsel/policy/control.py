@@ -69,7 +69,7 @@ def _has_float_body(group: Group) -> bool:
 
 def decide(group: Group, settings: Settings) -> Decision:
     if PINNED in group.node.metadata_props:
-        return Decision(CPU, CPU)
+        return Decision(CPU, CPU, CPU)
     stock, reasons = _stock(group), [reason("control-flow", op=group.op)]
     if group.op == "If" and group.is_constant(0):
         return choose(group, settings, [Path(REWRITTEN, "If"), Path(CPU)], stock, [reason("constant-folded")])

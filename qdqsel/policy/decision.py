@@ -17,6 +17,7 @@ NATIVE, REWRITTEN, DEGRADED, CPU = PLANS = ("native", "rewritten", "degraded", "
 # What the untouched model gets. WRONG is reported as the precision that it runs at, with a warning.
 INTEGER, FLOAT, FAILS, WRONG = "integer", "float", "fails", "wrong"
 PLACEMENTS = (INTEGER, FLOAT, CPU, FAILS)
+OFF_INTEGERS = {DEGRADED: FLOAT, CPU: CPU}  # the plans that decide the placement by themselves
 
 
 class Path(NamedTuple):
@@ -32,6 +33,7 @@ class Path(NamedTuple):
 class Decision:
     plan: str
     stock: str
+    after: str  # where the plan puts the group
     builder: str | None = None
     reasons: tuple[Reason, ...] = ()
     silently_wrong: bool = False
@@ -78,6 +80,7 @@ def choose(group: Group, settings: Settings, paths: Iterable[Path], stock: str, 
     return Decision(
         path.plan,
         as_written(group) if stock == WRONG else stock,
+        OFF_INTEGERS.get(path.plan) or as_written(group),
         path.builder,
         tuple(dict.fromkeys((*found, *path.notes))),
         silently_wrong=stock == WRONG,

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 
 from qdqsel.graph.encodings import U16
 from qdqsel.quantize.plan import IN_FLOAT, WEIGHTS, WIDE, WIDE_WEIGHTS, Plan, Unit
-from qdqsel.quantize.simulation import Simulation
+from qdqsel.quantize.simulation import Simulation, decibels
 
 _SIXTEEN_BITS = 1 / 257  # of an 8-bit rounding error
 _LEFT_FOR_16_BITS = 0.5  # of the noise allowed, once floats are needed at all
@@ -83,7 +82,7 @@ class Search:
 
     @property
     def snr_db(self) -> float:
-        return -10 * math.log10(max(self.simulation.noise(self._dials(self.plan.promoted)), 1e-20))
+        return decibels(self.simulation.noise(self._dials(self.plan.promoted)))
 
     def largest_left(self) -> tuple[Unit, float] | None:
         return next(self.ranked(self._dials(self.plan.promoted)), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -31,6 +32,11 @@ def noise_ratio(truth: Sequence[Feed], got: Sequence[Feed], outputs: Sequence[st
         np.square(a - b).sum() / max(np.square(a).sum(), 1e-30) if a.shape == b.shape else np.inf for a, b in pairs
     ]
     return float(np.nan_to_num(ratios, nan=1e30, posinf=1e30).max())
+
+
+def decibels(noise: float) -> float:
+    """A noise ratio as an SNR."""
+    return -10 * math.log10(max(noise, 1e-20))
 
 
 class Simulation:

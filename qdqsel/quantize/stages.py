@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -19,10 +18,9 @@ from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
 from qdqsel.policy.reasons import UNQUANTIZED
 from qdqsel.quantize.calibration import calibrate, mask_level
 from qdqsel.quantize.plan import Plan, quantizable
-from qdqsel.quantize.simulation import noise_ratio
-from qdqsel.report.findings import Report
+from qdqsel.quantize.simulation import decibels, noise_ratio
+from qdqsel.report.findings import Finding, Report
 from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.runtime.feeds import Feed
 
 ACTIVATIONS = {"u8": U8, "u16": U16}
 _POOR_DB = 15
@@ -32,14 +30,13 @@ def plan_quantization(job: Job, activations: str, method: str, verify: bool) -> 
     """Everything up to the choice of precisions."""
     settings = replace(job.settings, quantizing=True, mask_level=mask_level(job))
     flat = lower_job(job.varied(settings=settings), verify, on_htp=False)
-    nodes = quantizable(flat.rewritten, {name for name, op in roster(job.original) if op == "Cast"})
-    ranges, warnings = calibrate(job, flat.model, nodes, ACTIVATIONS[activations], method)
-    for row, stock in zip(flat.report.groups, survey(job.prepared, roster(job.original), job.settings)):
+    named, dtype = roster(job.original), ACTIVATIONS[activations]
+    nodes = quantizable(flat.rewritten, {name for name, op in named if op == "Cast"})
+    ranges, warnings = calibrate(job, flat.model, nodes, dtype, method)
+    for row, stock in zip(flat.report.groups, survey(job.prepared, named, job.settings)):
         row.stock, row.silently_wrong = stock.stock, stock.silently_wrong
     flat.report.warnings += warnings
-    return Plan(
-        flat.model, nodes, ranges, Precision(ACTIVATIONS[activations], 8, settings.target.wide_products)
-    ), flat.report
+    return Plan(flat.model, nodes, ranges, Precision(dtype, 8, settings.target.wide_products)), flat.report
 
 
 def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
@@ -49,29 +46,34 @@ def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
     return job.varied(original=encoded, prepared=encoded)
 
 
-def decibels_of(truth: Sequence[Feed], got: Sequence[Feed], outputs: Sequence[str]) -> float:
-    return -10 * math.log10(max(noise_ratio(truth, got, outputs), 1e-20))
-
-
 def finish(job: Job, plan: Plan, floats: Report, outputs: Sequence[str], verify: bool) -> Lowered:
     encoded = plan.encoded()
     origins = {node.name: lineage(node).origin for node in walk(encoded.graph)}
     lowered = lower_job(job_for_encoded(job, encoded), verify, float_model=job.original)
-    report, rows = lowered.report, {row.node: replace(row) for row in floats.groups}
+    report = lowered.report
+    report.groups = _in_users_terms(floats.groups, report.groups, origins)
+    report.warnings = [*floats.warnings, *report.warnings]
+    if lowered.verdict and outputs:
+        truth = run_on_cpu(job.original, lowered.verdict.feeds, job.state)
+        snr = decibels(noise_ratio(truth, lowered.verdict.outcome.outputs, outputs))
+        report.result |= {"snr_db": snr, "snr_on": f"{', '.join(outputs)}, on the {report.result['ran_on']}"}
+        if snr < _POOR_DB:
+            report.warnings.append(f"Quantizing leaves only {snr:.0f} dB of SNR. Pass --target-snr 30.")
+    return lowered
+
+
+def _in_users_terms(
+    floats: Sequence[Finding], quantized: Sequence[Finding], origins: Mapping[str | None, str]
+) -> list[Finding]:
+    """The float model's findings, each with the worst that became of its parts once they were quantized."""
+    rows = {row.node: replace(row) for row in floats}
     for row in rows.values():
         row.after = INTEGER if row.after == FLOAT else row.after
         row.reasons = tuple(each for each in row.reasons if each.code != "not-quantized")
-    for part in report.groups:
+    for part in quantized:
         row = rows.get(origins.get(part.node, ""), part)
         if part.after != INTEGER and part.op != "Cast" and row.after != CPU:
             row.after, row.plan = part.after, max(row.plan, part.plan, DEGRADED, key=PLANS.index)
             kept = (each for each in part.reasons if each.code not in UNQUANTIZED)
             row.reasons = tuple(dict.fromkeys((*row.reasons, *kept)))
-    report.groups, report.warnings = list(rows.values()), [*floats.warnings, *report.warnings]
-    if lowered.verdict and outputs:
-        truth = run_on_cpu(job.original, lowered.verdict.feeds, job.state)
-        decibels = decibels_of(truth, lowered.verdict.outcome.outputs, outputs)
-        report.result |= {"snr_db": decibels, "snr_on": f"{', '.join(outputs)}, on the {report.result['ran_on']}"}
-        if decibels < _POOR_DB:
-            report.warnings.append(f"Quantizing leaves only {decibels:.0f} dB of SNR. Pass --target-snr 30.")
-    return lowered
+    return list(rows.values())

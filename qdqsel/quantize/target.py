@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from qdqsel import progress
 from qdqsel.errors import GateError
@@ -15,8 +16,8 @@ from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.lower import Lowered
 from qdqsel.quantize.plan import Plan
 from qdqsel.quantize.search import Search
-from qdqsel.quantize.simulation import Simulation
-from qdqsel.quantize.stages import decibels_of, finish
+from qdqsel.quantize.simulation import Simulation, decibels, noise_ratio
+from qdqsel.quantize.stages import finish
 from qdqsel.report.findings import Promotion, Report
 from qdqsel.runtime.accuracy import joined
 from qdqsel.runtime.backend import estimate
@@ -49,49 +50,85 @@ def _saturated_logits(plan: Plan, outputs: Sequence[str], truth: Sequence[Feed])
     return names
 
 
-def reach_target(job: Job, plan: Plan, floats: Report, outputs: Sequence[str], verify: bool, target: float) -> Lowered:
-    """The simulation proposes. The real graph on the CPU, and then on the HTP, says by how much it falls short."""
-    assert job.samples is not None
-    feeds = job.samples.pick(_CONFIRMING_SAMPLES, bool(job.state))
-    truth = [{name: each[name] for name in outputs} for each in run_on_cpu(job.original, feeds, job.state)]
-    simulation, aim, tried = Simulation(plan, _search_samples(job, plan), job.state, outputs), target + 0.5, None
-    with simulation.running():
-        search = Search(plan, simulation, job.settings.target.fp16)
+class _Pursuit:
+    """The simulation proposes. The real graph then says by how much it falls short, and the aim is raised by that."""
+
+    def __init__(self, job: Job, plan: Plan, outputs: Sequence[str], target: float) -> None:
+        assert job.samples is not None
+        self.job, self.plan, self.outputs, self.target, self.aim = job, plan, outputs, target, target + 0.5
+        self.trial_feeds = _search_samples(job, plan)
+        self.feeds = job.samples.pick(_CONFIRMING_SAMPLES, bool(job.state))
+        results = run_on_cpu(job.original, self.feeds, job.state)
+        self.truth = [{name: each[name] for name in outputs} for each in results]
+        self.on_cpu = -math.inf
+
+    @contextmanager
+    def searching(self, outputs: Sequence[str], fp16: bool) -> Iterator[Search]:
+        simulation = Simulation(self.plan, self.trial_feeds, self.job.state, outputs)
+        with simulation.running():
+            yield Search(self.plan, simulation, fp16)
+
+    def aim_higher(self, search: Search, reached: float, margin: float) -> None:
+        self.aim = max(self.aim, search.snr_db) + min(self.target - reached, 10) + margin
+
+    def _measure(self) -> None:
+        got = run_on_cpu(self.plan.encoded(), self.feeds, self.job.state)
+        self.on_cpu = decibels(noise_ratio(self.truth, got, self.outputs))
+
+    def reach_on_cpu(self, search: Search) -> None:
         for _ in range(_TRIALS):
-            with progress.step(f"Searching for {aim:.0f} dB"):
-                for _ in range(_TRIALS):
-                    search.reach(aim)
-                    on_cpu = decibels_of(truth, run_on_cpu(plan.encoded(), feeds, job.state), outputs)
-                    if on_cpu >= target:
-                        break
-                    aim = max(aim, search.snr_db) + min(target - on_cpu, 10) + 1
-            if tried is None and (logits := _saturated_logits(plan, outputs, truth)):
-                hidden = Simulation(plan, _search_samples(job, plan), job.state, logits)
-                with hidden.running(), progress.step("Searching behind saturated outputs"):
-                    Search(plan, hidden, fp16=False).reach(target)
-                on_cpu = decibels_of(truth, run_on_cpu(plan.encoded(), feeds, job.state), outputs)
+            with progress.step(f"Searching for {self.aim:.0f} dB"):
+                search.reach(self.aim)
+                self._measure()
+            if self.on_cpu >= self.target:
+                return
+            self.aim_higher(search, self.on_cpu, margin=1)
+
+    def reach_behind_saturation(self) -> None:
+        if logits := _saturated_logits(self.plan, self.outputs, self.truth):
+            with progress.step("Searching behind saturated outputs"), self.searching(logits, fp16=False) as search:
+                search.reach(self.target)
+            self._measure()
+
+    def confirm(self, floats: Report, verify: bool) -> Lowered:
+        """The figure reported is the HTP's, unless the CPU's is below the target and lower still."""
+        plan, lowered = self.plan, finish(self.job, self.plan, floats, self.outputs, verify)
+        report = lowered.report
+        if self.on_cpu < report.result.get("snr_db", math.inf) and (self.on_cpu < self.target or not verify):
+            report.result |= {"snr_db": self.on_cpu, "snr_on": f"{', '.join(self.outputs)}, on the CPU"}
+        report.promotions = [
+            Promotion(lineage(plan.owner(unit)).origin, plan.owner(unit).op_type, level, plan.shares[unit])
+            for unit, level in plan.promoted.items()
+        ]
+        return lowered
+
+    def limit(self, search: Search) -> str:
+        if self.on_cpu >= self.target:
+            return f"the HTP's own arithmetic, since the CPU reaches {self.on_cpu:.1f} dB"
+        left = search.largest_left()
+        return (
+            f"the {left[0].kind} of {lineage(self.plan.owner(left[0])).origin!r}" if left else "the calibrated ranges"
+        )
+
+
+def reach_target(job: Job, plan: Plan, floats: Report, outputs: Sequence[str], verify: bool, target: float) -> Lowered:
+    pursuit = _Pursuit(job, plan, outputs, target)
+    with pursuit.searching(outputs, job.settings.target.fp16) as search:
+        pursuit.reach_on_cpu(search)
+        pursuit.reach_behind_saturation()
+        for trial in range(1, _TRIALS + 1):
+            tried, lowered = dict(plan.promoted), pursuit.confirm(floats, verify)
+            reached = lowered.report.result["snr_db"]
+            if reached >= target:
+                lowered.report.result |= estimate(lowered.model, job.settings.target) if verify else {}
+                return lowered
+            if trial < _TRIALS:
+                pursuit.aim_higher(search, reached, margin=2)
+                pursuit.reach_on_cpu(search)
             if plan.promoted == tried:
                 break
-            tried, lowered = dict(plan.promoted), finish(job, plan, floats, outputs, verify)
-            result = lowered.report.result
-            if on_cpu < result.get("snr_db", math.inf) and (on_cpu < target or not verify):
-                result |= {"snr_db": on_cpu, "snr_on": f"{', '.join(outputs)}, on the CPU"}
-            owners = {unit: plan.owner(unit) for unit in plan.promoted}
-            lowered.report.promotions = [
-                Promotion(lineage(node).origin, node.op_type, plan.promoted[unit], plan.shares[unit])
-                for unit, node in owners.items()
-            ]
-            if result["snr_db"] >= target:
-                if verify:
-                    result |= estimate(lowered.model, job.settings.target)
-                return lowered
-            aim = max(aim, search.snr_db) + min(target - result["snr_db"], 10) + 2
-        left = search.largest_left()
-    limit = "the HTP's own arithmetic, since the CPU reaches " + f"{on_cpu:.1f} dB"
-    if on_cpu < target:
-        limit = f"the {left[0].kind} of {lineage(plan.owner(left[0])).origin!r}" if left else "the calibrated ranges"
-    raise GateError(
-        f"The target of {target:g} dB is out of reach: {result['snr_db']:.1f} dB was reached, limited by {limit}. "
-        "Nothing was written. Lower --target-snr.",
-        lowered.report,
-    )
+        raise GateError(
+            f"The target of {target:g} dB is out of reach: {reached:.1f} dB was reached, "
+            f"limited by {pursuit.limit(search)}. Nothing was written. Lower --target-snr.",
+            lowered.report,
+        )
