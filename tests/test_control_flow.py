@@ -9,7 +9,7 @@ from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, plan_of, 
 
 import qdqsel
 from qdqsel.sweep.grid import PATCHED, Draw
-from qdqsel.sweep.sketch import Fixed, from_text
+from qdqsel.sweep.sketch import Fixed, Sketch, from_text
 
 X = np.float32([0.9, -0.4, 0.1])
 HALVE = """y = Loop <body = b (int64 i, bool go, float[3] h) => (bool again, float[3] next) {
@@ -74,6 +74,16 @@ def test_a_rescale_stands_where_encodings_differ_and_nowhere_else(inner, rescale
             rq = QuantizeLinear(r, s, z)  y = DequantizeLinear(rq, s, z) }}"""
     )
     assert ops(lowered(model).model).count("Mul") == rescales
+
+
+def test_a_rescale_into_a_narrower_encoding_still_saturates():
+    model = parse(
+        """g (float[4,8] x) => (float[4,16] y) <float s = {0.0001}, float t = {0.00002}, uint16 z = {32768}> {
+            a = QuantizeLinear(x, s, z)  b = DequantizeLinear(a, s, z)  c = QuantizeLinear(b, t, z)  d = DequantizeLinear(c, t, z)
+            e = Concat <axis = 1> (d, b)  f = QuantizeLinear(e, s, z)  y = DequantizeLinear(f, s, z) }"""
+    )
+    result = assert_on_htp(Sketch(model, []), integer=True)
+    assert ops(result.model) == ["Max", "Min", "Concat"]
 
 
 def test_masking_a_u8_loop_adds_no_rounding():

@@ -132,6 +132,13 @@ QDQ = "g (float[2,8] x) => (float[2,8] y) <float s = {{0.02}}, float t = {{0.05}
         ("float-constant", "uint8 z = {128}, float k = {0.3}", "b = Mul(a, k)", "s, z"),
         ("mixed-types", "uint8 z = {128}, uint16 w = {30000}", "b = Abs(a)", "s, w"),
         ("signed-activation", "int8 z = {0}, float u = {0.004}, int8 w = {-128}", "b = Softmax(a)", "u, w"),
+        (
+            "signed-activation",
+            "int8 z = {0}, uint8 w = {120}, uint8[8,8] k = {" + ", ".join(map(str, range(90, 154))) + "}",
+            "c = DequantizeLinear(k, s, w)  b = MatMul(a, c)",
+            "t, z",
+        ),
+        ("miscomputed", "uint16 z = {100}, float u = {0.00001526}, uint16 w = {0}", "b = Tanh(a)", "u, w"),
         ("live-activation", "uint8 z = {128}", "c = Add(a, a)  b = Relu(c)", "t, z"),
         (
             "moved-rescale",

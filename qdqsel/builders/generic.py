@@ -12,6 +12,7 @@ import onnx_ir as ir
 from qdqsel.builders.inlining import copy_node
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
+from qdqsel.graph.encodings import encoding_of
 from qdqsel.graph.folding import bare_proto
 from qdqsel.graph.inference import schema, type_proto
 from qdqsel.graph.lineage import PINNED, set_lineage
@@ -39,6 +40,14 @@ def rescale(e: Emitter, x: Term, **_: Any) -> list[Term]:
     quantized = e.again(scaled, *(None if value is None else e.term(value) for value in e.node.inputs[1:]))
     e.verbatim(quantized)
     return quantized
+
+
+@builds("clamping_rescale")
+def clamping_rescale(e: Emitter, x: Term, _: Term) -> Term:
+    """In place of the Mul by 1, a Max and a Min at the ends of the encoding that follows."""
+    encoding = encoding_of(e.result.value.consumers()[0])
+    assert encoding is not None
+    return x.apply("Max", encoding.interval.low).apply("Min", encoding.interval.high)
 
 
 def _with_float_constants(inputs: Sequence[Term | None]) -> list[Term | None]:

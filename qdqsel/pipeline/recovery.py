@@ -16,7 +16,7 @@ from qdqsel.graph.values import bodies
 from qdqsel.pipeline import diagnose, gates
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import Rewritten
-from qdqsel.policy.decision import CPU, DEGRADED
+from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN
 from qdqsel.policy.ordinary import refinements
 from qdqsel.policy.reasons import reason
 from qdqsel.policy.settings import Settings
@@ -95,10 +95,22 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
         if named or gate == gates.CHECKER:
             return named[:1]
         node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, verdict.feeds, verdict.tolerance)
-        return [] if node is None else [node]
+        return [] if node is None else [_nearest_rebuilt(node, rewritten)]
     feeds = verdict.feeds if verdict.outcome.placements else []  # a model that does not load needs no samples
     stretch = diagnose.faulty_stretch(rewritten.model, job.settings.target.soc_model, feeds, verdict.tolerance)
     return _to_blame(stretch, rewritten)
+
+
+def _nearest_rebuilt(node: ir.Node, rewritten: Rewritten) -> ir.Node:
+    """On the CPU, an op that was left as it is can only pass on a change from before it."""
+    queue, seen = [node], {node}
+    for each in queue:
+        decision = rewritten.tried.get(lineage(each).origin)
+        if decision and decision.builder and decision.plan in (NATIVE, REWRITTEN):
+            return each
+        queue += [earlier for earlier in each.predecessors() if earlier not in seen]
+        seen.update(each.predecessors())
+    return node
 
 
 def _to_blame(stretch: list[ir.Node], rewritten: Rewritten) -> list[ir.Node]:

@@ -11,7 +11,7 @@ from qdqsel.graph.group import REQUANTIZE, Group
 from qdqsel.graph.patterns import before_reshapes
 from qdqsel.graph.values import is_float, only_consumer, rank_of, static_shape
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
-from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Rule
+from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Rule, Test
 
 _T = ir.DataType
 _TYPES = frozenset({_T.FLOAT, _T.FLOAT16, _T.INT32, _T.INT64, _T.BOOL})
@@ -182,12 +182,16 @@ def _is_signed(group: Group) -> bool:
     return group.op not in _TAKE_SIGNED and any(dtype.kind == "i" for dtype in _operand_types(group))
 
 
+def _is_signed_beside_unsigned_weight(dtype: np.dtype) -> Test:
+    return lambda g: dtype in _operand_types(g) and (weight := g.encoding(1)) is not None and weight.dtype == U8
+
+
 def merges(group: Group) -> bool:
     before, after = group.encoding(0), group.result_encoding
     return before is not None and after is not None and before.dtype == after.dtype and before != after
 
 
-_WEIGHTED, _MOVERS = " ".join(ops.WEIGHTED), " ".join(ops.MOVERS)
+_WEIGHTED, _PRODUCTS, _MOVERS = map(" ".join, (ops.WEIGHTED, ops.PRODUCTS, ops.MOVERS))
 
 # For quantized groups only.
 ENCODINGS = (
@@ -203,5 +207,8 @@ ENCODINGS = (
     Rule("", "mixed-types", lambda g: len(_operand_types(g)) > 1, FLOAT, REENCODE),
     Rule("", "several-quantizers", _has_several_quantizers, FLOAT, REENCODE),
     Rule("", "signed-activation", _is_signed, WRONG, REENCODE),
+    Rule(_PRODUCTS, "signed-activation", _is_signed_beside_unsigned_weight(I8), FLOAT, REENCODE),
+    Rule(_PRODUCTS, "signed-activation", _is_signed_beside_unsigned_weight(I16), then=REENCODE),
+    Rule("Tile DepthToSpace SpaceToDepth", "signed-activation", lambda g: I16 in _operand_types(g), then=REENCODE),
     Rule(_MOVERS, "moved-rescale", _moves_and_rescales, WRONG, REENCODE),
 )

@@ -25,6 +25,7 @@ from qdqsel.graph.ops import (
     names,
 )
 from qdqsel.graph.qdq import LOG_SPAN, PREFERRED, SOFTMAX_SPAN
+from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
 from qdqsel.graph.weights import is_rounded_again, takes_wide
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
@@ -147,12 +148,16 @@ def _hands_on_its_own_encoding(group: Group) -> bool:
     encoding, own = group.result_encoding, PREFERRED[group.op]
     if encoding is None or encoding.dtype != U16 or np.allclose(encoding.interval, own.interval, rtol=0, atol=1e-3):
         return False
-    shifted = encoding.zero_point != own.zero_point
-    for node in patterns.moved_on(group.result):
-        leaves = node.op_type == QUANTIZE and node.outputs[0].is_graph_output()
-        if leaves or rank_of(node.outputs[0]) > MAX_RANK or (shifted and node.op_type in ("Gather", "Tile")):
-            return True
-    return False
+    if group.op == "Tanh" and not encoding.zero_point and known_range(group.value()).low < 0:
+        return True  # the encoding stands for a Relu
+    careless = names("Gather Tile" if encoding.zero_point != own.zero_point else "")
+    careless |= RESHAPES if group.op == "HardSigmoid" else set()
+    return any(
+        node.op_type in careless
+        or rank_of(node.outputs[0]) > MAX_RANK
+        or (node.op_type == QUANTIZE and node.outputs[0].is_graph_output())
+        for node in patterns.moved_on(group.result)
+    )
 
 
 def _log_is_narrow(group: Group) -> bool:
@@ -277,6 +282,13 @@ def _rounds_weights_again(group: Group) -> bool:
     activations, weight = group.encoding(0), group.encoding(1)
     widens = group.is_constant(1) and takes_wide(group.node)
     return bool(activations and weight and widens and is_rounded_again(weight, activations.dtype))
+
+
+def _is_saturating_rescale(group: Group) -> bool:
+    before, after = group.encoding(0), group.result_encoding
+    if before is None or after is None or scalar(group.value(1)) != 1 or group.shape(1):
+        return False
+    return not saturates_within(before, after.interval)
 
 
 def _is_computed_in_float(group: Group) -> bool:
@@ -439,5 +451,6 @@ RULES = (
 REFINEMENTS = (
     Rule(" ".join(sorted(BROADCASTING | REDUCTIONS | _RESHAPED_FREELY)), "rank-5", _at_rank_5(), INTEGER, "lower_rank"),
     Rule(" ".join(sorted(PRODUCTS)), "weights-rounded-again", _rounds_weights_again, INTEGER, REENCODE),
+    Rule("Mul", "lost-saturation", _is_saturating_rescale, INTEGER, "clamping_rescale"),
     Rule("Sigmoid Tanh", "coarse-activation", _is_computed_in_float, FLOAT, "through_u16"),
 )

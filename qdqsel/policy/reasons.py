@@ -73,6 +73,8 @@ CATALOGUE = {row.code: row for row in (
            "which costs up to 0.25% a layer. They were widened because a gate failed.", _NOTHING),
     Reason("coarse-activation", "In float, the HTP's {op} is off by up to 0.4% of its range. It was moved to u16 "
            "because a gate failed.", _NOTHING),
+    Reason("lost-saturation", "The HTP can fold a rescale into the next op, and then no longer saturates. It now "
+           "clamps explicitly, because a gate failed.", _NOTHING),
     Reason("rank-5", "Some of the HTP's kernels are unreliable at rank 5. This {op} was given a lower rank because a "
            "gate failed.", _NOTHING),
     Reason("moved-rescale", "{op} only moves data, and the HTP may ignore that its output's encoding differs."),
