@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from qdqsel.policy import general
-from qdqsel.policy.operators import RULES, SUPPORTED
+from qdqsel.policy.operators import REFINEMENTS, RULES, SUPPORTED
 from qdqsel.policy.reasons import CATALOGUE, MEASURED
 from qdqsel.policy.rule import on_request
 
@@ -51,6 +51,12 @@ Reshape next to it stays on the CPU.
 ## For every quantized group
 
 {table(header, map(row_of, general.ENCODINGS))}
+
+## After a failed gate
+
+These refinements cost a little speed, so they are applied only once a gate has failed.
+
+{table(["ops", "reason"], (row_of(rule)[0:3:2] for rule in REFINEMENTS))}
 
 ## With no rule of their own
 
