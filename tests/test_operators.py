@@ -80,6 +80,7 @@ FORMS = {
     "average pool, padded in 3-D": (single_op("AveragePool", VOLUME, kernel_shape=[2, 2, 3], pads=[1, 0, 0] * 2), "float", True),
     "depthwise, strided and dilated": (single_op("Conv", IMAGE, d.weight(3, 1, 2, 2), group=3, strides=[2, 2], dilations=[2, 2]), "u8", False),
     "cube": (single_op("Pow", X / 3, real(3)), "u16", False),
+    "rank 5 by a gather": (single_op("Gather", VOLUME[0], Fixed([[1, 0], [0, 1]])), "u16", False),
     "empty concat": (single_op("Concat", X, np.zeros((0, 8), "f"), axis=0), "float", False),
 }  # fmt: skip
 

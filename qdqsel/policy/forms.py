@@ -10,24 +10,12 @@ import onnx_ir as ir
 from qdqsel.graph import patterns
 from qdqsel.graph.encodings import U16, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
-from qdqsel.graph.ops import (
-    CHOOSERS,
-    INDEX_SLOTS,
-    MAX_RANK,
-    PRODUCTS,
-    QDQ,
-    QUANTIZE,
-    RESHAPES,
-    names,
-)
+from qdqsel.graph.ops import CHOOSERS, INDEX_SLOTS, MAX_RANK, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.qdq import LOG_SPAN, PREFERRED, SOFTMAX_SPAN
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
 from qdqsel.graph.weights import is_rounded_again, takes_wide
-from qdqsel.policy.rule import (
-    Test,
-    always,
-)
+from qdqsel.policy.rule import Test, always
 
 _T = ir.DataType
 FLOATS, INTS = (_T.FLOAT, _T.FLOAT16), (_T.INT32, _T.INT64)
@@ -249,8 +237,9 @@ def is_depthwise_strided_and_dilated(group: Group) -> bool:
     return depthwise and is_dilated(group) and max(group.attribute("strides", [1])) > 1
 
 
-def keeps_first_of_5_axes(group: Group) -> bool:
-    return len(group.shape()) == rank_of(group.result) == MAX_RANK and group.attribute("axis", 0) % MAX_RANK == 0
+def fills_first_of_5_axes(group: Group) -> bool:
+    shape = shape_of(group.result)
+    return len(shape) == MAX_RANK and shape[0] > 1 and group.attribute("axis", 0) % len(group.shape()) == 0
 
 
 def at_rank_5(when: Test = always) -> Test:

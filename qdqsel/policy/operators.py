@@ -173,7 +173,7 @@ RULES = (
     Rule("Gelu", _FORM, forms.at_rank_5(), then="lower_rank", scope=QUANTIZED, detail="rank 5"),
     Rule("MatMul", _FORM, forms.at_rank_5(lambda g: len(g.shape(1)) <= 2), then="lower_rank",
          detail="rank 5 by a matrix"),
-    Rule("Gather", _LOAD, forms.keeps_first_of_5_axes, FAILS, "lower_rank", detail="the first of 5 axes"),
+    Rule("Gather", _LOAD, forms.fills_first_of_5_axes, FAILS, "lower_rank", detail="the first of 5 axes"),
     Rule("Pad", _LOAD, forms.at_rank_5(forms.sets("mode", "constant")), FAILS,
          detail="rank 5, other than with a constant"),
     Rule("CumSum GatherElements GroupNormalization LayerNormalization LpPool RMSNormalization ScatterElements Selu",
