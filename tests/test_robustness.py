@@ -189,7 +189,12 @@ def test_an_interruption_leaves_no_output_and_no_process(tmp_path, victim, how):
     (tmp_path / "tmp").mkdir()
     words = [sys.executable, "-m", "qdqsel", "compile", QDQ_MODEL, "--no-verify", "-o", tmp_path / "o.onnx"]
     with subprocess.Popen(
-        words, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, env=os.environ | {"TMPDIR": str(tmp_path / "tmp")}
+        words,
+        stderr=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        env=os.environ | {"TMPDIR": str(tmp_path / "tmp")},
+        # A shell's background job ignores Ctrl-C, and so would every process that it starts.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as parent:
         children = []
         while not (children and any((tmp_path / "tmp").glob("*/log.txt"))) and parent.poll() is None:
