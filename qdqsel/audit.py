@@ -118,9 +118,7 @@ def _blame(job: Job, report: Report) -> None:
     """Trust the tables if they expected a failure. Otherwise search for the op."""
     culprits = [row for row in report.groups if any(each.code in _FAILURES for each in row.reasons)]
     if not culprits:
-        culprits = [
-            row for row in report.groups if f"'{row.node}'" in report.failure or f"({row.node})" in report.failure
-        ]
+        culprits = [row for row in report.groups if diagnose.mentions(report.failure, row.node)]
     if not culprits:
         stretch = diagnose.faulty_stretch(job.prepared, job.settings.target.soc_model, [], job.settings.tolerance)
         culprits = [row for row in report.groups if stretch and row.node == stretch[-1].name] or report.groups[-1:]

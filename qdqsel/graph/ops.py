@@ -27,6 +27,7 @@ MOVERS = RESHAPES | names(
 )
 # Each output element is one of the inputs' values.
 CHOOSERS = names("Concat Where Max Min ReduceMax ReduceMin")
+NO_NEW_VALUES = MOVERS | CLAMPS | CHOOSERS
 UNARY = CLAMPS | names(
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu "
     "Log Mish Neg Not Reciprocal Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh "

@@ -33,6 +33,7 @@ from qdqsel.graph.ops import (
     CLAMPS,
     DEQUANTIZE,
     MOVERS,
+    NO_NEW_VALUES,
     PRODUCTS,
     QUANTIZE,
     WEIGHTED,
@@ -159,7 +160,7 @@ class _Encoder:
         op, result = reader.op_type, reader.outputs[0]
         if op in FLAT_BEYOND:
             self.needed[value] = FLAT_BEYOND[op]
-        elif op in MOVERS | CLAMPS | CHOOSERS:
+        elif op in NO_NEW_VALUES:
             limits = (clamp_bounds(reader) if op in CLAMPS else None) or ANYTHING
             self.needed[value] = self.needed.get(result, ANYTHING).clamp(limits)
             if result in self.awaited:  # rounding before such an op equals rounding after it

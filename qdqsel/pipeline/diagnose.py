@@ -30,6 +30,11 @@ def groups_of(model: ir.Model) -> list[Group]:
     return [group for node in model.graph if (group := select(node)) and not all(map(is_constant, node.outputs))]
 
 
+def mentions(message: str, node: str | None) -> bool:
+    """Whether an error from ONNX or ONNX Runtime names this node."""
+    return f"'{node}'" in message or f"({node})" in message
+
+
 def _with_conversions(groups: Sequence[Group]) -> list[ir.Node]:
     """The groups' nodes, with the Q before each DQ and the DQs after each Q, so that the part speaks in floats."""
     nodes = dict.fromkeys(node for group in groups for node in group.members() if node.graph is group.node.graph)
@@ -41,8 +46,8 @@ def _with_conversions(groups: Sequence[Group]) -> list[ir.Node]:
 
 def _inputs_for(model: ir.Model, piece: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
     names = [value.name or "" for value in fed_inputs(piece.graph)]
-    fed = {value.name for value in model.graph.inputs}.issuperset(names)
-    return [{name: seen[name] for name in names} for seen in (feeds if fed else watch(model, names, feeds, {}))]
+    at_hand = all(name in feed for feed in feeds for name in names)
+    return [{name: seen[name] for name in names} for seen in (feeds if at_hand else watch(model, names, feeds, {}))]
 
 
 def faulty_stretch(model: ir.Model, soc_model: int | None, feeds: Sequence[Feed], tolerance: float) -> list[ir.Node]:

@@ -91,7 +91,7 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
             return [node for node in constructs if PINNED not in node.metadata_props]
         return list(verdict.misplaced)
     if gate in (gates.CHECKER, gates.ON_CPU):
-        named = [node for node in rewritten.model.graph if f"'{node.name}'" in detail or f"({node.name})" in detail]
+        named = [node for node in rewritten.model.graph if diagnose.mentions(detail, node.name)]
         if named or gate == gates.CHECKER:
             return named[:1]
         node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, verdict.feeds, verdict.tolerance)

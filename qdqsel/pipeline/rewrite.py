@@ -18,7 +18,7 @@ from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import U8, U16, constant, grid_of
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED, TRIP_LIMIT_HIT, lineage
-from qdqsel.graph.ops import CHOOSERS, CLAMPS, MOVERS, WEIGHTED
+from qdqsel.graph.ops import CHOOSERS, NO_NEW_VALUES, WEIGHTED
 from qdqsel.graph.qdq import Observed, Precision, encode, real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
 from qdqsel.graph.values import bodies, is_constant, is_used
@@ -171,7 +171,7 @@ def _precision(group: Group, nodes: Sequence[ir.Node], settings: Settings) -> Pr
 
 def _rounds_only_once(nodes: Sequence[ir.Node]) -> bool:
     """Choosing between values of different encodings rounds too, which adds up if one choice feeds the next."""
-    computing = [node for node in nodes if node.op_type not in MOVERS | CLAMPS | CHOOSERS and real_outputs(node)]
+    computing = [node for node in nodes if node.op_type not in NO_NEW_VALUES and real_outputs(node)]
     choosing = {node for node in nodes if node.op_type in CHOOSERS and real_outputs(node)}
     grids = {grid_of(value) for node in choosing for _, value in real_inputs(node) if not is_constant(value)}
     chained = any(choosing.intersection(node.successors()) for node in choosing)

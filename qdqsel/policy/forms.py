@@ -74,7 +74,7 @@ def feeds_only_casts(group: Group) -> bool:
 
 
 def truncates_into_cast(group: Group) -> bool:
-    whole = group.result.dtype in (_T.INT32, _T.INT64)
+    whole = group.result.dtype in INTS
     return whole and is_float(group.value()) and any(op_of(node) == "Cast" for node in group.result.consumers())
 
 
@@ -98,7 +98,7 @@ def casts_odd_type(group: Group) -> bool:
 def moves_ids_in_float(group: Group) -> bool:
     """Whole numbers above 2048 do not survive being moved about in fp16."""
     mover = made_by(group.value(), *patterns.PLAIN_MOVERS)
-    return mover is not None and is_float(group.value()) and group.result.dtype in (_T.INT32, _T.INT64)
+    return mover is not None and is_float(group.value()) and group.result.dtype in INTS
 
 
 def quantizes_picked_booleans(group: Group) -> bool:
