@@ -8,8 +8,8 @@ from qdqsel.graph.encodings import U8, U16
 from qdqsel.pipeline.job import open_job
 from qdqsel.pipeline.lower import lower_job
 from qdqsel.runtime.backend import estimate
-from qdqsel.sweep.grid import Draw
-from qdqsel.sweep.sketch import single_op, with_qdq
+from qdqsel.sweeps.cases import Draw
+from qdqsel.sweeps.small_models import single_op, with_qdq
 
 
 def rows():
@@ -19,8 +19,8 @@ def rows():
             d.weight(1, *shape, reach=hidden**-0.5) for shape in ((3 * hidden, 64), (3 * hidden, hidden), (6 * hidden,))
         ]
         inputs = [d(50, 1, 64, low=-1, high=1), *weights, None, d(1, 1, hidden, low=-1, high=1)]
-        sketch = single_op("GRU", *inputs, outputs=[True, True], hidden_size=hidden, linear_before_reset=1)
-        job = open_job(with_qdq(sketch, dtype).model, {"arch": arch})
+        example = single_op("GRU", *inputs, outputs=[True, True], hidden_size=hidden, linear_before_reset=1)
+        job = open_job(with_qdq(example, dtype).model, {"arch": arch})
         found = [estimate(model, job.settings.target) for model in (job.original, lower_job(job, verify=False).model)]
         cells = [
             f"{each['estimated_us']:,}" + f" ({each['uncosted_ops']} uncosted)" * bool(each["uncosted_ops"])

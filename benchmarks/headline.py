@@ -10,11 +10,11 @@ from peer import minilm, quantize_with_ort
 import qdqsel
 from qdqsel.graph.encodings import U16
 from qdqsel.pipeline.job import open_job
-from qdqsel.runtime.accuracy import joined, snr_db
 from qdqsel.runtime.backend import ask, estimate
 from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.sweep.grid import PATCHED, Draw, recurrent
-from qdqsel.sweep.sketch import with_qdq
+from qdqsel.sweeps.cases import PATCHED, Draw, recurrent
+from qdqsel.sweeps.small_models import with_qdq
+from qdqsel.verify.measures import joined, snr_db
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -51,7 +51,9 @@ def rows(folder):
         "LSTM": recurrent("LSTM", d),
         "Scan": PATCHED["Scan"](d),
     }
-    quantized = [(name, with_qdq(sketch, U16).model, sketch.model, sketch.feeds) for name, sketch in sketches.items()]
+    quantized = [
+        (name, with_qdq(example, U16).model, example.model, example.feeds) for name, example in sketches.items()
+    ]
     quantized.append(
         (
             "Keyword spotter",

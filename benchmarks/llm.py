@@ -8,7 +8,8 @@ import numpy as np
 from common import command, table
 from peer import prose
 
-from qdqsel.graph import io
+from qdqsel.frontend import loading
+from qdqsel.htp.targets import find_target
 from qdqsel.llm import Model, graphs
 from qdqsel.llm.bundle import TOKENIZER, Bundle
 from qdqsel.llm.cache import KVCache
@@ -16,7 +17,6 @@ from qdqsel.llm.checkpoint import Checkpoint
 from qdqsel.llm.decoding import process_prompt
 from qdqsel.llm.reference import first_token_cache, float_graph
 from qdqsel.llm.text import Text
-from qdqsel.policy.targets import find_target
 from qdqsel.runtime.backend import estimate
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,7 +43,7 @@ def rows(folder):
     )
     yield "the same, on the emulator", agreement(Model(folder).logits(held_out[0][:64]), truth[0][:64])
     for name, model in {
-        "quantized": io.load(folder / "decode.qdq.onnx"),
+        "quantized": loading.load(folder / "decode.qdq.onnx"),
         "float": graphs.decoder(checkpoint, 1, bundle.context),
     }.items():
         found = estimate(model, find_target("v73"))

@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from qdqsel.policy import general
-from qdqsel.policy.operators import REFINEMENTS, RULES, SUPPORTED
+from qdqsel.htp.kernels import SUPPORTED
+from qdqsel.policy import every_op
+from qdqsel.policy.operators import REFINEMENTS, RULES
 from qdqsel.policy.reasons import CATALOGUE, MEASURED
-from qdqsel.policy.rule import on_request
+from qdqsel.policy.rule import DEGRADE, LEAVE, REENCODE, always
 
 NOTICE = "<!-- Written by docs/generate.py from the policy tables. -->"
 STOCK = {"cpu": "CPU", "wrong": "**wrong**", "fails": "fails", "float": "float", "integer": "integer"}
-ANSWERS = {"degrade": "degraded", "leave": "cpu", "reencode": "native, re-encoded"}
+ANSWERS = {DEGRADE: "degraded", LEAVE: "cpu", REENCODE: "native, re-encoded"}
 
 
 def table(header, rows):
@@ -19,9 +20,17 @@ def table(header, rows):
 def row_of(rule):
     ops = ", ".join(sorted(rule.ops.split())) or "any"
     scope = {"any": "", "quantized": "quantized", "float": "float"}[rule.scope]
-    if rule.when is on_request:
-        return ops, scope, "only with `--patch`", "right", ANSWERS.get(rule.then, "rewritten")
-    why = f"`{rule.code}`" + f": {rule.detail}" * bool(rule.detail)
+    if rule.on_request:
+        return (
+            ops,
+            scope,
+            "only with `--patch`" + f": {rule.detail}" * bool(rule.detail),
+            "right",
+            ANSWERS.get(rule.then, "rewritten"),
+        )
+    # A rule for every op has a code of its own, whose message is its condition.
+    condition = rule.detail or ("" if rule.when is always else CATALOGUE[rule.code].message.format(op="op", detail=""))
+    why = f"`{rule.code}`" + f": {condition}" * bool(condition)
     return ops, scope, why, STOCK[rule.stock], ANSWERS.get(rule.then, "rewritten")
 
 
@@ -46,11 +55,11 @@ alone. The rows were {MEASURED}.
 A tensor above rank 5 is viewed at a lower rank (`rank-above-5`). If it is an input or output of the model, the one
 Reshape next to it stays on the CPU.
 
-{table(header, map(row_of, general.OBSTACLES))}
+{table(header, map(row_of, every_op.OBSTACLES))}
 
 ## For every quantized group
 
-{table(header, map(row_of, general.ENCODINGS))}
+{table(header, map(row_of, every_op.ENCODINGS))}
 
 ## After a failed gate
 

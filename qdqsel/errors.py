@@ -1,10 +1,19 @@
-"""The errors that users meet."""
+"""The errors that users meet: their own, a failed check, or a bug of ours."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+from qdqsel.version import VERSION
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_CALLERS_OWN = "qdqsel_callers_own"
 
 
 class QdqselError(Exception):
@@ -19,21 +28,61 @@ class GateError(QdqselError):
         self.report = report
 
 
-# What NumPy and ONNX raise on attributes and constants that the ONNX checker lets through, such as an axis too large.
-MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+class InternalError(RuntimeError):
+    """A bug in qdqsel. It is no QdqselError, so that nothing that handles bad input can hide it."""
+
+    def __str__(self) -> str:
+        return (
+            f"Internal error in qdqsel {VERSION}: {self.args[0]}. "
+            "This is our bug, not a fault of your model. Please report it, with the traceback."
+        )
 
 
-def invalid_node(op: str, name: object, cause: Exception) -> QdqselError:
+@contextmanager
+def our_bugs() -> Iterator[None]:
+    """Whatever nobody foresaw becomes an InternalError. Running out of disk or memory is no bug."""
+    try:
+        yield
+    except (QdqselError, InternalError, OSError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        if hasattr(error, _CALLERS_OWN):
+            raise
+        raise InternalError(f"{type(error).__name__}: {gist(error)}") from error
+
+
+@contextmanager
+def callers_code() -> Iterator[None]:
+    """What the caller's own code raises, such as a generator of samples, reaches the caller as it is."""
+    try:
+        yield
+    except Exception as error:
+        setattr(error, _CALLERS_OWN, True)
+        raise
+
+
+def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For the entry points of the API."""
+
+    @functools.wraps(function)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        inspect.signature(function).bind(*args, **kwargs)  # a wrong call is the caller's TypeError
+        with our_bugs():
+            return function(*args, **kwargs)
+
+    return guarded
+
+
+def invalid_node(op: str, name: object, cause: object) -> QdqselError:
     return QdqselError(
-        f"{op} {name!r} is invalid: {gist(cause) or type(cause).__name__}. "
-        "Check any shapes that you gave, or export the model again."
+        f"{op} {name!r} is invalid: {gist(cause)}. Check any shapes that you gave, or export the model again."
     )
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> QdqselError:
     """The error for a name that is not among the known ones."""
     choices = list(known)
-    if len(choices) > 16:
+    if len(choices) > 16:  # more would not fit a line or two
         choices = [*(difflib.get_close_matches(str(name), choices, 5, 0.5) or choices[:5]), "..."]
     return QdqselError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices) or '(there are none)'}.")
 
@@ -44,3 +93,7 @@ def gist(error: object, width: int = 300) -> str:
     if text.startswith("[ONNXRuntimeError]"):
         text = text.split(" : ", 3)[-1]
     return text if len(text) <= width else f"{text[: width // 3]} ... {text[-2 * width // 3 :]}"
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return root_cause(error.__cause__) if error.__cause__ else error

@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from qdqsel.compile import cached
-from qdqsel.errors import QdqselError, gist
+from qdqsel.compiling import cached
+from qdqsel.errors import QdqselError, gist, public
+from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.pipeline.job import Options, open_job, read_settings
 from qdqsel.pipeline.lower import lower_job
-from qdqsel.report.findings import Report
+from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, provider
 
 _PREFIX = "qdqsel_"
@@ -31,6 +32,7 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _plain_init = ort.InferenceSession.__init__
 
 
+@public
 def register(session_options: ort.SessionOptions, **options: Any) -> None:
     """Add the QNN provider to these options, and have every session that uses them lower its model first."""
     settings = read_settings(_without_own(options))
@@ -70,7 +72,7 @@ class InferenceSession(ort.InferenceSession):
 
     def __init__(
         self,
-        model: io.ModelSource,
+        model: ModelSource,
         sess_options: ort.SessionOptions | None = None,
         *,
         provider_options: Mapping[str, str] | None = None,
@@ -132,9 +134,10 @@ def _requested(session_options: Any, providers: Any = None, provider_options: An
     return {name: _from_text(name, text) for name, text in found.items()}
 
 
+@public
 def _lowered(
     session: Any,
-    model: io.ModelSource,
+    model: ModelSource,
     session_options: ort.SessionOptions,
     options: Mapping[str, Any],
     provider_options: Mapping[str, str] | None = None,

@@ -14,7 +14,7 @@ from qdqsel.pipeline.job import open_job
 from qdqsel.pipeline.lower import lower_job
 from qdqsel.runtime.backend import ask
 from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.sweep.sketch import with_qdq
+from qdqsel.sweeps.small_models import with_qdq
 
 ROOT = Path(__file__).parent.parent
 FLOAT_MODEL, QDQ_MODEL, SAMPLES = (ROOT / "fixtures" / f"keywords.{end}" for end in ("onnx", "qdq.onnx", "npz"))
@@ -22,8 +22,8 @@ TYPES = {"u8": U8, "u16": U16}
 V73 = 43
 
 
-def typed(sketch, kind):
-    return with_qdq(sketch, TYPES[kind]) if kind in TYPES else sketch
+def typed(example, kind):
+    return with_qdq(example, TYPES[kind]) if kind in TYPES else example
 
 
 def parse(text, opset=21):
@@ -45,13 +45,17 @@ def on_htp(model, feeds):
 
 
 def worst_error(got, expected):
-    """As a share of each output's range."""
-    pairs = [(np.asarray(a[name], float), np.asarray(b[name], float)) for a, b in zip(got, expected) for name in b]
-    assert all(a.shape == b.shape for a, b in pairs)
-    return max(
-        float(np.nan_to_num(abs(a - b), nan=np.inf).max(initial=0)) / max(np.ptp(np.append(b, 0)), 1e-4)
-        for a, b in pairs
-    )
+    """As a share of each output's range over all the samples."""
+    assert len(got) == len(expected) > 0
+    errors = []
+    for name in expected[0]:
+        mine, truth = (np.array([each[name] for each in side], float) for side in (got, expected))
+        if mine.shape != truth.shape:
+            return np.inf
+        errors.append(
+            np.nan_to_num(abs(mine - truth), nan=np.inf).max(initial=0) / max(np.ptp(np.append(truth, 0)), 1e-4)
+        )
+    return float(max(errors))
 
 
 def codes(report):
@@ -66,13 +70,28 @@ def plan_of(model, op, **options):
     return next(row for row in qdqsel.audit(model, static=True, **options).groups if row.op == op)
 
 
-def assert_on_htp(sketch, integer, **options):
-    """All four gates pass on the first path that policy chose, with the whole model in one partition."""
-    result = lowered(sketch.model, verify=True, **options)
+def assert_on_htp(example, integer, **options):
+    """All four gates pass on the first path that policy chose, with the whole model in one partition.
+
+    The answers are also compared here, plainly, so that a fault in the gates cannot hide one in a rewrite.
+    """
+    result = lowered(example.model, verify=True, **options)
     assert not codes(result.report) & {"diverged", "unbuildable"}, str(result.report)
     assert (result.report.result["partitions"], result.report.result["cpu_nodes"]) == (1, 0)
     assert not integer or result.report.result["float_ops"] == 0
+    feeds, got = result.verdict.feeds, result.verdict.outcome.outputs
+    rounds_to_8_bits = any(
+        each.data_type in (onnx.TensorProto.UINT8, onnx.TensorProto.INT8) for each in zero_points(example.model)
+    )
+    error = worst_error(got, on_cpu(example.model, feeds))
+    assert error <= (0.05 if rounds_to_8_bits else 0.01), error  # in 8 bits, a few steps of a range that is half used
     return result
+
+
+def zero_points(model):
+    """Of the values that vary at run time."""
+    names = {node.input[2] for node in model.graph.node if node.op_type == "QuantizeLinear" and len(node.input) > 2}
+    return [each for each in model.graph.initializer if each.name in names]
 
 
 def cli(*words, **options):

@@ -8,8 +8,8 @@ import pytest
 from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, parse, typed
 
 import qdqsel
-from qdqsel.sweep.grid import Draw
-from qdqsel.sweep.sketch import single_op
+from qdqsel.sweeps.cases import Draw
+from qdqsel.sweeps.small_models import single_op
 
 
 def test_audit_gives_the_verdict_first_and_keeps_the_providers_noise_out():
@@ -53,8 +53,8 @@ def test_audit_with_data_marks_the_first_divergence():
 
 def test_a_gru_without_its_first_output_is_audited():
     d = Draw(0, 1)
-    sketch = single_op("GRU", d(3, 1, 4), d.weight(1, 6, 4), d.weight(1, 6, 2), outputs=[False, True], hidden_size=2)
-    assert [row.stock for row in qdqsel.audit(typed(sketch, "u8").model).groups if row.op == "GRU"] == ["float"]
+    example = single_op("GRU", d(3, 1, 4), d.weight(1, 6, 4), d.weight(1, 6, 2), outputs=[False, True], hidden_size=2)
+    assert [row.stock for row in qdqsel.audit(typed(example, "u8").model).groups if row.op == "GRU"] == ["float"]
 
 
 def test_names_stay_text_in_the_terminal(tmp_path):

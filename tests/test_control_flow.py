@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, plan_of, typed, worst_error
 
 import qdqsel
-from qdqsel.sweep.grid import PATCHED, Draw
-from qdqsel.sweep.sketch import Fixed, Sketch, from_text
+from qdqsel.sweeps.cases import PATCHED, Draw
+from qdqsel.sweeps.small_models import Example, Fixed, from_text
 
 X = np.float32([0.9, -0.4, 0.1])
 HALVE = """y = Loop <body = b (int64 i, bool go, float[3] h) => (bool again, float[3] next) {
@@ -47,10 +47,10 @@ def programs(draw):
 
 @settings(max_examples=40)
 @given(programs(), st.sampled_from(["float", "u16"]))
-def test_random_nested_graphs_agree_on_the_cpu(sketch, kind):
+def test_random_nested_graphs_agree_on_the_cpu(example, kind):
     cases = itertools.product([True, False], [True, False], [0, 1, 5])
     feeds = [{"x": X, "p": np.array(p), "q": np.array(q), "limit": np.array(limit)} for p, q, limit in cases]
-    model = typed(sketch._replace(feeds=feeds), kind).model
+    model = typed(example._replace(feeds=feeds), kind).model
     result = lowered(model)
     assert not {"If", "Loop"} & set(ops(result.model))
     for got, expected in zip(on_cpu(result.model, feeds), on_cpu(model, feeds)):
@@ -82,14 +82,14 @@ def test_a_rescale_into_a_narrower_encoding_still_saturates():
             a = QuantizeLinear(x, s, z)  b = DequantizeLinear(a, s, z)  c = QuantizeLinear(b, t, z)  d = DequantizeLinear(c, t, z)
             e = Concat <axis = 1> (d, b)  f = QuantizeLinear(e, s, z)  y = DequantizeLinear(f, s, z) }"""
     )
-    result = assert_on_htp(Sketch(model, []), integer=True)
+    result = assert_on_htp(Example(model, []), integer=True)
     assert ops(result.model) == ["Max", "Min", "Concat"]
 
 
 def test_masking_a_u8_loop_adds_no_rounding():
-    sketch = typed(from_text(HALVE.replace('("", start', "(six, start"), HALVING | {"six": Fixed(6)}), "u8")
+    example = typed(from_text(HALVE.replace('("", start', "(six, start"), HALVING | {"six": Fixed(6)}), "u8")
     feeds = [{"x": x} for x in Draw(0, 1)(16, 3, low=-0.4, high=0.9)]
-    assert worst_error(on_cpu(lowered(sketch.model).model, feeds), on_cpu(sketch.model, feeds)) == 0
+    assert worst_error(on_cpu(lowered(example.model).model, feeds), on_cpu(example.model, feeds)) == 0
 
 
 def test_a_trip_count_known_only_after_folding_is_exact():

@@ -8,22 +8,20 @@ from support import QDQ_MODEL, SAMPLES, V73, codes, lowered, on_cpu, on_htp, ops
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
-from qdqsel.pipeline.diagnose import faulty_stretch
 from qdqsel.pipeline.job import open_job
-from qdqsel.policy import ordinary
-from qdqsel.runtime.accuracy import Judge
-from qdqsel.sweep.grid import PATCHED, Draw
-from qdqsel.sweep.sketch import Fixed, from_text, single_op
-
-d = Draw(0, 1)
+from qdqsel.policy import by_rules
+from qdqsel.sweeps.cases import PATCHED, Draw
+from qdqsel.sweeps.small_models import Fixed, from_text, single_op
+from qdqsel.verify.accuracy import Judge
+from qdqsel.verify.diagnose import faulty_stretch
 
 
 def forget_rules(monkeypatch, op):
-    known = ordinary._operator_rules
-    monkeypatch.setattr(ordinary, "_operator_rules", lambda each, scope: () if each == op else known(each, scope))
+    known = by_rules._operator_rules
+    monkeypatch.setattr(by_rules, "_operator_rules", lambda g, attempt: () if g.op == op else known(g, attempt))
 
 
-def test_an_unknown_backend_fault_is_found_worked_around_and_saved(monkeypatch, tmp_path):
+def test_an_unknown_backend_fault_is_found_worked_around_and_saved(d, monkeypatch, tmp_path):
     forget_rules(monkeypatch, "Log")
     model, _ = typed(
         from_text(
@@ -40,7 +38,7 @@ def test_an_unknown_backend_fault_is_found_worked_around_and_saved(monkeypatch, 
     assert worst_error(on_htp(piece, feeds).outputs, on_cpu(piece, feeds)) > 0.1
 
 
-def test_a_load_failure_names_the_op_and_takes_the_next_path(monkeypatch):
+def test_a_load_failure_names_the_op_and_takes_the_next_path(d, monkeypatch):
     forget_rules(monkeypatch, "PRelu")
     model, _ = typed(
         from_text("a = Abs(x)  [culprit] p = PRelu(a, k)  y = Neg(p)", {"x": d.image(), "k": d.weight(3, 1, 1)}), "u16"
@@ -51,27 +49,27 @@ def test_a_load_failure_names_the_op_and_takes_the_next_path(monkeypatch):
     assert lowered(model, verify=True).report.result["cpu_nodes"] == 0
 
 
-def test_values_that_the_htp_cannot_hold_send_only_that_op_to_the_cpu():
+def test_values_that_the_htp_cannot_hold_send_only_that_op_to_the_cpu(d):
     model, feeds = from_text("a = Abs(x)  [big] e = Exp(a)  s = Log(e)  y = Neg(s)", {"x": 8 * d()})
     result = lowered(model, verify=True, data=feeds)
     assert result.report.summary["after"]["cpu"]
     assert result.report.result["partitions"] >= 1
 
 
-def test_a_kept_loop_does_not_cost_the_rest_its_place_on_the_htp():
+def test_a_kept_loop_does_not_cost_the_rest_its_place_on_the_htp(d):
     text = """a = Abs(x)  r = Loop <body = b (int64 i, bool go, float[4,8] h) => (bool again, float[4,8] next) {
                   again = Identity(go)  next = Add(h, a) }> (n, yes, x)  y = Tanh(r)"""
     result = lowered(from_text(text, {"x": d(), "n": np.array(2), "yes": Fixed(True)}).model, verify=True)
     assert result.report.result["partitions"] == 2
 
 
-def test_a_kept_quantized_loop_loads_and_lowers_twice_alike():
+def test_a_kept_quantized_loop_loads_and_lowers_twice_alike(d):
     once = ir.to_proto(lowered(typed(PATCHED["Loop"](d), "u8").model, verify=True, node_budget=5).model)
     assert "Loop" in ops(ir.from_proto(once))
     assert ops(lowered(once, verify=True, node_budget=5).model) == ops(ir.from_proto(once))
 
 
-def test_small_errors_that_add_up_are_mended_together():
+def test_small_errors_that_add_up_are_mended_together(d):
     result = lowered(
         from_text("s = Add(a, b)  t = Tanh(s)  y = Abs(t)", {"a": d(2, 32), "b": d(2, 32)}).model, verify=True
     )
@@ -92,29 +90,29 @@ def test_a_fault_at_rank_5_is_mended_by_a_lower_rank():
     assert (result.report.result["cpu_nodes"], result.report.result["float_ops"]) == (0, 0)
 
 
-def test_a_fault_that_takes_two_ops_is_found_as_both():
+def test_a_fault_that_takes_two_ops_is_found_as_both(d):
     text = "[a] a = Abs(x)  [factor] m = Mul(a, k)  [softmax] s = Softmax(m)  [b] y = Neg(s)"
     model, feeds = from_text(text, {"x": d(), "k": Fixed(np.float32(-2))})
     stretch = faulty_stretch(open_job(model, {}).prepared, V73, feeds, 0.004)
     assert [node.name for node in stretch] == ["factor", "softmax"]
 
 
-def test_a_pinned_op_with_quantized_weights_does_not_cost_the_rest_its_place(monkeypatch):
+def test_a_pinned_op_with_quantized_weights_does_not_cost_the_rest_its_place(d, monkeypatch):
     forget_rules(monkeypatch, "LayerNormalization")
-    sketch = from_text("a = Abs(x)  y = LayerNormalization(a, k, k)", {"x": d(2, 2, 2, 2, 8), "k": d.weight(8)})
+    example = from_text("a = Abs(x)  y = LayerNormalization(a, k, k)", {"x": d(2, 2, 2, 2, 8), "k": d.weight(8)})
     monkeypatch.setitem(BUILDERS, "LayerNormalization", BUILDERS["reencode"])
-    result = lowered(typed(sketch, "u16").model, verify=True)
+    result = lowered(typed(example, "u16").model, verify=True)
     assert {row.op: row.after for row in result.report.counted()} == {"Abs": "integer", "LayerNormalization": "cpu"}
 
 
-def test_a_builder_that_changes_the_meaning_is_never_shipped(monkeypatch):
+def test_a_builder_that_changes_the_meaning_is_never_shipped(d, monkeypatch):
     monkeypatch.setitem(BUILDERS, "Softsign", lambda e, x: x.apply("Tanh"))
     result = lowered(single_op("Softsign", d()).model, verify=True)
     assert ops(result.model) == ["Softsign"]
     assert "diverged" in codes(result.report)
 
 
-def test_when_nothing_helps_nothing_is_written(monkeypatch, tmp_path):
+def test_when_nothing_helps_nothing_is_written(d, monkeypatch, tmp_path):
     for name in ("Mish", "pin_to_cpu"):
         monkeypatch.setitem(BUILDERS, name, lambda e, x: x.apply("Tanh"))
     with pytest.raises(qdqsel.GateError, match="would change the model's meaning") as failure:
@@ -123,7 +121,7 @@ def test_when_nothing_helps_nothing_is_written(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_deep_u8_model_passes_by_its_own_noise():
+def test_a_deep_u8_model_passes_by_its_own_noise(d):
     layers = " ".join(f"m{n} = MatMul(h{n}, w{n})  h{n + 1} = Tanh(m{n})" for n in range(12))
     weights = {f"w{n}": d.weight(32, 32, reach=0.4) for n in range(12)}
     result = lowered(typed(from_text(layers, {"h0": d(8, 32), **weights}, ["h12"]), "u8").model, verify=True)
@@ -140,3 +138,20 @@ def test_the_judge_refuses_a_spoiled_answer(spoil):
     judge = Judge(job.prepared, job.feeds())
     assert judge.compare(judge.expected, 0.004)[0].passed
     assert not judge.compare([{"keywords": spoil(each["keywords"])} for each in judge.expected], 0.004)[0].passed
+
+
+def test_only_an_element_that_hinges_on_a_tie_may_jump():
+    x = np.float32([1.0001, 0.5, 0.2, 0.7, 1.6, 2.4])
+    model, feeds = from_text("t = Abs(x)  y = Floor(t)", {"x": x})
+    judge = Judge(open_job(model, {}).prepared, feeds)
+
+    def verdict(*y):
+        return judge.compare([{"y": np.float32(y)}], 0.004)[0]
+
+    assert "tie" in verdict(0, 0, 0, 0, 1, 2).note
+    assert not verdict(1, 0, 0, 0, 2, 2).passed
+
+
+def test_ties_excuse_at_most_half_of_an_output():
+    model, feeds = from_text("t = Abs(x)  y = Floor(t)", {"x": np.float32([1, 2, 3, 0.5])})
+    assert not Judge(open_job(model, {}).prepared, feeds).compare([{"y": np.float32([0, 1, 2, 0])}], 0.004)[0].passed

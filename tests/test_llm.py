@@ -1,13 +1,9 @@
-import json
-import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from support import cli
-from tiny_llm import START, write_checkpoint
+from tiny_llm import IDS, KEPT_ROWS, LOGITS, START, VARIANTS, write_checkpoint
 
 import qdqsel
 from qdqsel.llm import Model
@@ -18,7 +14,6 @@ from qdqsel.llm.reference import first_token_cache, float_graph
 from qdqsel.llm.text import Text
 
 CONTEXT, CHUNK = 32, 8
-IDS = list(b"The quick brown fox jumps over")
 
 
 def float_logits(folder, ids, tokens=CHUNK, context=64):
@@ -112,28 +107,9 @@ def test_what_is_unsupported_is_refused_by_name(tmp_path, change):
     assert not (tmp_path / "out").exists()
 
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-TRANSFORMERS = """
-import json, sys, torch, transformers
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
-print(json.dumps(model(torch.tensor([json.loads(sys.argv[2])])).logits[0, 1:].tolist()))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "changes"), [("llama", {}), ("llama", {"rope_scaling": LLAMA3, "attention_bias": True}), ("qwen3", {})]
-)
-def test_the_float_graphs_match_transformers(tmp_path, family, changes, monkeypatch):
-    """transformers may need an older `tokenizers`, so TRANSFORMERS_PATH can name a folder that holds its packages."""
-    folder = write_checkpoint(tmp_path, family, **changes)
-    monkeypatch.setenv("PYTHONPATH", os.environ.get("TRANSFORMERS_PATH", ""))
-    printed = subprocess.check_output([sys.executable, "-c", TRANSFORMERS, folder, json.dumps([START, *IDS])])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_float_graphs_match_transformers(tmp_path, name):
+    family, changes = VARIANTS[name]
+    folder, truth = write_checkpoint(tmp_path, family, **changes), np.load(LOGITS)[name]
     for tokens in (CHUNK, 1):
-        np.testing.assert_allclose(float_logits(folder, IDS, tokens), json.loads(printed), atol=1e-4)
+        np.testing.assert_allclose(float_logits(folder, IDS, tokens)[KEPT_ROWS], truth, atol=1e-4)

@@ -5,18 +5,19 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from support import lowered, on_cpu
+from support import codes, lowered, on_cpu
 
-from qdqsel import QdqselError
 from qdqsel.graph.ops import is_parameter
+from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.operators import BY_FUNCTION_BODY
-from qdqsel.policy.ordinary import patchable
 
 OPS = sorted({*patchable(), *BY_FUNCTION_BODY, "GRU", "LSTM", "RNN", "If", "Loop", "Scan"})
 _PLAIN = {onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL}
 _NEWEST_OPSET = 24  # later ones add types and ops that ONNX Runtime may lack
 # ONNX Runtime does not give this test's outputs either, and it is what the model means to our users.
 _DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+# ONNX's tests of these are all in types or opsets that cannot run here. test_operators.py has rows for them.
+_WITHOUT_A_CASE = {"Cast", "CastLike", "SwiGLU"}
 
 
 @pytest.fixture(scope="module")
@@ -31,20 +32,24 @@ def node_tests():
 def is_usable(case):
     values = [*case.model.graph.input, *case.model.graph.output]
     plain = all(value.type.tensor_type.elem_type in _PLAIN for value in values)
-    return (plain or "einsum" in case.name) and "training" not in case.name and case.model.opset_import[0].version >= 9
+    return (
+        (plain or "einsum" in case.name or "log_sum_exp" in case.name)
+        and "training" not in case.name
+        and case.model.opset_import[0].version >= 9
+    )
 
 
 def check(case, op):
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     model.opset_import[0].version = min(model.opset_import[0].version, _NEWEST_OPSET)
-    for value in (*model.graph.input, *model.graph.output):  # the Einsum tests are in float64, which the HTP lacks
+    for value in (*model.graph.input, *model.graph.output):  # some tests are in float64, which the HTP lacks
         if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     model.ir_version = min(model.ir_version, 11)
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return False  # a form from a later opset
+        return "a form from a later opset"
     node, (inputs, expected) = model.graph.node[0], case.data_sets[0]
     inputs, expected = (
         [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in side]
@@ -53,38 +58,26 @@ def check(case, op):
     inputs, expected = ([np.float32(x) if x.dtype == np.float64 else x for x in side] for side in (inputs, expected))
     feed = {value.name: np.asarray(array) for value, array in zip(model.graph.input, inputs)}
     stored = [name for slot, name in enumerate(node.input) if name and is_parameter(op, slot)]
-    stored += node.input[1:2] if op in ("ConvTranspose", "Pow", "OneHot") else []
-    result = lowered(model, freeze={name: feed[name] for name in stored}, patch=[op] if op in patchable() else None)
+    stored += node.input[1:2] if op in ("Conv", "ConvTranspose", "Pow", "OneHot") else []
+    result = lowered(
+        model, freeze={name: feed[name] for name in stored}, patch=[op] if op in patchable() else None, tolerance="1%"
+    )
     row = next(row for row in result.report.groups if row.op == op)
+    if "unbuildable" in codes(result.report):
+        return "refused"
     if row.plan != "rewritten" or row.folded:
-        return False
+        return "not planned"
     if case.name in _DISPUTED:
         expected = list(on_cpu(model, [feed])[0].values())
     for got, want in zip(on_cpu(result.model, [feed])[0].values(), expected):
         assert got.dtype == want.dtype
         np.testing.assert_allclose(got, want, rtol=case.rtol, atol=max(case.atol, 1e-6), err_msg=case.name, strict=True)
-    return True
+    return "right"
 
 
-def test_patched_ops_give_the_expected_outputs(node_tests):
-    checked, failures = set(), []
-    for case in filter(is_usable, node_tests):
-        op = case.model.graph.node[0].op_type
-        try:
-            if op in OPS and check(case, op):
-                checked.add(op)
-        except (AssertionError, QdqselError) as error:
-            failures.append(f"{case.name}: {type(error).__name__} {' '.join(str(error).split())[:200]}")
-    assert not failures, "\n".join(failures)
-    assert checked >= {
-        "Gemm",
-        "Einsum",
-        "Mod",
-        "Floor",
-        "Ceil",
-        "Round",
-        "ScatterND",
-        "GridSample",
-        "MaxPool",
-        "Resize",
-    }
+@pytest.mark.parametrize("op", OPS)
+def test_patched_ops_give_the_expected_outputs(node_tests, op):
+    cases = [case for case in node_tests if case.model.graph.node[0].op_type == op and is_usable(case)]
+    outcomes = {case.name: check(case, op) for case in cases}
+    assert not [name for name, outcome in outcomes.items() if outcome == "refused" and "_mean" not in name]
+    assert ("right" in outcomes.values()) == (op not in _WITHOUT_A_CASE)

@@ -1,5 +1,8 @@
 """One row for each operator form. A row that says `wrong` first shows that the stock provider really is."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -9,14 +12,17 @@ from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, parse, p
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
-from qdqsel.policy.operators import RULES
-from qdqsel.policy.ordinary import patchable
+from qdqsel.pipeline.job import open_job
+from qdqsel.policy import by_rules, every_op
+from qdqsel.policy.by_rules import patchable
+from qdqsel.policy.operators import REFINEMENTS, RULES
 from qdqsel.policy.reasons import CATALOGUE
-from qdqsel.sweep.grid import IN_FLOAT, PATCHED, Draw
-from qdqsel.sweep.sketch import Fixed, Sketch, from_text, single_op
+from qdqsel.policy.rule import always
+from qdqsel.selectors import select
+from qdqsel.sweeps.cases import IN_FLOAT, PATCHED, Draw
+from qdqsel.sweeps.small_models import Example, Fixed, from_text, single_op
 
-d = Draw(0, 1)
-X, IMAGE = d(), d.image()
+X, IMAGE = Draw(2, 1)(), Draw(3, 1).image()
 VOLUME = Draw(1, 1)(2, 4, 3, 4, 5)
 INTEGERS = np.int32([100003, -70001, 5, -7, 0, 256])
 TIES = np.float32([-2.5, -1.5, -0.5, -0.25, 0, 0.5, 1.5, 2.5, 2.75, -3])
@@ -26,89 +32,119 @@ def real(value):
     return Fixed(np.float32(value))
 
 
-# name: (the model, its type, whether the stock provider is silently wrong on it)
+class Form(NamedTuple):
+    make: Callable[[Draw], Example]
+    kind: str  # float, u8 or u16
+    wrong_by: float = 0  # the least share of the range by which the stock provider is silently off
+
+    def example(self):
+        return typed(self.make(Draw(0, 1)), self.kind)
+
+
 FORMS = {
-    "gemm run-time operands": (single_op("Gemm", X, d(6, 8), d(6), transB=1, alpha=2.0), "u16", False),
-    "matmul run-time operand": (single_op("MatMul", X, d(8, 3)), "u16", False),
-    "einsum of three": (single_op("Einsum", d(2, 3, 3), d(3, 4), d(4), equation="...ii,ij,j"), "u16", False),
-    "mod of integers": (single_op("Mod", INTEGERS, Fixed(np.int32(-80))), "float", True),
-    "cast there and back": (from_text("i = Cast <to = 6> (x)  y = Cast <to = 1> (i)", {"x": TIES}), "float", True),
-    "cast of bytes": (single_op("Cast", np.uint8([0, 7, 255]), to=1), "float", True),
-    "cast to bytes": (single_op("Cast", INTEGERS, to=2), "float", True),
-    "cast to bool": (single_op("Cast", INTEGERS, to=9), "float", True),
-    "ids moved in floats": (from_text("t = Transpose(x)  y = Cast <to = 7> (t)", {"x": np.float32([[30001, 2049], [5, 7]])}), "float", False),
-    "negative indices": (single_op("Gather", X, np.array([-1, 2])), "u8", True),
-    "one hot": (single_op("OneHot", np.array([-1, 2]), Fixed(4), real([0, 1])), "float", True),
-    "scatter, run-time max": (single_op("ScatterND", X, np.array([[1], [-3]]), d(2, 8), reduction="max"), "float", False),
-    "scatter elements": (single_op("ScatterElements", X, np.array([[0, 1, 2]]), 2 * d(1, 3)), "u16", False),
-    "pad at the edge": (single_op("Pad", IMAGE, Fixed([0, 0, 1, 2, 0, 0, 2, 1]), mode="edge"), "float", True),
-    "pad with a far value": (single_op("Pad", X, Fixed([1, 0, 0, 1]), real(-9)), "u8", False),
-    "resize nearest": (single_op("Resize", IMAGE, None, None, Fixed([1, 3, 9, 11]), nearest_mode="floor"), "float", True),
-    "grid sample 5-D": (single_op("GridSample", d(1, 2, 3, 4, 4), d(1, 2, 2, 3, 3) / 2), "u16", False),
-    "max pool indices": (single_op("MaxPool", IMAGE, kernel_shape=[2, 3], outputs=[True, True]), "u16", False),
-    "log of a narrow range": (single_op("Log", d(low=0.5, high=2)), "u16", True),
-    "constant base": (single_op("Pow", real(10), X), "u16", True),
-    "tanh of 16 rows": (from_text("t = Tanh(x)  a = Abs(x)  y = Mul(t, a)", {"x": d(16, 32)}), "u16", True),
-    "clip after conv": (from_text("c = Conv(x, w)  y = Clip(c, a, b)", {"x": IMAGE, "w": real(np.linspace(-1, 1, 54).reshape(2, 3, 3, 3)), "a": real(0.5), "b": real(1)}), "u16", True),
-    "gelu look-alike": (from_text("a = Div(x, k)  e = Erf(a)  s = Add(e, k)  m = Mul(x, s)  y = Mul(m, k)", {"x": X, "k": real(3)}), "float", True),
-    "negative softmax factor": (from_text("m = Mul(x, k)  y = Softmax(m)", {"x": X, "k": real(-2)}), "float", True),
-    "large spelled-out norm": (from_text("s = Mul(x, x)  m = ReduceMean(s, last)  r = Sqrt(m)  y = Div(x, r)", {"x": 400 * X, "last": Fixed([-1])}), "float", True),
-    "large l2 norm": (single_op("ReduceL2", 400 * X, Fixed([1])), "float", True),
-    "float-min mask": (from_text("m = Mul(hide, k)  s = Add(x, m)  y = Softmax(s)", {"x": X, "hide": np.eye(4, 8, dtype="f"), "k": real(-3e38)}), "float", False),
-    "rank 6": (from_text("r = Reshape(x, six)  t = Transpose <perm = [1, 0, 3, 2, 5, 4]> (r)  a = Add(t, r)  y = Reshape(a, two)", {"x": d(8, 8), "six": Fixed([2] * 6), "two": Fixed([4, 16])}), "u8", False),
-    "batch norm and dropout": (from_text("b = BatchNormalization(x, v, v, v, v)  y = Dropout(b)", {"x": IMAGE, "v": real([0.5, 1, 2])}), "float", False),
-    "batch norm in u16": (single_op("BatchNormalization", IMAGE, *[real([0.5, 1, 2])] * 4), "u16", False),
-    "function body": (single_op("MeanVarianceNormalization", IMAGE), "float", False),
-    "arg max from the end": (single_op("ArgMax", np.rint(X), axis=1, select_last_index=1), "float", False),
-    "mean over a unit axis": (from_text("r = ReduceMean <keepdims = 0> (x, axes)  y = Gemm(r, w)", {"x": d(12, 1, 1, 16), "axes": Fixed([0, 1]), "w": d.weight(16, 4)}), "u16", True),
-    "softsign": (single_op("Softsign", X), "u16", False),
-    "hardmax": (single_op("Hardmax", X), "u16", False),
-    "batch norm in u8": (single_op("BatchNormalization", Draw(0, 1).image(), real([0.5, 0.6, 0.7]), real([0.5, 0.7, 0.9]), real([-0.5] * 3), real([0.5, 1, 2])), "u8", True),
-    "max over a unit axis": (single_op("ReduceMax", d(16, 2, 1, 4), Fixed([0, 2])), "u8", True),
-    "softmax of a narrow range": (single_op("Softmax", X / 100), "u16", True),
-    "softmax into a narrow range": (single_op("Softmax", d(4, 32) / 4), "u8", True),
-    "group norm of a batch": (single_op("GroupNormalization", d(2, 4, 5), d.weight(4), d.weight(4), num_groups=2), "float", True),
-    "split with a part unused": (from_text("a, y = Split <num_outputs = 2> (x)", {"x": X}), "u8", False),
-    "resize in 1-D": (single_op("Resize", d(2, 3, 8), None, real([1, 1, 0.5]), mode="linear"), "u16", False),
-    "3-D conv, dilated": (single_op("Conv", VOLUME, d.weight(3, 4, 2, 2, 2), dilations=[2, 1, 2]), "u16", False),
-    "3-D conv transpose, grouped": (single_op("ConvTranspose", VOLUME, d.weight(4, 2, 2, 2, 2), group=2), "float", True),
-    "3-D conv transpose, unequal strides": (single_op("ConvTranspose", VOLUME, d.weight(4, 2, 2, 3, 2), strides=[1, 2, 2], output_padding=[0, 1, 0], pads=[0, 1, 0] * 2), "u8", True),
-    "rank 5 by element": (from_text("a = Neg(x)  t = Tanh(a)  s = LogSoftmax <axis = 1> (t)  y = MatMul(s, w)", {"x": VOLUME, "w": d.weight(5, 3)}), "u16", False),
-    "rank 5 by channel": (from_text("n = InstanceNormalization(x, k, k)  y = GlobalMaxPool(n)", {"x": VOLUME, "k": d.weight(4)}), "float", False),
-    "rank 5 by position": (from_text("p = Pad <mode = \"reflect\"> (x, ones)  y = LayerNormalization(p, k)", {"x": VOLUME, "ones": Fixed([1] * 10), "k": d.weight(7)}), "u16", False),
-    "average pool, partial window": (single_op("AveragePool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1), "u16", True),
-    "average pool, padded in 3-D": (single_op("AveragePool", VOLUME, kernel_shape=[2, 2, 3], pads=[1, 0, 0] * 2), "float", True),
-    "depthwise, strided and dilated": (single_op("Conv", IMAGE, d.weight(3, 1, 2, 2), group=3, strides=[2, 2], dilations=[2, 2]), "u8", False),
-    "cube": (single_op("Pow", X / 3, real(3)), "u16", False),
-    "rank 5 by a gather": (single_op("Gather", VOLUME[0], Fixed([[1, 0], [0, 1]])), "u16", False),
-    "empty concat": (single_op("Concat", X, np.zeros((0, 8), "f"), axis=0), "float", False),
+    "gemm run-time operands": Form(lambda d: single_op("Gemm", X, d(6, 8), d(6), transB=1, alpha=2.0), "u16"),
+    "matmul run-time operand": Form(lambda d: single_op("MatMul", X, d(8, 3)), "u16"),
+    "einsum of three": Form(lambda d: single_op("Einsum", d(2, 3, 3), d(3, 4), d(4), equation="...ii,ij,j"), "u16"),
+    "mod of integers": Form(lambda d: single_op("Mod", INTEGERS, Fixed(np.int32(-80))), "float", wrong_by=0.02),
+    "cast there and back": Form(lambda d: from_text("i = Cast <to = 6> (x)  y = Cast <to = 1> (i)", {"x": TIES}), "float", wrong_by=0.02),
+    "cast of bytes": Form(lambda d: single_op("Cast", np.uint8([0, 7, 255]), to=1), "float", wrong_by=0.02),
+    "cast to bytes": Form(lambda d: single_op("Cast", INTEGERS, to=2), "float", wrong_by=0.02),
+    "cast to bool": Form(lambda d: single_op("Cast", INTEGERS, to=9), "float", wrong_by=0.02),
+    "ids moved in floats": Form(lambda d: from_text("t = Transpose(x)  y = Cast <to = 6> (t)", {"x": np.float32([[30001, 2049], [5, 7]])}), "float", wrong_by=1e-5),
+    "negative indices": Form(lambda d: single_op("Gather", X, np.array([-1, 2])), "u8", wrong_by=0.02),
+    "one hot": Form(lambda d: single_op("OneHot", np.array([-1, 2]), Fixed(4), real([0, 1])), "float", wrong_by=0.02),
+    "scatter, run-time max": Form(lambda d: single_op("ScatterND", X, np.array([[1], [-3]]), d(2, 8), reduction="max"), "float"),
+    "scatter elements": Form(lambda d: single_op("ScatterElements", X, np.array([[0, 1, 2]]), 2 * d(1, 3)), "u16", wrong_by=0.02),
+    "pad at the edge": Form(lambda d: single_op("Pad", IMAGE, Fixed([0, 0, 1, 2, 0, 0, 2, 1]), mode="edge"), "float", wrong_by=0.02),
+    "pad with a far value": Form(lambda d: single_op("Pad", X, Fixed([1, 0, 0, 1]), real(-9)), "u8"),
+    "resize nearest": Form(lambda d: single_op("Resize", IMAGE, None, None, Fixed([1, 3, 9, 11]), nearest_mode="floor"), "float", wrong_by=0.02),
+    "grid sample 5-D": Form(lambda d: single_op("GridSample", d(1, 2, 3, 4, 4), d(1, 2, 2, 3, 3) / 2), "u16"),
+    "max pool indices": Form(lambda d: single_op("MaxPool", IMAGE, kernel_shape=[2, 3], outputs=[True, True]), "u16"),
+    "log of a narrow range": Form(lambda d: single_op("Log", d(low=0.5, high=2)), "u16", wrong_by=0.02),
+    "constant base": Form(lambda d: single_op("Pow", real(10), X), "u16", wrong_by=0.02),
+    "tanh of 16 rows": Form(lambda d: from_text("t = Tanh(x)  a = Abs(x)  y = Mul(t, a)", {"x": d(16, 32)}), "u16", wrong_by=0.02),
+    "clip after conv": Form(lambda d: from_text("c = Conv(x, w)  y = Clip(c, a, b)", {"x": IMAGE, "w": real(np.linspace(-1, 1, 54).reshape(2, 3, 3, 3)), "a": real(0.5), "b": real(1)}), "u16", wrong_by=0.02),
+    "gelu look-alike": Form(lambda d: from_text("a = Div(x, k)  e = Erf(a)  s = Add(e, k)  m = Mul(x, s)  y = Mul(m, k)", {"x": X, "k": real(3)}), "float", wrong_by=0.02),
+    "negative softmax factor": Form(lambda d: from_text("m = Mul(x, k)  y = Softmax(m)", {"x": X, "k": real(-2)}), "float", wrong_by=0.02),
+    "large spelled-out norm": Form(lambda d: from_text("s = Mul(x, x)  m = ReduceMean(s, last)  r = Sqrt(m)  y = Div(x, r)", {"x": 400 * X, "last": Fixed([-1])}), "float", wrong_by=0.02),
+    "large l2 norm": Form(lambda d: single_op("ReduceL2", 400 * X, Fixed([1])), "float", wrong_by=0.02),
+    "float-min mask": Form(lambda d: from_text("m = Mul(hide, k)  s = Add(x, m)  y = Softmax(s)", {"x": X, "hide": np.eye(4, 8, dtype="f"), "k": real(-3e38)}), "float"),
+    "rank 6": Form(lambda d: from_text("r = Reshape(x, six)  t = Transpose <perm = [1, 0, 3, 2, 5, 4]> (r)  a = Add(t, r)  y = Reshape(a, two)", {"x": d(8, 8), "six": Fixed([2] * 6), "two": Fixed([4, 16])}), "u8"),
+    "batch norm and dropout": Form(lambda d: from_text("b = BatchNormalization(x, v, v, v, v)  y = Dropout(b)", {"x": IMAGE, "v": real([0.5, 1, 2])}), "float"),
+    "batch norm in u16": Form(lambda d: single_op("BatchNormalization", IMAGE, *[real([0.5, 1, 2])] * 4), "u16"),
+    "function body": Form(lambda d: single_op("MeanVarianceNormalization", IMAGE), "float"),
+    "arg max from the end": Form(lambda d: single_op("ArgMax", np.rint(X), axis=1, select_last_index=1), "float"),
+    "mean over a unit axis": Form(lambda d: from_text("r = ReduceMean <keepdims = 0> (x, axes)  y = Gemm(r, w)", {"x": d(12, 1, 1, 16), "axes": Fixed([0, 1]), "w": d.weight(16, 4)}), "u16", wrong_by=0.02),
+    "softsign": Form(lambda d: single_op("Softsign", X), "u16"),
+    "hardmax": Form(lambda d: single_op("Hardmax", X), "u16"),
+    "batch norm in u8": Form(lambda d: single_op("BatchNormalization", Draw(0, 1).image(), real([0.5, 0.6, 0.7]), real([0.5, 0.7, 0.9]), real([-0.5] * 3), real([0.5, 1, 2])), "u8", wrong_by=0.02),
+    "max over a unit axis": Form(lambda d: single_op("ReduceMax", d(16, 2, 1, 4), Fixed([0, 2])), "u8", wrong_by=0.02),
+    "softmax of a narrow range": Form(lambda d: single_op("Softmax", X / 100), "u16", wrong_by=0.02),
+    "softmax into a narrow range": Form(lambda d: single_op("Softmax", d(4, 32) / 4), "u8", wrong_by=0.02),
+    "group norm of a batch": Form(lambda d: single_op("GroupNormalization", d(2, 4, 5), d.weight(4), d.weight(4), num_groups=2), "float", wrong_by=0.02),
+    "split with a part unused": Form(lambda d: from_text("a, y = Split <num_outputs = 2> (x)", {"x": X}), "u8"),
+    "resize in 1-D": Form(lambda d: single_op("Resize", d(2, 3, 8), None, real([1, 1, 0.5]), mode="linear"), "u16"),
+    "3-D conv, dilated": Form(lambda d: single_op("Conv", VOLUME, d.weight(3, 4, 2, 2, 2), dilations=[2, 1, 2]), "u16"),
+    "3-D conv transpose, grouped": Form(lambda d: single_op("ConvTranspose", VOLUME, d.weight(4, 2, 2, 2, 2), group=2), "float", wrong_by=0.02),
+    "3-D conv transpose, unequal strides": Form(lambda d: single_op("ConvTranspose", VOLUME, d.weight(4, 2, 2, 3, 2), strides=[1, 2, 2], output_padding=[0, 1, 0], pads=[0, 1, 0] * 2), "u8", wrong_by=0.02),
+    "rank 5 by element": Form(lambda d: from_text("a = Neg(x)  t = Tanh(a)  s = LogSoftmax <axis = 1> (t)  y = MatMul(s, w)", {"x": VOLUME, "w": d.weight(5, 3)}), "u16"),
+    "rank 5 by channel": Form(lambda d: from_text("n = InstanceNormalization(x, k, k)  y = GlobalMaxPool(n)", {"x": VOLUME, "k": d.weight(4)}), "float"),
+    "rank 5 by position": Form(lambda d: from_text("p = Pad <mode = \"reflect\"> (x, ones)  y = LayerNormalization(p, k)", {"x": VOLUME, "ones": Fixed([1] * 10), "k": d.weight(7)}), "u16"),
+    "average pool, partial window": Form(lambda d: single_op("AveragePool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1), "u16", wrong_by=0.02),
+    "average pool, padded in 3-D": Form(lambda d: single_op("AveragePool", VOLUME, kernel_shape=[2, 2, 3], pads=[1, 0, 0] * 2), "float", wrong_by=0.02),
+    "depthwise, strided and dilated": Form(lambda d: single_op("Conv", IMAGE, d.weight(3, 1, 2, 2), group=3, strides=[2, 2], dilations=[2, 2]), "u8"),
+    "cube": Form(lambda d: single_op("Pow", d(1, 8, 8, 16, low=-0.3, high=0.1), real(3)), "u16", wrong_by=0.02),
+    "rank 5 by a gather": Form(lambda d: single_op("Gather", VOLUME[0], Fixed([[1, 0], [0, 1]])), "u16"),
+    "max pool, a window too many": Form(lambda d: from_text("p = MaxPool <kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1> (x)  y = GlobalAveragePool(p)", {"x": d(1, 4, 3, 3)}), "float", wrong_by=0.02),
+    "scatter by a negative index": Form(lambda d: single_op("ScatterND", X, np.array([[1], [-2]]), d(2, 8)), "float", wrong_by=0.02),
+    "thresholded relu": Form(lambda d: single_op("ThresholdedRelu", 1 + d(16, 16) / 1000, alpha=1.0004), "u16", wrong_by=0.02),
+    "softplus": Form(lambda d: single_op("Softplus", X), "u16", wrong_by=0.004),
+    "mish": Form(lambda d: single_op("Mish", X), "float", wrong_by=0.004),
+    "reciprocal": Form(lambda d: single_op("Reciprocal", d(low=0.02, high=0.5)), "u16", wrong_by=0.02),
+    "running sum": Form(lambda d: single_op("CumSum", d(8, 4), Fixed(0)), "u8", wrong_by=0.02),
+    "cast like": Form(lambda d: single_op("CastLike", INTEGERS // 100, X), "float"),
+    "affine grid": Form(lambda d: single_op("AffineGrid", d(2, 2, 3), Fixed([2, 3, 4, 5])), "u16"),
+    "empty concat": Form(lambda d: single_op("Concat", X, np.zeros((0, 8), "f"), axis=0), "float"),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_form(name):
-    sketch, kind, wrong = FORMS[name]
-    sketch = typed(sketch, kind)
-    if wrong:
-        assert worst_error(on_htp(sketch.model, sketch.feeds).outputs, on_cpu(sketch.model, sketch.feeds)) > 0.02
-        assert qdqsel.audit(sketch.model, static=True).summary["silently_wrong"]
-    assert_on_htp(sketch, integer=kind != "float" and name != "scatter elements", data=sketch.feeds)
+    form = FORMS[name]
+    model, feeds = example = form.example()
+    if form.wrong_by:
+        assert worst_error(on_htp(model, feeds).outputs, on_cpu(model, feeds)) > form.wrong_by
+        assert qdqsel.audit(model, static=True).summary["silently_wrong"]
+    assert_on_htp(example, integer=form.kind != "float" and name != "scatter elements", data=feeds)
+
+
+def rules_met(model):
+    job = open_job(model, {})
+    groups = filter(None, map(select, job.prepared.graph))
+    return {fault.rule for group in groups for fault in by_rules._faults(group, job.settings, job.attempt)}
+
+
+def test_every_rule_that_calls_the_provider_wrong_has_a_row_that_shows_it():
+    models = [form.example().model for form in FORMS.values() if form.wrong_by]
+    models += [model for model, _ in WRONG_ENCODINGS.values()]
+    claims = {rule for rule in (*RULES, *every_op.OBSTACLES, *every_op.ENCODINGS) if rule.stock == "wrong"}
+    assert not sorted((rule.ops, rule.code, rule.detail) for rule in claims.difference(*map(rules_met, models)))
 
 
 @pytest.mark.parametrize("op", sorted(PATCHED.keys() - {"If", "Loop", "Scan"}))
 def test_patched_op_in_integers_without_data(op):
-    sketch = typed(PATCHED[op](Draw(0, 1)), "u16")
-    once = ir.to_proto(assert_on_htp(sketch, integer=True).model)
+    example = typed(PATCHED[op](Draw(0, 1)), "u16")
+    once = ir.to_proto(assert_on_htp(example, integer=True).model)
     assert ir.to_proto(lowered(once).model) == once
 
 
 @pytest.mark.parametrize("op", ["Floor", "Ceil", "Round"])
 def test_rounding_is_left_alone_unless_asked_and_exact_if_asked(op):
-    sketch = single_op(op, TIES)
-    assert ops(lowered(sketch.model).model) == [op]
-    result = assert_on_htp(sketch, integer=False, patch=[op], data=sketch.feeds)
+    example = single_op(op, TIES)
+    assert ops(lowered(example.model).model) == [op]
+    result = assert_on_htp(example, integer=False, patch=[op], data=example.feeds)
     assert op not in ops(result.model)
-    assert worst_error(result.verdict.outcome.outputs, on_cpu(sketch.model, sketch.feeds)) < 1e-7  # float32 rounding
+    assert worst_error(result.verdict.outcome.outputs, on_cpu(example.model, example.feeds)) < 1e-7  # float32 rounding
 
 
 def test_an_op_with_no_integer_form_is_degraded_explicitly():
@@ -116,7 +152,7 @@ def test_an_op_with_no_integer_form_is_degraded_explicitly():
     assert [row.plan for row in result.report.groups if row.op == "Mod"] == ["degraded"]
 
 
-def test_the_linear_gemm_stays_one_fully_connected():
+def test_the_linear_gemm_stays_one_fully_connected(d):
     result = assert_on_htp(
         typed(single_op("Gemm", X, d.weight(8, 6), d.weight(6), alpha=-0.5, beta=2.0), "u8"), integer=True
     )
@@ -185,14 +221,14 @@ def test_picked_booleans_that_are_quantized_load(pick):
     )
     assert on_htp(model, []).failure
     assert plan_of(model, "Cast").stock == "fails"
-    assert_on_htp(Sketch(model, []), integer=True)
+    assert_on_htp(Example(model, []), integer=True)
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
-def test_ceil_mode_counts_no_window_that_lies_in_the_padding(op):
-    sketch = single_op(op, d(1, 4, 3), kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)
-    assert plan_of(sketch.model, op).silently_wrong
-    assert assert_on_htp(sketch, integer=False).verdict.outcome.outputs[0]["out0"].shape == (1, 4, 2)
+def test_ceil_mode_counts_no_window_that_lies_in_the_padding(d, op):
+    example = single_op(op, d(1, 4, 3), kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)
+    assert plan_of(example.model, op).silently_wrong
+    assert assert_on_htp(example, integer=False).verdict.outcome.outputs[0]["out0"].shape == (1, 4, 2)
 
 
 def test_an_int64_output_of_rank_5_costs_only_its_reshape_a_place_on_the_htp():
@@ -221,18 +257,18 @@ def equations(draw):
     result = draw(st.none() | st.permutations(labels).map(lambda order: "".join(order[::2])))
     dots = "..." * draw(st.booleans())
     equation = ",".join(dots + term for term in terms) + ("" if result is None else f"->{dots}{result}")
-    return equation, [d(1, *[2] * bool(dots), *map(sizes.get, term))[0] for term in terms]
+    return equation, [Draw(n, 1)(1, *[2] * bool(dots), *map(sizes.get, term))[0] for n, term in enumerate(terms)]
 
 
 @settings(max_examples=120)
 @given(equations().filter(lambda case: all(case[0].partition("->")[0].split(","))))
 def test_einsum_of_any_equation(case):
     equation, operands = case
-    sketch = single_op("Einsum", *operands, equation=equation)
-    result = lowered(sketch.model, patch=["Einsum"])
+    example = single_op("Einsum", *operands, equation=equation)
+    result = lowered(example.model, patch=["Einsum"])
     assert "Einsum" not in ops(result.model)
     np.testing.assert_allclose(
-        on_cpu(result.model, sketch.feeds)[0]["out0"], np.einsum(equation, *operands), atol=1e-4, strict=True
+        on_cpu(result.model, example.feeds)[0]["out0"], np.einsum(equation, *operands), atol=1e-4, strict=True
     )
 
 
@@ -241,14 +277,47 @@ def test_einsum_of_any_equation(case):
 )
 def test_integer_mod_is_exact(pairs, fmod):
     a, b = np.int32(pairs).T.copy()
-    sketch = single_op("Mod", a, b, fmod=int(fmod))
+    example = single_op("Mod", a, b, fmod=int(fmod))
     assert (
-        on_cpu(lowered(sketch.model).model, sketch.feeds)[0]["out0"].tolist()
+        on_cpu(lowered(example.model).model, example.feeds)[0]["out0"].tolist()
         == (np.fmod if fmod else np.mod)(a, b).tolist()
     )
 
 
-def test_an_op_with_no_patch_goes_to_the_cpu_with_that_reason():
+def between(source, body, result, constants):
+    """`body` makes b of a, which is the input in the encoding `source`."""
+    return f"""g (float[2,8] x) => (float[2,8] y) <float s = {{0.02}}, float t = {{0.05}}, {constants}> {{
+        q = QuantizeLinear(x, {source})  a = DequantizeLinear(q, {source})  {body}
+        p = QuantizeLinear(b, {result})  y = DequantizeLinear(p, {result}) }}"""
+
+
+RAMP = np.linspace(-2, 2, 16, dtype="f").reshape(2, 8)
+# Faults that lie in the encodings or types that a model comes with. name: (the model, its input)
+WRONG_ENCODINGS = {
+    "signed": (parse(between("s, z", "b = Softmax(a)", "u, z", "int8 z = {0}, float u = {0.004}")), RAMP),
+    "own encoding": (parse(between("u, z", "b = Tanh(a)", "u, w", "uint16 z = {32768}, float u = {0.0001}, uint16 w = {0}")), RAMP),
+    "moved": (parse(between("s, z", "c = Gather(a, i)  e = QuantizeLinear(c, t, z)  f = DequantizeLinear(e, t, z)  b = Tanh(f)", "u, z", "uint8 z = {128}, float u = {0.008}, int64[2] i = {1, 0}").replace("{0.05}", "{0.2}")), RAMP),
+    "shared": (parse(between("s, z", "i = DequantizeLinear(k, s, z)  j = DequantizeLinear(k, t, z)  c = Mul(a, i)  e = QuantizeLinear(c, s, z)  f = DequantizeLinear(e, s, z)  b = Add(f, j)", "t, z", "uint8 z = {128}, uint8 k = {151}")), RAMP),
+    "ruined": (typed(from_text("s = Add(x, k)  y = Softmax(s)", {"x": RAMP, "k": real(-3e38 * np.eye(2, 8))}), "u8").model, RAMP),
+    "padded": (parse(between("s, z", "b = Pad(a, widths, far)", "u, z", "uint8 z = {128}, float u = {0.1}, float far = {-9}, int64[4] widths = {0, 1, 0, 1}").replace("[2,8] y", "[2,10] y")), RAMP),
+    "mask": (parse("g (float[2,8] x) => (float[2,8] y) <float[2,1] k = {-100000, 0}> { s = Add(x, k)  y = Softmax(s) }"), RAMP),
+    "int64": (parse("g (int64[2] x) => (int64[2] y) <int64 k = {5000000000}> { y = Add(x, k) }"), np.int64([1, 2])),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", WRONG_ENCODINGS)
+def test_encodings_that_the_provider_gets_wrong(name):
+    model, feeds = WRONG_ENCODINGS[name][0], [{"x": WRONG_ENCODINGS[name][1]}]
+    worst_on_stock = min(worst_error(on_htp(model, feeds).outputs, on_cpu(model, feeds)), 1)
+    assert worst_on_stock > 0.02
+    assert qdqsel.audit(model, static=True).summary["silently_wrong"]
+    if name == "ruined":  # the data is lost in the model itself, so no rewrite can bring it back
+        return
+    result = lowered(model, verify=True, data=feeds)
+    assert worst_error(on_htp(result.model, feeds).outputs, on_cpu(model, feeds)) < worst_on_stock / 2
+
+
+def test_an_op_with_no_patch_goes_to_the_cpu_with_that_reason(d):
     row = plan_of(single_op("Det", d(3, 3)).model, "Det")
     assert (row.plan, [reason.code for reason in row.reasons]) == ("cpu", ["no-patch"])
 
@@ -266,6 +335,8 @@ def test_extension_ops_stay_on_the_cpu_and_the_rest_goes_to_the_htp():
     np.testing.assert_allclose(session.run(None, feed)[0], on_cpu(model, [feed])[0]["y"], atol=2e-3)
 
 
-def test_every_rule_has_its_reason_and_its_builder():
-    assert {rule.code for rule in RULES} <= CATALOGUE.keys()
-    assert {*patchable(), *(rule.then for rule in RULES)} - BUILDERS.keys() == {"own", "leave", "dissolve"}
+def test_every_rule_has_its_reason_its_builder_and_its_condition_in_words():
+    rules = (*RULES, *REFINEMENTS)
+    assert {rule.code for rule in rules} <= CATALOGUE.keys()
+    assert {*patchable(), *(rule.builder for rule in rules if rule.builder)} <= BUILDERS.keys()
+    assert not [rule.ops for rule in rules if rule.when is not always and not rule.detail]

@@ -1,11 +1,18 @@
+from dataclasses import replace
+
 import pytest
-from support import plan_of, typed
+from support import lowered, parse, plan_of, typed
 
 from qdqsel import QdqselError
+from qdqsel.graph.encodings import I16, U16
+from qdqsel.htp.targets import find_target
+from qdqsel.pipeline.job import open_job
 from qdqsel.policy import tolerances
-from qdqsel.policy.targets import find_target
+from qdqsel.policy.rule import Rule
 from qdqsel.policy.tolerances import Key
-from qdqsel.sweep.grid import Draw, recurrent
+from qdqsel.selectors import select
+from qdqsel.sweeps.cases import Draw, recurrent
+from qdqsel.sweeps.small_models import single_op, with_qdq
 
 TABLE = 'version = 1\n\n[GRU.rewritten.u8]\nv73 = { bound = "2%", source = "measured" }\n'
 
@@ -77,3 +84,27 @@ def test_chips_are_found_by_any_name():
     assert {find_target(soc=name).soc_model for name in ("X Elite", "snapdragon-x-elite", "SC8380XP", 60)} == {60}
     with pytest.raises(QdqselError, match="is v73, not v81"):
         find_target("v81", "X Elite")
+
+
+def test_a_rule_sees_the_chip_and_the_providers_version():
+    (group,) = map(select, open_job(parse("g (float[2] x) => (float[2] y) { y = Abs(x) }"), {}).prepared.graph)
+    rule, chip = (
+        Rule("Abs", "miscomputed", on=lambda chip: chip.arch == "v73" and chip.provider < (2, 8)),
+        find_target(),
+    )
+    targets = (replace(chip, provider=(2, 7)), replace(chip, provider=(2, 8)), find_target("v81"))
+    assert [bool(rule.match(group, target)) for target in targets] == [True, False, False]
+
+
+def test_16_bit_weights_are_narrowed_only_for_a_chip_that_lacks_them(d):
+    model = with_qdq(single_op("MatMul", d(), d.weight(8, 4)), U16, I16).model
+    types = {
+        arch: {v.dtype.name for v in lowered(model, arch=arch).model.graph.initializers.values()}
+        for arch in ("v69", "v73")
+    }
+    assert ("INT16" in types["v69"], "INT16" in types["v73"]) == (False, True)
+
+
+def test_windows_that_auto_pad_completes_are_not_partial(d):
+    pool = single_op("AveragePool", d(1, 2, 5), kernel_shape=[2], strides=[2], ceil_mode=1, auto_pad="SAME_UPPER")
+    assert plan_of(pool.model, "AveragePool").plan == "native"

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pkgutil
 import re
 import shlex
 import shutil
@@ -17,7 +18,7 @@ from support import ROOT, cli
 import qdqsel
 from qdqsel.pipeline.job import Options
 from qdqsel.policy import tolerances
-from qdqsel.sweep import results
+from qdqsel.sweeps import results
 
 STORED = ROOT / "tests" / "stored"
 SIGNATURES = {
@@ -33,9 +34,6 @@ SIGNATURES = {
 
 
 def test_the_public_api():
-    import qdqsel.audit
-    import qdqsel.quantize  # importing a module must not hide the function of its name
-
     assert set(qdqsel.__all__) == {*SIGNATURES, "GateError", "QdqselError", "Report", "llm"}
     assert {name: " ".join(inspect.signature(getattr(qdqsel, name)).parameters) for name in SIGNATURES} == SIGNATURES
     assert qdqsel.llm.__all__ == ["Model", "Token", "build", "generate"]
@@ -99,3 +97,13 @@ def test_what_format_1_stored_still_opens():
     (y,) = qdqsel.InferenceSession(STORED / "context" / "tanh.onnx").run(None, {"in0": np.float32([0, 1])})
     np.testing.assert_allclose(y, np.tanh([0, 1]), atol=1e-3)
     assert len(list(qdqsel.llm.generate(STORED / "bundle", "hi", max_tokens=2))) == 2
+
+
+def test_every_module_imports_by_its_own_name_and_hides_no_function():
+    names = [each.name for each in pkgutil.walk_packages(qdqsel.__path__, "qdqsel.")]
+    for name in names:
+        scope = {}
+        exec(f"import {name} as module", scope)
+        assert scope["module"] is sys.modules[name]
+    assert type(qdqsel) is type(sys)
+    assert all(callable(getattr(qdqsel, name)) for name in SIGNATURES)

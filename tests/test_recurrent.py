@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, plan_of, typed, worst_error
 
-from qdqsel.sweep.grid import Draw, recurrent
-from qdqsel.sweep.sketch import Fixed, single_op
+from qdqsel.sweeps.cases import Draw, recurrent
+from qdqsel.sweeps.small_models import Fixed, single_op
 
 ACTIVATIONS = {
     "RNN": [["Relu"], ["LeakyRelu"], ["Softsign"]],
@@ -47,12 +47,12 @@ def cells(draw):
 
 @settings(max_examples=60)
 @given(cells())
-def test_unrolling_keeps_the_meaning_of_every_form(sketch):
-    quantized = typed(sketch, "u16")
+def test_unrolling_keeps_the_meaning_of_every_form(example):
+    quantized = typed(example, "u16")
     result = lowered(quantized.model)
     assert not {"GRU", "LSTM", "RNN"} & set(ops(result.model))
     assert result.report.summary["after"]["float"] == 0
-    assert worst_error(on_cpu(result.model, sketch.feeds), on_cpu(quantized.model, sketch.feeds)) < 0.003
+    assert worst_error(on_cpu(result.model, example.feeds), on_cpu(quantized.model, example.feeds)) < 0.003
 
 
 @pytest.mark.parametrize("kind", ["u8", "u16"])

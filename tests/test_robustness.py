@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,7 +22,7 @@ from qdqsel.pipeline.job import open_job
 from qdqsel.pipeline.lower import lower_job
 from qdqsel.policy import tolerances
 from qdqsel.runtime import provider
-from qdqsel.sweep.grid import PATCHED, Draw
+from qdqsel.sweeps.cases import PATCHED, Draw
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses rlimits and /proc")
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 150))
@@ -66,13 +67,40 @@ def rewired(model, changes):
     return model.SerializeToString()
 
 
+def runs_in_onnxruntime(raw):
+    options = ort.SessionOptions()
+    options.log_severity_level, options.graph_optimization_level = 4, ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        onnx.checker.check_model(raw, full_check=True)
+        session = ort.InferenceSession(raw, options, providers=["CPUExecutionProvider"])
+        types = {"tensor(float)": "f", "tensor(bool)": "?", "tensor(int64)": "q"}
+        session.run(None, {each.name: np.ones(each.shape, types[each.type]) for each in session.get_inputs()})
+    except Exception:
+        return False
+    return True
+
+
 @settings(max_examples=EXAMPLES)
 @given(st.sampled_from(range(len(MODELS))), edits, st.booleans())
 def test_mutated_models(index, changes, bytewise):
+    """A model is either refused as bad input before policy sees it, or planned and rewritten without a fault."""
     raw = spoiled(MODELS[index].SerializeToString(), changes) if bytewise else rewired(MODELS[index], changes)
-    with contextlib.suppress(QdqselError):
-        assert str(qdqsel.audit(raw, static=True))
-        assert all(gate.passed for gate in lower_job(open_job(raw, {}), verify=True, on_htp=False).report.gates)
+    try:
+        job = open_job(raw, {})
+        assert job.prepared
+    except QdqselError:
+        return
+    assert qdqsel.audit(raw, static=True).groups
+    assert lower_job(job, verify=False).model
+    with contextlib.suppress(QdqselError) if not runs_in_onnxruntime(raw) else contextlib.nullcontext():
+        assert all(gate.passed for gate in lower_job(job, verify=True, on_htp=False).report.gates)
+
+
+@pytest.mark.parametrize("index", range(len(MODELS)))
+def test_the_models_that_are_mutated_are_sound(index):
+    raw = MODELS[index].SerializeToString()
+    assert runs_in_onnxruntime(raw)
+    assert lower_job(open_job(raw, {}), verify=True, on_htp=False).report.gates[-1].passed
 
 
 @settings(max_examples=EXAMPLES)
@@ -212,7 +240,7 @@ def test_an_interruption_leaves_no_output_and_no_process(tmp_path, victim, how):
 
 
 def test_an_untested_provider_version_is_mentioned_once(monkeypatch):
-    monkeypatch.setattr(provider, "TESTED", "1.0")
+    monkeypatch.setattr(provider, "TESTED_PROVIDER", (1, 0))
     provider.warn_if_untested.cache_clear()
     with pytest.warns(UserWarning, match="measured with onnxruntime-qnn 1.0") as caught:
         qdqsel.audit(QDQ_MODEL, data=SAMPLES)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import parse
 
 import qdqsel
-from qdqsel.graph.prepare import normalize
+from qdqsel.frontend.structure import normalize
 from qdqsel.selectors import select
 
 SCALES = "<float s = {0.1}, uint8 z = {128}>"

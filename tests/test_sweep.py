@@ -14,7 +14,7 @@ from support import QDQ_MODEL, ROOT, SAMPLES, cli
 import qdqsel
 from qdqsel.policy import tolerances
 from qdqsel.policy.tolerances import Key
-from qdqsel.sweep import results
+from qdqsel.sweeps import results
 
 ONE = "gru-u8-rewritten-small-seed0"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell")

@@ -1,6 +1,11 @@
-"""Tiny random checkpoints in the Hugging Face layout, with a tokenizer of bytes."""
+"""Tiny random checkpoints in the Hugging Face layout, with a tokenizer of bytes.
+
+Run as a script, with torch and transformers installed, it stores transformers' own logits for them.
+"""
 
 import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -9,6 +14,20 @@ START, END = 256, 257
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
 )
+IDS = list(b"The quick brown fox jumps over")
+LOGITS, KEPT_ROWS = Path(__file__).with_name("transformers_logits.npz"), np.s_[::5]
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama3": ("llama", {"rope_scaling": LLAMA3, "attention_bias": True}),
+    "qwen3": ("qwen3", {}),
+}
 
 
 def _tokenizer():
@@ -78,3 +97,17 @@ def write_checkpoint(folder, family="llama", **changes):
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content), "utf-8")
     return folder
+
+
+def _logits_by_transformers(family, changes):
+    import torch
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        checkpoint = write_checkpoint(Path(folder), family, **changes)
+        model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+        return model(torch.tensor([[START, *IDS]])).logits[0, 1:].numpy()[KEPT_ROWS]
+
+
+if __name__ == "__main__":
+    np.savez(LOGITS, **{name: _logits_by_transformers(*variant) for name, variant in VARIANTS.items()})

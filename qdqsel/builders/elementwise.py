@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
+from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
 from qdqsel.graph import patterns
-from qdqsel.graph.emitter import Emitter, Term
-from qdqsel.graph.encodings import U16, Encoding, Interval
-from qdqsel.graph.qdq import FLAT_BEYOND, PREFERRED, SOFTMAX_SPAN
-from qdqsel.graph.ranges import known_range
 
 _LOG_OF_LEAST = -12.0  # log(2^-17): no 16-bit argument is smaller without being zero
 
@@ -42,41 +41,19 @@ def negative(x: Term) -> Term:
 @builds("Erf")
 def erf(_: Emitter, x: Term) -> Term:
     """tanh of an odd polynomial, fitted by least squares: within 6e-5, absolute and relative."""
-    x = x.clip(-4, 4)
+    x = x.clip(-4, 4)  # beyond which erf is ±1 in float32
     square = x * x
     return (x * ((square * -0.00164014 + 0.10368145) * square + 1.12830842)).apply("Tanh")
 
 
 @builds("fuse_gelu")
-def fuse_gelu(e: Emitter, *_: Term) -> Term:
-    return e.op("Gelu", e.term(patterns.gelu_input(e.result.value) or e.result.value))
+def fuse_gelu(e: Emitter, *_: Term, matched: ir.Value) -> Term:
+    return e.op("Gelu", e.term(matched))
 
 
 @builds("Tanh")
 def tanh(_: Emitter, x: Term) -> Term:
     return x.reshape(1, -1).apply("Tanh").reshape(*x.shape)
-
-
-@builds("preferred_encoding")
-def preferred_encoding(e: Emitter, x: Term, **_: Any) -> Term:
-    """The model's own encoding then follows as a rescale."""
-    return e.again(x)[0].pinned(PREFERRED[e.node.op_type])
-
-
-@builds("wide_softmax")
-def wide_softmax(e: Emitter, x: Term, **_: Any) -> Term:
-    """In u16, from a wide enough encoding. The Max rescales, since the provider would fuse a Mul into the Softmax."""
-    span = known_range(x.value).join(Interval(-SOFTMAX_SPAN, SOFTMAX_SPAN))
-    results = e.again(x.apply("Max", span.low).pinned(Encoding.covering(span, U16)))
-    e.verbatim(results)
-    return results[0].pinned(Encoding.covering(Interval(0, 1), U16))
-
-
-@builds("through_u16")
-def through_u16(e: Emitter, x: Term) -> Term:
-    """Sigmoid and Tanh are flat outside a fixed range, so their integer kernels need no calibration."""
-    op = e.node.op_type
-    return x.pinned(Encoding.covering(FLAT_BEYOND[op], U16)).apply(op).pinned(PREFERRED[op])
 
 
 @builds("Softplus")
@@ -195,18 +172,16 @@ def dropout(e: Emitter, x: Term, *_: Term | None, **__: Any) -> list[Term | None
 
 
 @builds("tame_mask")
-def tame_mask(e: Emitter, *inputs: Term, level: float) -> list[Term]:
-    masks = patterns.mask_slots(e.node)
+def tame_mask(e: Emitter, *inputs: Term, level: float, matched: Sequence[int]) -> list[Term]:
     tamed = [
-        np.where(x.array <= patterns.MASK_LEVEL, level, x.array) if n in masks else x for n, x in enumerate(inputs)
+        np.where(x.array <= patterns.MASK_LEVEL, level, x.array) if n in matched else x for n, x in enumerate(inputs)
     ]
     return e.again(*(x if isinstance(x, Term) else e.const(x, np.float32) for x in tamed))
 
 
 @builds("spread_factor")
-def spread_factor(e: Emitter, a: Term, b: Term) -> Term:
+def spread_factor(e: Emitter, *_: Term, matched: tuple[ir.Value, float]) -> Term:
     """The provider fuses only a scalar factor into Softmax, so this one is repeated along an axis."""
-    x, factor = (b, a) if a.is_constant else (a, b)
-    shape = e.result.shape
+    x, factor, shape = e.term(matched[0]), matched[1], e.result.shape
     axis = max(axis for axis, size in enumerate(shape) if size > 1)
-    return x.reshape(*shape) * np.full((shape[axis], *shape[axis + 1 :]), factor.array.item())
+    return x.reshape(*shape) * np.full((shape[axis], *shape[axis + 1 :]), factor)

@@ -9,11 +9,11 @@ import math
 
 import numpy as np
 
+from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.integers import modulo, truncated
 from qdqsel.builders.registry import builds
-from qdqsel.graph.emitter import Emitter, Term
 
-_A = -0.75
+_A = -0.75  # the cubic coefficient that ONNX prescribes
 # A tap's weight is a polynomial in the position between two pixels. Rows are powers, highest first; columns are taps.
 _KERNELS: dict[str, tuple[list[int], list[list[float]]]] = {
     "linear": ([0, 1], [[-1, 1], [1, 0]]),
@@ -75,3 +75,13 @@ def grid_sample(
     if weights is not None:
         samples = (samples * weights.unsqueeze(2)).reduce("ReduceSum", [1])
     return samples.reshape(batch, -1, channels).T.reshape(*e.result.shape)
+
+
+@builds("AffineGrid")
+def affine_grid(e: Emitter, theta: Term, _: Term, *, align_corners: int = 0) -> Term:
+    """Each pixel's centre (x, y, 1), from -1 to 1, times each matrix."""
+    batch, *sizes, axes = e.result.shape
+    ends = [1 if align_corners else 1 - 1 / size for size in sizes]
+    centres = np.meshgrid(*(np.linspace(-end, end, size) for end, size in zip(ends, sizes)), indexing="ij")
+    points = np.stack([*centres[::-1], np.ones(sizes)]).reshape(axes + 1, -1)
+    return (theta.reshape(-1, axes + 1) @ points).reshape(batch, axes, -1).T.reshape(*e.result.shape)

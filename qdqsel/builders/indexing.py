@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.builders.registry import builds
-from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 
 _COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
-_MASK_ELEMENTS = 1 << 24
+_MASK_ELEMENTS = 1 << 24  # 32 MB in fp16, several times the HTP's own memory
+_MOST_SLICES = 4  # past this, the ops of slicing and joining outnumber what a Gather costs
 
 
 def wrapped(indices: Term, sizes: Any) -> Term:
@@ -75,7 +76,7 @@ def scatter_elements(
 
 def _scatter(x: Term, rows: Term, updates: Term, reduction: str) -> Term:
     if reduction != "none" and reduction not in _COMBINE:
-        raise Unbuildable(f"the reduction {reduction!r} is unknown")
+        raise Unbuildable(f"it has no exact form with the reduction {reduction!r}")
     if rows.is_constant:
         return _scatter_known(x, rows.array, updates, reduction)
     if reduction not in ("min", "max"):
@@ -112,7 +113,7 @@ def _rows_of(first: Term, second: Term, sources: np.ndarray) -> Term:
     """Rows of the two tensors laid end to end. A few long runs are sliced, which is cheaper than a Gather."""
     count = first.shape[0]
     runs = np.split(sources, np.flatnonzero((np.diff(sources) != 1) | (sources[1:] == count)) + 1)
-    if len(runs) > 4:
+    if len(runs) > _MOST_SLICES:
         return first.e.concat([first, second], 0).take(sources)
     located = [(first, run) if run[0] < count else (second, run - count) for run in runs]
     return first.e.concat([source.slice(0, int(run[0]), int(run[-1]) + 1) for source, run in located], 0)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.builders.emitter import Emitter, Term, Unbuildable
+from qdqsel.graph.annotations import INVALID
 from qdqsel.graph.editing import Editor, all_values
-from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.ops import DEQUANTIZE, INDEX_SLOTS
 from qdqsel.graph.patterns import is_non_negative
@@ -43,6 +44,8 @@ class Inliner:
 
     def _copy(self, node: ir.Node, scope: Scope, guards: tuple[tuple[str, bool], ...]) -> list[Term]:
         e, origin = self.e, lineage(node)
+        if fault := INVALID.get(node):
+            raise Unbuildable(f"its {node.op_type} is invalid: {fault}")
         inputs = [e.term(scope.get(value) or self._outer(value)) if value else None for value in node.inputs]
         if guards:
             inputs = _made_safe(node, inputs)

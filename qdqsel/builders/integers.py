@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
-from qdqsel.graph.emitter import Emitter, Term, Unbuildable
-from qdqsel.graph.encodings import scalar
-from qdqsel.graph.ops import DEQUANTIZE
-from qdqsel.graph.patterns import PLAIN_MOVERS
-from qdqsel.graph.values import attributes, made_by, operand
+from qdqsel.graph.values import attributes, operand
 
 _ALL_WHOLE = 2.0**23  # every float32 from here up is a whole number
 
@@ -76,14 +74,15 @@ def mod(e: Emitter, a: Term, b: Term, *, fmod: int = 0) -> Term:
     return r if fmod else e.where(((r < 0) & (b > 0)) | ((r > 0) & (b < 0)), r + b, r)
 
 
-def _cast_before_moving(x: Term) -> Term:
-    mover = made_by(x.value, *PLAIN_MOVERS)
-    if mover is None or made_by(operand(mover), DEQUANTIZE):
-        return truncated(x)
-    source, *parameters = (x.e.term(value) if value else None for value in mover.inputs)
-    assert source is not None
-    moved = x.e.ops(mover.op_type, [_cast_before_moving(source), *parameters], len(mover.outputs), **attributes(mover))
-    return moved[x.value.index() or 0]
+@builds("cast_before_moving")
+def cast_before_moving(e: Emitter, x: Term, *, matched: Sequence[ir.Node], **_: Any) -> Term:
+    """`matched` are the movers, last first. They move integers instead."""
+    results = [x.value, *map(operand, matched)]
+    whole = truncated(e.term(results.pop()))
+    for mover, result in zip(matched[::-1], results[::-1]):
+        parameters = (value and e.term(value) for value in mover.inputs[1:])
+        whole = e.ops(mover.op_type, [whole, *parameters], len(mover.outputs), **attributes(mover))[result.index() or 0]
+    return whole.cast(e.result.dtype)
 
 
 @builds("Cast")
@@ -96,7 +95,7 @@ def cast(e: Emitter, x: Term, *, to: int, **_: Any) -> Term:
         return x
     if dtype.kind == "f":
         return (x if x.dtype.kind == "f" else x.cast(np.int32)).cast(dtype)
-    whole = _cast_before_moving(x) if x.dtype.kind == "f" else x.cast(np.int32)
+    whole = truncated(x) if x.dtype.kind == "f" else x.cast(np.int32)
     if dtype.itemsize >= 4:
         return whole.cast(dtype)
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -136,11 +135,15 @@ def equal(_: Emitter, a: Term, b: Term) -> Term:
 
 @builds("Pow")
 def power(_: Emitter, base: Term, exponent: Term) -> Term:
-    count, whole = scalar(exponent.value), base.dtype.kind != "f"
-    if count is not None and count in range(1, 32 if whole else 5) and exponent.rank <= base.rank:
-        return functools.reduce(operator.mul, [base] * int(count))
-    if whole:
-        raise Unbuildable("an integer base needs one constant exponent from 1 to 31")
-    if base.is_constant and (base.array > 0).all():
-        return (exponent.cast(base.dtype) * np.log(base.array)).apply("Exp")
     return base.apply("Pow", exponent.cast(base.dtype))
+
+
+@builds("repeated_product")
+def repeated_product(_: Emitter, base: Term, __: Term, *, matched: int) -> Term:
+    return functools.reduce(operator.mul, [base] * matched)
+
+
+@builds("exp_of_log")
+def exp_of_log(_: Emitter, base: Term, exponent: Term) -> Term:
+    """b^x = exp(x log b)."""
+    return (exponent.cast(base.dtype) * np.log(base.array)).apply("Exp")

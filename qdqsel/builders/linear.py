@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.builders.rank import along
 from qdqsel.builders.registry import builds
-from qdqsel.graph.emitter import Emitter, Term, Unbuildable
-from qdqsel.graph.encodings import grid_of
+from qdqsel.graph.annotations import CARRIED_ENCODING
+from qdqsel.graph.encodings import carried_encoding
 
 
 @builds("Gemm")
@@ -49,7 +50,7 @@ def convolution(
     kernel = [(size - 1) * step + 1 for size, step in zip(w.shape[2:], steps)]
     spread = np.zeros((*w.shape[:2], *kernel), w.dtype)
     spread[:, :, *(slice(None, None, step) for step in steps)] = w.array
-    return e.again(x, _on_grid_of(w, spread), bias, dilations=None, kernel_shape=kernel)
+    return e.again(x, _encoded_like(w, spread), bias, dilations=None, kernel_shape=kernel)
 
 
 @builds("as_convolution")
@@ -77,7 +78,7 @@ def as_convolution(
         )
     by_group = np.flip(w.array, tuple(range(2, w.rank))).reshape(group, -1, *w.shape[1:])
     kernel = by_group.swapaxes(1, 2).reshape(group * w.shape[1], -1, *w.shape[2:])
-    return x.apply("Conv", _on_grid_of(w, kernel), bias, dilations=dilations or None, group=group)
+    return x.apply("Conv", _encoded_like(w, kernel), bias, dilations=dilations or None, group=group)
 
 
 def _rows_or_zeros(view: Term, rows: np.ndarray) -> Term:
@@ -86,10 +87,10 @@ def _rows_or_zeros(view: Term, rows: np.ndarray) -> Term:
     return view.e.concat([view, zeros], 1).take(np.where((rows < 0) | (rows >= size), size, rows), 1)
 
 
-def _on_grid_of(w: Term, array: np.ndarray) -> Term:
-    """The weight's values, rearranged or among zeros, which lie on every grid."""
+def _encoded_like(w: Term, array: np.ndarray) -> Term:
+    """The weight's values, rearranged or among zeros, which every encoding holds."""
     weight = w.e.const(array)
-    weight.value.meta["grid"] = grid_of(w.value)
+    CARRIED_ENCODING.set(weight.value, carried_encoding(w.value))
     return weight
 
 

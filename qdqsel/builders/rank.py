@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.builders.registry import builds
-from qdqsel.graph.emitter import Emitter, Term, Unbuildable
-from qdqsel.graph.ops import BROADCASTING, MAX_RANK, PER_CHANNEL, REDUCTIONS, RESHAPES, UNARY
+from qdqsel.graph.ops import BROADCASTING, PER_CHANNEL, REDUCTIONS, RESHAPES, UNARY
+from qdqsel.htp.kernels import MAX_RANK
 
 _ALONG_LAST_AXIS = ("Softmax", "LogSoftmax", "LpNormalization", "TopK")  # unless they name another
 

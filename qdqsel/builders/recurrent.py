@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
-from qdqsel.graph.emitter import Emitter, Term
-from qdqsel.graph.encodings import I32, Interval, grid_of
+from qdqsel.graph.encodings import I32, Interval, carried_encoding
 from qdqsel.graph.ranges import known_range
-from qdqsel.graph.recurrent import KERNEL_STATE, Activation, activations
-from qdqsel.graph.weights import bias_encoding
+from qdqsel.graph.recurrent import Activation, activations
+from qdqsel.htp.gru import GRU_STATE
+from qdqsel.htp.weights import bias_encoding
 
 State = list[Term]
 _SMALL_STATE = 128  # up to here, the compiler estimates the longer form of a GRU's blend to be the faster
@@ -190,12 +191,12 @@ def gru_kernel(
     **__: Any,
 ) -> list[Term]:
     """The HTP's quantized GRU, with its state pinned to the encoding that it assumes and an int32 bias."""
-    x_grid, w_grid = grid_of(x.value), grid_of(w.value)
-    assert x_grid is not None and w_grid is not None
-    state = KERNEL_STATE[x_grid.dtype]
+    x_encoding, w_encoding = carried_encoding(x.value), carried_encoding(w.value)
+    assert x_encoding is not None and w_encoding is not None
+    state = GRU_STATE[x_encoding.dtype]
     bias = bias or e.const(np.zeros((1, 2 * w.shape[1]), x.dtype))
-    if (grid := grid_of(bias.value)) is None or grid.dtype != I32:
-        bias = bias.pinned(bias_encoding(x_grid, w_grid))
+    if (carried := carried_encoding(bias.value)) is None or carried.dtype != I32:
+        bias = bias.pinned(bias_encoding(x_encoding, w_encoding))
     outputs = e.again(x, w, r, bias, None, initial_h and initial_h.pinned(state))
     e.verbatim(outputs)
     return [output.pinned(state) for output in outputs]

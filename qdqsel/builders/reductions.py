@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qdqsel.builders.elementwise import exp, log, sqrt
+from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.linear import mix_along
 from qdqsel.builders.registry import builds
-from qdqsel.graph.emitter import Emitter, Term
 
 _LEAST = 2.0**-14  # the smallest normal fp16
-_MATRIX_LENGTH = 1024
+_MATRIX_LENGTH = 1024  # its triangle is then a million weights
 
 
 def _sum(x: Term, axes: Sequence[int]) -> Term:

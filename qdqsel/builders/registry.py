@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from qdqsel.graph.emitter import Term
+from qdqsel.builders.emitter import Term
 
 Builder = Callable[..., Term | Sequence[Term | None]]
 _B = TypeVar("_B", bound=Builder)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import signal
 import sys
+import traceback
 import warnings
 from typing import NoReturn
 
 from qdqsel.cli.commands import app
-from qdqsel.errors import GateError, QdqselError
+from qdqsel.errors import GateError, InternalError, QdqselError, our_bugs
 
 
 def _fail(message: object, status: int) -> NoReturn:
@@ -22,7 +23,13 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        app(prog_name="qdqsel")
+        with our_bugs():
+            app(prog_name="qdqsel")
+    except InternalError as error:
+        traceback.print_exception(error.__cause__ or error)
+        _fail(error, 3)
+    except MemoryError:
+        _fail("Error: Out of memory. Check the model's shapes, or use a machine with more.", 2)
     except GateError as error:
         _fail(f"Failed: {error}", 1)
     except QdqselError as error:

@@ -131,7 +131,7 @@ def compile(model: Model, output: Output, verify: Verify = True, as_json: Json =
 @with_shared()
 def sweep(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go. A rerun resumes from them.")],
-    models: Annotated[list[Path] | None, typer.Argument(metavar="[MODEL]...", help="Else the built-in grid.")] = None,
+    models: Annotated[list[Path] | None, typer.Argument(metavar="[MODEL]...", help="Else the built-in cases.")] = None,
     k: Annotated[str, typer.Option("-k", metavar="TEXT", help="Only the cases with this in their name.")] = "",
     on: Annotated[
         str, typer.Option(metavar="PLACE", help="emulator, local, ssh:HOST, adb or adb:SERIAL.")

@@ -1,1 +1,1 @@
-"""onnx-ir helpers: values, encodings, inference, ranges, the emitter, load and save."""
+"""ONNX helpers alone: values, editing, encodings, inference, folding, ranges and patterns. Nothing of the HTP."""

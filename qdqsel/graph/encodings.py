@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.graph.annotations import CARRIED_ENCODING, READ_ENCODING
 from qdqsel.graph.ops import DEQUANTIZE
 from qdqsel.graph.values import attribute, input_at, is_constant, made_by, stored
 
 U8, I8, U16, I16, I32 = map(np.dtype, ("uint8", "int8", "uint16", "int16", "int32"))
 _SUB_BYTE = {"uint4": (0, 15), "int4": (-8, 7), "uint2": (0, 3), "int2": (-2, 1)}
-I16_TOP = 0x7F7F  # the HTP multiplies by two signed bytes, and larger values do not split into them
-_LEAST_SPAN = 1e-12
+_LEAST_SPAN = 1e-12  # so that the product of two scales, which a bias has, stays a normal float32
 
 
 class Interval(NamedTuple):
@@ -49,7 +49,7 @@ def interval_of(array: np.ndarray) -> Interval:
 
 
 def _usable(span: float) -> float:
-    """Any scale encodes a tensor of zeros, and an ordinary one keeps the HTP's rescaling in range."""
+    """Any scale encodes a tensor of zeros, and an ordinary one keeps its ratio to other scales moderate."""
     return max(span, _LEAST_SPAN) if span else 1.0
 
 
@@ -73,11 +73,11 @@ class Encoding:
         return Encoding(scales, np.broadcast_to(zero_point, scales.shape).astype(dtype), axis)
 
     @staticmethod
-    def covering(span: Interval, dtype: np.dtype) -> Encoding:
-        """The finest encoding that holds the interval and zero: symmetric for a signed type."""
-        top = np.iinfo(dtype).max
+    def covering(span: Interval, dtype: np.dtype, top: int | None = None) -> Encoding:
+        """The finest encoding that holds the interval and zero in integers up to `top`. Signed, it is symmetric."""
+        top = top or np.iinfo(dtype).max
         if dtype.kind == "i":
-            return Encoding.of(_usable(span.reach) / min(top, I16_TOP), 0, dtype)
+            return Encoding.of(_usable(span.reach) / top, 0, dtype)
         low, high = span.widen(1)
         scale = _usable(high - low) / top
         zero_point = round(-low / scale)
@@ -172,9 +172,9 @@ def encoding_of(node: ir.Node) -> Encoding | None:
     if len(inputs) < 3 or inputs[1] is None or inputs[2] is None or node.attributes.data:
         return _read_encoding(node)
     # It is asked for again and again, so it is kept with its scale.
-    known = inputs[1].meta.get("encoding")
+    known = READ_ENCODING.get(inputs[1])
     if known is None or known[0] is not inputs[2] or known[1] is None:
-        known = inputs[1].meta["encoding"] = (inputs[2], _read_encoding(node))
+        READ_ENCODING.set(inputs[1], known := (inputs[2], _read_encoding(node)))
     return known[1]
 
 
@@ -190,10 +190,10 @@ def _read_encoding(node: ir.Node) -> Encoding | None:
     return Encoding(scale, zero_point, attribute(node, "axis", 1), attribute(node, "block_size", 0))
 
 
-def grid_of(value: ir.Value) -> Encoding | None:
+def carried_encoding(value: ir.Value) -> Encoding | None:
     """The encoding on whose steps a real value lies: its DQ's, or for a folded constant that of its source."""
     dequantize = made_by(value, DEQUANTIZE)
-    return encoding_of(dequantize) if dequantize else value.meta.get("grid")
+    return encoding_of(dequantize) if dequantize else CARRIED_ENCODING.get(value)
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
@@ -223,5 +223,5 @@ def clamp_bounds(node: ir.Node) -> Interval | None:
 
 def saturates_within(encoding: Encoding, bounds: Interval) -> bool:
     """Whether the encoding's own saturation already does a clamp's work."""
-    low, high = encoding.interval
-    return bounds.low < low + encoding.step * 0.51 and bounds.high > high - encoding.step * 0.51
+    (low, high), slack = encoding.interval, 0.51 * encoding.step  # within half a step, a bound rounds to the end
+    return bounds.low < low + slack and bounds.high > high - slack

@@ -12,13 +12,15 @@ import onnx_ir as ir
 
 from qdqsel import limits
 from qdqsel.errors import QdqselError, gist
-from qdqsel.graph.encodings import Encoding, constant, encoding_of, grid_of, integer_limits, scalar
+from qdqsel.graph.annotations import CARRIED_ENCODING
+from qdqsel.graph.encodings import Encoding, carried_encoding, constant, encoding_of, integer_limits, scalar
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RANDOM, RECURRENT
 from qdqsel.graph.values import attributes, constant_value, is_constant, is_float, made_by, static_shape, stored_tensor
 
 Inputs = Sequence[ir.Value | None]
 Typed = tuple[ir.TypeProtocol | None, ir.Shape | None]
 _LAZY_BYTES = 1 << 20  # larger results are computed when they are read, and never held
+_NOT_COMPUTABLE = (ValueError, IndexError)  # what NumPy raises on an index or shape that does not fit
 _NEVER = RANDOM | CONTROL_FLOW | RECURRENT | {"Dropout"}
 _PER_AXIS_MOVERS = {"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Gather"}
 
@@ -90,11 +92,11 @@ def fold(node: ir.Node, inputs: Inputs, results: Sequence[Typed], opset: int) ->
     else:
         try:
             tensors = evaluate()
-        except Exception:  # the op stays in the graph, where ONNX Runtime computes it or names the fault
+        except _NOT_COMPUTABLE:  # the op stays in the graph, where ONNX Runtime computes it or names the fault
             return None
     values = [constant_value(tensor) for tensor in tensors]
     if len(values) == 1 and is_float(values[0]):
-        values[0].meta["grid"] = _carried_grid(node, inputs, outputs)
+        CARRIED_ENCODING.set(values[0], _encoding_kept(node, inputs, outputs))
     return values
 
 
@@ -104,7 +106,7 @@ def _deferred(evaluate: Callable[[], list[ir.Tensor]], node: ir.Node) -> Callabl
     def run() -> ir.Tensor:
         try:
             return evaluate()[0]
-        except (ValueError, IndexError) as error:
+        except _NOT_COMPUTABLE as error:
             raise QdqselError(f"{label} fails on its constant inputs: {gist(error)}. Export the model again.") from None
 
     return run
@@ -146,7 +148,10 @@ def _computation(node: ir.Node, opset: int) -> Callable[..., Sequence[Any]] | No
 
         feeds = {f"in{slot}": array for slot, array in enumerate(arrays) if array is not None}
         proto = bare_proto(node, [array is not None for array in arrays])
-        return ReferenceEvaluator(proto, opsets={"": opset}).run(None, feeds)  # type: ignore[return-value]
+        try:
+            return ReferenceEvaluator(proto, opsets={"": opset}).run(None, feeds)  # type: ignore[return-value]
+        except Exception as error:  # it raises all sorts on a form that it lacks
+            raise ValueError(error) from error
 
     return by_reference
 
@@ -159,27 +164,27 @@ def bare_proto(node: ir.Node, present: Sequence[bool]) -> Any:
     return proto
 
 
-def _carried_grid(node: ir.Node, inputs: Inputs, outputs: Callable[..., list[np.ndarray]]) -> Encoding | None:
-    """Moving a quantized weight about, or scaling it, keeps it on a grid, so that it can be stored without loss."""
+def _encoding_kept(node: ir.Node, inputs: Inputs, outputs: Callable[..., list[np.ndarray]]) -> Encoding | None:
+    """A quantized weight that is moved about or scaled still has an encoding that stores it without loss."""
     op, source = node.op_type, inputs[0] if inputs else None
     if op == DEQUANTIZE:
         return encoding_of(node)
-    grid = None if source is None else grid_of(source)
-    if source is None or grid is None or grid.block_size:
+    carried = None if source is None else carried_encoding(source)
+    if source is None or carried is None or carried.block_size:
         return None
     if op == "Mul" and (factor := scalar(inputs[1])):
-        low, high = integer_limits(grid.dtype) or (0, 0)
-        zero_point = grid.zero_point if factor > 0 or grid.dtype.kind == "i" else low + high - grid.zero_point
-        return Encoding.of(grid.scale * abs(factor), zero_point, grid.dtype, grid.axis)
-    if grid.per_tensor:
-        return grid if op in MOVERS else None
+        low, high = integer_limits(carried.dtype) or (0, 0)
+        zero_point = carried.zero_point if factor > 0 or carried.dtype.kind == "i" else low + high - carried.zero_point
+        return Encoding.of(carried.scale * abs(factor), zero_point, carried.dtype, carried.axis)
+    if carried.per_tensor:
+        return carried if op in MOVERS else None
     shape = static_shape(source)
     if op not in _PER_AXIS_MOVERS or shape is None:
         return None
-    channels = np.indices(shape, np.int32, sparse=True)[grid.axis]
+    channels = np.indices(shape, np.int32, sparse=True)[carried.axis]
     (moved,) = outputs([np.broadcast_to(channels, shape), *map(constant, inputs[1:])])
     for axis in range(moved.ndim if moved.size else 0):
         rows = np.moveaxis(moved, axis, 0).reshape(moved.shape[axis], -1)
         if (rows == rows[:, :1]).all():
-            return Encoding(grid.scale[rows[:, 0]], grid.zero_point[rows[:, 0]], axis)
+            return Encoding(carried.scale[rows[:, 0]], carried.zero_point[rows[:, 0]], axis)
     return None

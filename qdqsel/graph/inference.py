@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import onnx_ir as ir
 
 from qdqsel.graph.folding import Inputs, Typed, bare_proto
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE, is_parameter
-from qdqsel.graph.values import array_of, operand
+from qdqsel.graph.values import array_of, input_at, operand
 
-_PARAMETER_SIZE = 4096
-_REMEMBERED = 100_000
+_PARAMETER_SIZE = 4096  # a larger constant is no shape or list of axes
+_REMEMBERED = 100_000  # a few tens of megabytes
 _known: dict[tuple[object, ...], list[Typed]] = {}
 
 
@@ -35,6 +35,7 @@ def infer(node: ir.Node, inputs: Inputs, opset: int) -> list[Typed]:
     # Until opset 22, ONNX counts a last window that lies wholly in the padding. The CPU provider never has.
     rules = None if node.domain else schema(op, max(opset, 22) if op.endswith("Pool") else opset)
     if rules is None or any(value is not None and value.type is None for value in inputs):
+        check_schema(node, opset)
         return [(output.type, output.shape) for output in node.outputs]
     if (quick := _quick(node, inputs)) is not None:
         return quick
@@ -54,10 +55,25 @@ def infer(node: ir.Node, inputs: Inputs, opset: int) -> list[Typed]:
         *((slot, tensor.tobytes()) for slot, tensor in data.items()),
     )
     if key not in _known:
+        check_schema(node, opset)
         if len(_known) > _REMEMBERED:
             _known.clear()
         _known[key] = _ask_onnx(rules, node, inputs, data, opset)
     return _known[key]
+
+
+def check_schema(node: ir.Node, opset: int) -> None:
+    """That the node has the inputs and attributes of its op. Inference checks that too, where it can run."""
+    rules = None if node.domain else schema(node.op_type, opset)
+    if rules is None:
+        return
+    for slot, formal in enumerate(rules.inputs):
+        if formal.option == onnx.defs.OpSchema.FormalParameterOption.Single and input_at(node, slot) is None:
+            raise InvalidNode(f"its input {formal.name} is missing")
+    for name in {*node.attributes, *(name for name, formal in rules.attributes.items() if formal.required)}:
+        formal_attribute, found = rules.attributes.get(name), node.attributes.get(name)
+        if formal_attribute is None or found is None or found.type.name != cast(Any, formal_attribute.type).name:
+            raise InvalidNode(f"its attribute {name!r} is missing, unknown or of the wrong type")
 
 
 def _quick(node: ir.Node, inputs: Inputs) -> list[Typed] | None:

@@ -1,106 +1,20 @@
-"""Loading a model, with every way that can go wrong turned into one clear message, and saving it."""
+"""Writing a model to disk, and the weights that it holds."""
 
 from __future__ import annotations
 
-import logging
-import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
-from qdqsel import limits
-from qdqsel.errors import QdqselError, gist
-from qdqsel.files import StrPath, staged
+from qdqsel.errors import QdqselError, root_cause
+from qdqsel.files import staged
 from qdqsel.graph.editing import all_graphs
 from qdqsel.graph.values import walk
 
-ModelSource = StrPath | bytes | onnx.ModelProto
 INLINE_BYTES = 1 << 30  # more weights than this go to a file beside the model
+_ALWAYS_INLINE_BYTES = 4096  # shapes and scales stay in the model, where shape inference needs them
 SCRATCH_INLINE_BYTES = 16 << 20  # for working copies, where a separate file saves memory
-
-# onnx-ir logs what it finds wrong with a model. We say it once, in our own error.
-logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
-
-
-def label(source: ModelSource) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
-
-
-def load(source: ModelSource, data_folder: StrPath | None = None) -> ir.Model:
-    """External weights stay on disk, in `data_folder` or else beside the model's file."""
-    proto = source if isinstance(source, onnx.ModelProto) else parse(source)
-    if not proto.HasField("graph") or not proto.graph.output or not proto.opset_import:
-        raise QdqselError(f"{label(source)} holds no complete ONNX graph. It may be truncated: export it again.")
-    if proto is source:
-        proto = onnx.ModelProto.FromString(proto.SerializeToString())  # tensors share memory with their proto
-    _survey(proto)
-    try:
-        model = ir.serde.deserialize_model(proto)
-    except (ir.serde.SerdeError, ValueError, TypeError) as error:
-        while error.__cause__:
-            error = error.__cause__  # type: ignore[assignment]
-        raise QdqselError(f"{label(source)} is not a valid ONNX model: {gist(error)}. Export it again.") from None
-    if data_folder is None and isinstance(source, str | os.PathLike):
-        data_folder = Path(source).absolute().parent
-    model.meta["data_files"] = sorted({_locate(tensor, data_folder) for tensor in external_tensors(model)})
-    return model
-
-
-def parse(source: StrPath | bytes) -> onnx.ModelProto:
-    name = label(source)
-    if not isinstance(source, str | os.PathLike | bytes):
-        raise QdqselError(f"A model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}.")
-    if not isinstance(source, bytes) and Path(source).is_dir():
-        raise QdqselError(f"{name} is a folder. Name the .onnx file inside it.")
-    try:
-        raw = source if isinstance(source, bytes) else Path(source).read_bytes()
-    except OSError as error:
-        raise QdqselError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
-    if not raw:
-        raise QdqselError(f"{name} is empty. Export or download it again.")
-    if raw.startswith(b"version https://git-lfs"):
-        raise QdqselError(f"{name} is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    try:
-        return onnx.ModelProto.FromString(raw)
-    except DecodeError:
-        raise QdqselError(
-            f"{name} is not an ONNX model, or is truncated or nested too deeply. Export or download it again."
-        ) from None
-
-
-def _survey(proto: onnx.ModelProto) -> None:
-    """Enforce the limits before any graph is built, and make sparse initializers dense, since onnx-ir drops them."""
-    count, level, depth = 0, [proto.graph], 0
-    while level:
-        count += sum(len(graph.node) for graph in level)
-        if count > limits.NODES:
-            raise QdqselError(f"The model has more than {limits.NODES:,} nodes. Split it.")
-        if depth > limits.NESTING:
-            raise QdqselError(f"The model nests subgraphs more than {limits.NESTING} deep. Flatten its control flow.")
-        for graph in level:
-            graph.initializer.extend(map(_dense, graph.sparse_initializer))
-            graph.ClearField("sparse_initializer")
-        found = (attribute for graph in level for node in graph.node for attribute in node.attribute)
-        level, depth = [attribute.g for attribute in found if attribute.HasField("g")], depth + 1
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    name = sparse.values.name
-    try:
-        values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
-        if math.prod(sparse.dims) * values.itemsize > limits.FOLDED_BYTES:
-            raise QdqselError(f"The sparse initializer {name!r} is too large to expand. Store it as a dense tensor.")
-        dense = np.zeros(tuple(sparse.dims), values.dtype)
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
-    except (ValueError, IndexError, TypeError, KeyError) as error:
-        raise QdqselError(f"The sparse initializer {name!r} is damaged ({error}). Export the model again.") from None
-    return numpy_helper.from_array(dense, name)
 
 
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
@@ -117,29 +31,6 @@ def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     return (tensor for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor))
 
 
-def data_files(model: ir.Model) -> list[Path]:
-    """The external data that the model was loaded with."""
-    return model.meta.get("data_files", [])
-
-
-def _locate(tensor: ir.ExternalTensor, folder: StrPath | None) -> Path:
-    location = os.fspath(tensor.location)
-    if folder is None:
-        raise QdqselError(f"The model keeps its weights in {location!r}, and bytes have no folder. Pass its path.")
-    root = Path(folder).resolve()
-    path = (root / location).resolve()
-    if not path.is_relative_to(root):
-        raise QdqselError(f"The external data {location!r} lies outside the model's folder. Copy it beside the model.")
-    if not path.is_file():
-        raise QdqselError(f"The model's external data file {path} is missing. Put it beside the model.")
-    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise QdqselError(f"The external data file {path} is truncated. Export or download it again.")
-    if path.stat().st_nlink > 1:
-        raise QdqselError(f"The external data file {path} is a hard link, which ONNX refuses. Replace it by a copy.")
-    tensor.base_dir = root
-    return path
-
-
 def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in _tensors(model))
 
@@ -149,7 +40,13 @@ def write(model: ir.Model, path: Path, inline_bytes: int = INLINE_BYTES, embed: 
     if embed:
         ir.external_data.load_to_model(model)
     external = not embed and (weight_bytes(model) > inline_bytes or any(external_tensors(model)))
-    ir.save(model, path, "protobuf", f"{path.name}.data" if external else None, size_threshold_bytes=4096)
+    data = f"{path.name}.data" if external else None
+    try:
+        ir.save(model, path, "protobuf", data, size_threshold_bytes=_ALWAYS_INLINE_BYTES)
+    except ir.serde.SerdeError as error:
+        if isinstance(root_cause(error), UnicodeDecodeError):  # protobuf reads such text, and will not write it
+            raise QdqselError("A name or description in the model is not valid UTF-8. Export it again.") from None
+        raise
     return path
 
 

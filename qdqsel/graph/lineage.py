@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qdqsel.graph.annotations import LINEAGE
+
 # In a node's metadata, and so in the saved model: this Loop only keeps its body off the HTP.
 PINNED = "qdqsel.pinned_to_cpu"
 # The output added by --max-trips, true when a loop was cut short.
@@ -20,8 +22,8 @@ class Lineage(NamedTuple):
 
 
 def lineage(node: ir.Node) -> Lineage:
-    return node.meta.get("lineage") or Lineage(node.name or "", (node.name,))
+    return LINEAGE.get(node) or Lineage(node.name or "", (node.name,))
 
 
 def set_lineage(node: ir.Node, value: Lineage | None) -> None:
-    node.meta["lineage"] = value
+    LINEAGE.set(node, value)

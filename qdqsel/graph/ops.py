@@ -37,7 +37,6 @@ UNARY = CLAMPS | names(
 PER_CHANNEL = names("BatchNormalization InstanceNormalization GlobalAveragePool GlobalMaxPool")
 BROADCASTING = ORDERINGS | names("Add Sub Mul Div Pow Mod Max Min Sum Mean Equal And Or Xor Where PRelu")
 
-MAX_RANK = 5  # of any tensor on the HTP
 EVERY = range(1 << 30)
 
 # The inputs that carry the op's data, where not all do. The rest are indices, conditions or parameters.

@@ -1,4 +1,4 @@
-"""Formulas that exporters spell out op by op. Policy asks whether one is there, and a builder what it holds."""
+"""Formulas that exporters spell out op by op. Policy finds them, and hands what it found to a builder."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import Encoding, constant, encoding_of, grid_of, scalar
-from qdqsel.graph.ops import DEQUANTIZE, MAX_RANK, MOVERS, QDQ, QUANTIZE, RESHAPES
+from qdqsel.graph.encodings import constant, scalar
+from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RESHAPES
 from qdqsel.graph.values import (
     attribute,
     input_at,
@@ -18,12 +18,11 @@ from qdqsel.graph.values import (
     only_consumer,
     op_of,
     operand,
-    rank_of,
     static_shape,
 )
 
 
-def _with_number(value: ir.Value | None, op: str) -> tuple[ir.Value, float] | None:
+def with_number(value: ir.Value | None, op: str) -> tuple[ir.Value, float] | None:
     """(x, c) if the value is `x op c`, or `c op x` where the order does not matter."""
     node = made_by(value, op)
     for slot in () if node is None else (1, 0) if op in ("Add", "Mul") else (1,):
@@ -33,8 +32,8 @@ def _with_number(value: ir.Value | None, op: str) -> tuple[ir.Value, float] | No
 
 
 def _scaled(value: ir.Value | None) -> tuple[ir.Value, float] | None:
-    quotient = _with_number(value, "Div")
-    return (quotient[0], 1 / quotient[1]) if quotient and quotient[1] else _with_number(value, "Mul")
+    quotient = with_number(value, "Div")
+    return (quotient[0], 1 / quotient[1]) if quotient and quotient[1] else with_number(value, "Mul")
 
 
 def _factors(value: ir.Value, depth: int = 2) -> list[ir.Value]:
@@ -48,10 +47,10 @@ def gelu_input(result: ir.Value) -> ir.Value | None:
     for slot in (0, 1) if product else ():
         assert product is not None
         factors = [*_factors(operand(product, slot), 1), operand(product, 1 - slot)]
-        for shifted in filter(None, (_with_number(factor, "Add") for factor in factors)):
+        for shifted in filter(None, (with_number(factor, "Add") for factor in factors)):
             erf = made_by(shifted[0], "Erf")
             inner = _scaled(operand(erf)) if erf and shifted[1] == 1 else None
-            if not inner or not math.isclose(inner[1], math.sqrt(0.5), rel_tol=1e-4) or len(factors) != 3:
+            if not inner or not math.isclose(inner[1], math.sqrt(0.5), rel_tol=1e-4) or len(factors) != 3:  # 5 digits
                 continue
             if inner[0] in factors and 0.5 in map(scalar, factors) and inner[0].shape == result.shape:
                 return inner[0]
@@ -60,7 +59,7 @@ def gelu_input(result: ir.Value) -> ir.Value | None:
 
 def ends_in_gelu(erf: ir.Node) -> bool:
     node: ir.Node | None = erf
-    for _ in range(3):
+    for _ in range(3):  # the Add and two Muls
         node = node and only_consumer(node.outputs[0])
         if node and gelu_input(node.outputs[0]) is not None:
             return True
@@ -84,7 +83,7 @@ def _mean(value: ir.Value | None) -> tuple[ir.Value, int] | None:
 
 
 def _squared(value: ir.Value) -> ir.Value | None:
-    power, product = _with_number(value, "Pow"), made_by(value, "Mul")
+    power, product = with_number(value, "Pow"), made_by(value, "Mul")
     if product and product.inputs[0] is product.inputs[1]:
         return product.inputs[0]
     return power[0] if power and power[1] == 2 else None
@@ -107,7 +106,7 @@ def spelled_out_norm(node: ir.Node) -> Norm | None:
     root = made_by(quotient[1], "Sqrt") if quotient else None
     if quotient is None or root is None:
         return None
-    variance, epsilon = _with_number(operand(root), "Add") or (operand(root), 0.0)
+    variance, epsilon = with_number(operand(root), "Add") or (operand(root), 0.0)
     mean = _mean(variance)
     if mean is None or _squared(mean[0]) is not quotient[0]:
         return None
@@ -115,20 +114,6 @@ def spelled_out_norm(node: ir.Node) -> Norm | None:
     if difference and _mean(difference.inputs[1]) == (difference.inputs[0], mean[1]):
         return Norm(operand(difference), mean[1], epsilon, centred=True)
     return Norm(quotient[0], mean[1], epsilon, centred=False)
-
-
-def before_reshapes(value: ir.Value) -> tuple[ir.Value, list[Encoding]]:
-    """The value that this one is a reshape of, and the encodings that it passes through above the rank limit."""
-    encodings: list[Encoding] = []
-    while True:
-        reshape, dequantize = made_by(value, *RESHAPES), made_by(value, DEQUANTIZE)
-        quantize = dequantize and rank_of(value) > MAX_RANK and made_by(dequantize.inputs[0], QUANTIZE)
-        if reshape and static_shape(operand(reshape)) is not None:
-            value = operand(reshape)
-        elif quantize and (grid := grid_of(value)) and grid.per_tensor and grid == encoding_of(quantize):
-            value, encodings = operand(quantize), [grid, *encodings]
-        else:
-            return value, encodings
 
 
 def is_non_negative(value: ir.Value | None) -> bool:
@@ -151,6 +136,7 @@ def is_non_negative(value: ir.Value | None) -> bool:
 
 PLAIN_MOVERS = RESHAPES | {"Transpose", "Slice", "Split", "Gather", "Expand", "Tile"}
 MASK_LEVEL = -1e3  # a constant at or below this, on its way to a Softmax, is a mask
+_LARGEST_MASK = 4096 * 4096  # a larger constant is a weight, and not worth reading
 _CARRY_MASKS = (MOVERS - {"Pad"}) | {"Add", "Where", "Cast", "Concat", "Min"}
 
 
@@ -174,7 +160,9 @@ def mask_slots(node: ir.Node, level: float = MASK_LEVEL) -> list[int]:
         slot
         for slot, value in enumerate(node.inputs)
         if value is not None and value.const_value is not None and value.dtype == ir.DataType.FLOAT
-        if 0 < value.const_value.size <= 1 << 24 and (array := constant(value)) is not None and array.min() <= level
+        if 0 < value.const_value.size <= _LARGEST_MASK
+        and (array := constant(value)) is not None
+        and array.min() <= level
     ]
     return slots if slots and softmaxes_masked_by(node) else []
 

@@ -10,22 +10,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import ANYTHING, Interval, clamp_bounds, constant, grid_of, interval_of, scalar
+from qdqsel.graph.annotations import CHANNEL_SUMS, CONSTANT_RANGE
+from qdqsel.graph.encodings import ANYTHING, Interval, carried_encoding, clamp_bounds, constant, interval_of, scalar
 from qdqsel.graph.ops import MOVERS, names
 from qdqsel.graph.values import attribute, input_at, is_constant, operand, shape_of
 
-Rule = Callable[[ir.Node, Sequence[Interval]], Interval]
+BoundRule = Callable[[ir.Node, Sequence[Interval]], Interval]
 
 
 def known_range(value: ir.Value) -> Interval:
     """What a value's contents, encoding or type confine it to."""
     if is_constant(value):
-        if "range" not in value.meta:
-            array = constant(value)
-            value.meta["range"] = ANYTHING if array is None else interval_of(array)
-        return value.meta["range"]
-    if grid := grid_of(value):
-        return grid.interval
+        return CONSTANT_RANGE.remember(value, lambda: ANYTHING if (x := constant(value)) is None else interval_of(x))
+    if carried := carried_encoding(value):
+        return carried.interval
     return {ir.DataType.BOOL: Interval(0, 1), ir.DataType.UINT8: Interval(0, 255)}.get(value.dtype, ANYTHING)  # type: ignore[arg-type]
 
 
@@ -34,7 +32,7 @@ def _hull(numbers: Any) -> Interval:
     return ANYTHING if np.isnan(array).any() else interval_of(array)
 
 
-def _piecewise(function: Callable[..., Any], *turning_points: float, **defaults: float) -> Rule:
+def _piecewise(function: Callable[..., Any], *turning_points: float, **defaults: float) -> BoundRule:
     """For a function that is monotonic between its turning points."""
 
     def rule(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
@@ -68,14 +66,14 @@ def _power(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
 
 def _column_sums(node: ir.Node, weight: ir.Value) -> tuple[np.ndarray, np.ndarray]:
     """For each output channel, the sums of its positive and of its negative weights."""
-    key = f"sums:{node.op_type}:{attribute(node, 'transB', 0)}"
-    if key not in weight.meta:
+    sums, key = CHANNEL_SUMS.remember(weight, dict), (node.op_type, attribute(node, "transB", 0))
+    if key not in sums:
         w = np.asarray(constant(weight))
         inner = {"Conv": tuple(range(1, w.ndim)), "ConvTranspose": (0, *range(2, w.ndim))}
         axes = inner.get(node.op_type, -1 if attribute(node, "transB") or w.ndim == 1 else -2)
         positive = np.maximum(w, 0).sum(axes, np.float64)
-        weight.meta[key] = positive, w.sum(axes, np.float64) - positive
-    return weight.meta[key]
+        sums[key] = positive, w.sum(axes, np.float64) - positive
+    return sums[key]
 
 
 def _linear(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
@@ -106,15 +104,15 @@ def _normalized(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
     return Interval(-reach, reach)
 
 
-def _any_of(*slots: int) -> Rule:
+def _any_of(*slots: int) -> BoundRule:
     return lambda _, inputs: functools.reduce(Interval.join, [inputs[slot] for slot in slots] or inputs)
 
 
-def _fixed(low: float, high: float) -> Rule:
+def _fixed(low: float, high: float) -> BoundRule:
     return lambda *_: Interval(low, high)
 
 
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, BoundRule] = {
     **dict.fromkeys(MOVERS | names("ReduceMax ReduceMin ReduceMean GlobalAveragePool TopK"), _any_of(0)),
     **dict.fromkeys(names("Pad AveragePool"), lambda _, x: x[0].widen(1)),
     **dict.fromkeys(names("Conv ConvTranspose Gemm MatMul"), _linear),
@@ -122,7 +120,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(names("Relu Clip"), lambda node, x: x[0].clamp(clamp_bounds(node) or ANYTHING)),
     **dict.fromkeys(names("Sin Cos Sign LpNormalization"), _fixed(-1, 1)),
     **dict.fromkeys(names("Softmax HardSigmoid"), _fixed(0, 1)),
-    **dict.fromkeys(names("Gelu HardSwish"), lambda _, x: Interval(-0.4, max(x[0].high, 0))),
+    **dict.fromkeys(names("Gelu HardSwish"), lambda _, x: Interval(-0.4, max(x[0].high, 0))),  # least: -0.375
     "Add": lambda _, x: _hull([x[0].low + x[1].low, x[0].high + x[1].high]),
     "Sub": lambda _, x: _hull([x[0].low - x[1].high, x[0].high - x[1].low]),
     "Mul": _multiply,

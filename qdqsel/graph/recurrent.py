@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor
-from qdqsel.graph.encodings import U8, U16, Encoding
 from qdqsel.graph.values import attribute, input_at
 
 X, W, R, BIAS, LENGTHS, INITIAL_H, INITIAL_C = range(7)
 DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
-# The HTP's quantized GRU acts as if its state were encoded over [-1, 1), whatever the model says.
-KERNEL_STATE = {U8: Encoding.of(2**-7, 128, U8), U16: Encoding.of(2**-15, 32768, U16)}
 
 # name: the defaults of the alpha and beta that it takes
 _ACTIVATIONS: dict[str, tuple[float, ...]] = {

@@ -3,39 +3,51 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from qdqsel import limits
-from qdqsel.errors import MALFORMED, invalid_node
+from qdqsel.errors import invalid_node
+from qdqsel.graph.annotations import INVALID
 from qdqsel.graph.editing import Editor, detach, remove_dead
 from qdqsel.graph.encodings import encoding_of, scalar
 from qdqsel.graph.folding import Typed, fold
-from qdqsel.graph.inference import InvalidNode, infer
+from qdqsel.graph.inference import InvalidNode, check_schema, infer
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, QUANTIZE
-from qdqsel.graph.opsets import Upgrade
-from qdqsel.graph.rehearsal import outline
+from qdqsel.graph.trips import outline
 from qdqsel.graph.values import bodies, is_constant, made_by, op_of, operand, static_shape
 
+Upgrade = Callable[[Editor, ir.Node], None]
 _NEUTRAL = {"Max": -math.inf, "Min": math.inf}
 
 
-def simplify(editor: Editor, upgrades: Mapping[ir.Node, Upgrade] | None = None) -> None:
-    """The first sweep passes `upgrades`, and trusts no shape that the model declares for a standard op."""
-    _sweep(editor, editor.model.graph, upgrades)
+class Intake(NamedTuple):
+    """What the first sweep does besides. It also trusts no shape that the model declares for a standard op."""
+
+    upgrades: Mapping[ir.Node, Upgrade]
+    check: Callable[[ir.Node], None]  # raises InvalidNode
+
+
+def simplify(editor: Editor, intake: Intake | None = None) -> None:
+    _sweep(editor, editor.model.graph, intake)
     remove_dead(editor.model.graph)
 
 
-def _sweep(editor: Editor, graph: ir.Graph, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
+def _sweep(editor: Editor, graph: ir.Graph, intake: Intake | None) -> None:
     for node in graph:
+        upgrade = intake and intake.upgrades.get(node)
         try:
-            for each in _upgraded(editor, node, upgrades[node]) if upgrades and node in upgrades else (node,):
-                _visit(editor, each, upgrades)
-        except (InvalidNode, *MALFORMED) as error:
-            if graph is editor.model.graph or not isinstance(error, InvalidNode):  # in a body, it may never run
-                raise invalid_node(node.op_type, node.name, error) from error
+            for each in _upgraded(editor, node, upgrade) if upgrade else (node,):
+                _visit(editor, each, intake)
+        except InvalidNode as error:
+            if intake is None and lineage(node).generated:
+                raise
+            if graph is editor.model.graph:
+                raise invalid_node(node.op_type, node.name, error) from None
+            INVALID.set(node, str(error))  # in a body, it may never run
 
 
 def _upgraded(editor: Editor, node: ir.Node, upgrade: Upgrade) -> list[ir.Node]:
@@ -46,17 +58,19 @@ def _upgraded(editor: Editor, node: ir.Node, upgrade: Upgrade) -> list[ir.Node]:
     return [*(reader for reader in readers if reader is not node and lineage(reader).generated), node]
 
 
-def _visit(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
+def _visit(editor: Editor, node: ir.Node, intake: Intake | None) -> None:
     op, inputs, outputs, opset = op_of(node), node.inputs, node.outputs, editor.opset
     if op in CONTROL_FLOW:
-        _visit_control_flow(editor, node, upgrades)
+        _visit_control_flow(editor, node, intake)
         return
-    if upgrades is None and all(value.type is not None and static_shape(value) is not None for value in outputs):
+    if intake is None and all(value.type is not None and static_shape(value) is not None for value in outputs):
         results: list[Typed] = [(value.type, value.shape) for value in outputs]
     else:
         results = infer(node, inputs, opset)
         for value, (kind, shape) in zip(outputs, results):
             _assign(value, kind, shape)
+        if intake:
+            intake.check(node)
     if op == DEQUANTIZE:
         return
     if op in _NEUTRAL and (kept := _beside_neutral(node)) is not None:
@@ -77,24 +91,27 @@ def _visit(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | 
         detach(node)
 
 
-def _visit_control_flow(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
-    if upgrades and any(inner in upgrades for body in bodies(node) for inner in body):
-        _sweep_bodies(editor, node, upgrades)  # a rehearsal needs today's form of every op
-        upgrades = {}
+def _visit_control_flow(editor: Editor, node: ir.Node, intake: Intake | None) -> None:
+    if intake:
+        check_schema(node, editor.opset)
+        intake.check(node)
+    if intake and any(inner in intake.upgrades for body in bodies(node) for inner in body):
+        _sweep_bodies(editor, node, intake)  # following the trips needs today's form of every op
+        intake = intake._replace(upgrades={})
     found = outline(node, editor.opset, limits.UNROLLED_NODES)
     for body in bodies(node):
         for value, argument in zip(body.inputs, found.arguments):
             _assign(value, argument.type, argument.shape)
-    _sweep_bodies(editor, node, upgrades)
+    _sweep_bodies(editor, node, intake)
     for value, result in zip(node.outputs, found.results):
         _assign(value, result.type, result.shape)
         if result.const_value is not None and result.graph is None and not value.is_graph_output():
             editor.replace(value, result)
 
 
-def _sweep_bodies(editor: Editor, node: ir.Node, upgrades: Mapping[ir.Node, Upgrade] | None) -> None:
+def _sweep_bodies(editor: Editor, node: ir.Node, intake: Intake | None) -> None:
     for body in bodies(node):
-        _sweep(editor, body, upgrades)
+        _sweep(editor, body, intake)
 
 
 def _assign(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> None:

@@ -10,15 +10,15 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from qdqsel import progress
-from qdqsel.compile import write_context
-from qdqsel.errors import GateError, QdqselError, unknown
+from qdqsel.compiling import write_context
+from qdqsel.errors import GateError, QdqselError, public, unknown
 from qdqsel.files import StrPath, make_folder, read_text, staged
+from qdqsel.frontend import loading
 from qdqsel.graph import io
 from qdqsel.graph.encodings import U8, U16, Encoding, Interval
-from qdqsel.graph.qdq import Observed, Precision
+from qdqsel.htp.bounds import Observed
 from qdqsel.llm import bundle as files
 from qdqsel.llm import graphs
 from qdqsel.llm.bundle import DECODE, PREFILL, Bundle
@@ -27,18 +27,18 @@ from qdqsel.llm.checkpoint import EMBEDDINGS, Checkpoint
 from qdqsel.llm.decoding import Graph
 from qdqsel.llm.reference import first_token_cache, float_graph
 from qdqsel.llm.text import Text, chat_settings
-from qdqsel.pipeline.job import Job, Options, open_job, read_settings
-from qdqsel.pipeline.rewrite import rewrite
-from qdqsel.quantize.plan import Plan, quantizable
-from qdqsel.quantize.stages import job_for_encoded, plan_quantization
-from qdqsel.report.findings import Report
+from qdqsel.pipeline.job import Options, open_job, read_settings
+from qdqsel.quantization.calibration import calibrate
+from qdqsel.quantization.plan import Plan
+from qdqsel.quantization.stages import base_precision, flatten, job_for_encoded
+from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts
 from qdqsel.runtime.backend import ask
 from qdqsel.runtime.feeds import Feed, save_feed
 
 _CACHE_TYPES = {"u8": U8, "u16": U16}
 _CHUNK, _LONGEST_CONTEXT = 32, 32768
-_CALIBRATION_TOKENS = 4096
+_CALIBRATION_TOKENS = 4096  # more take longer and hardly widen a range
 
 
 @dataclass
@@ -49,10 +49,11 @@ class _Calibration:
     samples: dict[int, Feed]  # for the gates, by the graph's length
 
     def in_integers(self, feed: Feed) -> Feed:
-        encodings = {name: self.encodings.get(name.removeprefix("past_")) for name in feed}
-        return {name: encoding.quantize(feed[name]) if encoding else feed[name] for name, encoding in encodings.items()}
+        encodings = self.encodings | {graphs.cache_names(name).past: each for name, each in self.encodings.items()}
+        return {name: encodings[name].quantize(array) if name in encodings else array for name, array in feed.items()}
 
 
+@public
 def build(
     checkpoint: StrPath,
     output: StrPath,
@@ -164,10 +165,12 @@ def _calibrate(
         first = first_token_cache(graph, bundle.first_token, bundle.context)
         job = open_job(graphs.decoder(source, bundle.chunk, bundle.context), options | {"data": feeds(graph)})
     del graph
-    ranges = dict(plan_quantization(job, "u16", "minmax", verify=False)[0].ranges)
+    flat, nodes = flatten(job, verify=False)
+    ranges = calibrate(job, flat.model, nodes, U16, "minmax").ranges
     ranges |= dict.fromkeys(("cos", "sin"), Observed(Interval(-1, 1)))  # later positions reach every angle
     # The ranges have 16 bits' headroom, which 8 bits cannot spare.
-    spans = {name: ranges[f"all_{name}"].interval.widen(1 if dtype == U16 else 0.7) for name in first}
+    kept = 1 if dtype == U16 else 0.7
+    spans = {name: ranges[graphs.cache_names(name).joined].interval.widen(kept) for name in first}
     return _Calibration(ranges, {name: Encoding.covering(span, dtype) for name, span in spans.items()}, first, samples)
 
 
@@ -184,7 +187,9 @@ def _make_graph(
     model = graphs.decoder(source, tokens, bundle.context, calibration.encodings)
     job = open_job(model, options | {"data": [calibration.in_integers(calibration.samples[tokens])]})
     with progress.step(f"Quantizing the {name} graph"):
-        encoded = _quantized(job, calibration)
+        flat, nodes = flatten(job, verify=False)
+        types = {graphs.cache_names(name).joined: each.dtype for name, each in calibration.encodings.items()}
+        encoded = Plan(flat.model, nodes, calibration.ranges, base_precision(job, U16), types=types).encoded()
     lowered = write_context(job_for_encoded(job, encoded), folder / files.compiled_file(name), verify, job.original)
     result = lowered.report.result
     del result["path"]  # it is still in a staging folder
@@ -194,22 +199,10 @@ def _make_graph(
     return lowered.report
 
 
-def _quantized(job: Job, calibration: _Calibration) -> ir.Model:
-    flat = rewrite(job.prepared, replace(job.settings, quantizing=True))
-    base = Precision(U16, 8, job.settings.target.wide_products)
-    joins = ((node.name or "", (node.outputs[0].name or "").removeprefix("all_")) for node in flat.model.graph)
-    in_cache_type = {
-        node: base._replace(activations=calibration.encodings[name].dtype)
-        for node, name in joins
-        if name in calibration.encodings
-    }
-    return Plan(flat.model, quantizable(flat, set()), calibration.ranges, base, overrides=in_cache_type).encoded()
-
-
 def _share_weights(folder: Path, options: Options) -> None:
     """Compile both verified graphs again, into one binary. The emulator cannot load that, so no gate has run it."""
     target = read_settings(options).target
-    prefill, decode = (io.load(folder / files.quantized_file(name)) for name in (PREFILL, DECODE))
+    prefill, decode = (loading.load(folder / files.quantized_file(name)) for name in (PREFILL, DECODE))
     for old in [file for file in folder.iterdir() if ".qdq." not in file.name]:
         old.unlink()
     with staged(folder / files.compiled_file(DECODE)) as draft, progress.step("Compiling with shared weights"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from qdqsel.llm.graphs import token_axis
+from qdqsel.llm.graphs import cache_names, token_axis
 from qdqsel.runtime.feeds import Feed
 
 MASKED = -100.0  # hides a token, and unlike float-min leaves the scores their precision
@@ -27,7 +27,7 @@ class KVCache:
         held = min(self.length, room)
         slots = np.r_[0, self.length - held + 1 : self.length, np.zeros(room - held, int)]
         visible = np.hstack([np.broadcast_to(np.arange(room) < held, (tokens, room)), np.tri(tokens, dtype=bool)])
-        past = {f"past_{name}": array.take(slots, token_axis(name)) for name, array in self._store.items()}
+        past = {cache_names(name).past: array.take(slots, token_axis(name)) for name, array in self._store.items()}
         return past | {"mask": np.where(visible, 0, MASKED).astype(np.float32)}
 
     def append(self, outputs: Feed, count: int) -> None:

@@ -10,21 +10,32 @@ Every length gives the same nodes under the same names, so one calibration serve
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from qdqsel.errors import QdqselError
+from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import Encoding
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
-from qdqsel.graph.prepare import prepare
 from qdqsel.graph.values import constant_value
 from qdqsel.llm.checkpoint import EMBEDDINGS, Checkpoint
 from qdqsel.llm.config import Config
 
 _OPSET = 23  # for RMSNormalization
+
+
+class CacheNames(NamedTuple):
+    """The tensors of one layer's keys or values, besides the output that holds the new ones."""
+
+    past: str  # the input
+    joined: str  # the past and the new ones together
+
+
+def cache_names(name: str) -> CacheNames:
+    return CacheNames(f"past_{name}", f"all_{name}")
 
 
 def cache_shapes(config: Config, length: int) -> dict[str, tuple[int, ...]]:
@@ -93,7 +104,7 @@ class _Writer:
         """The past and these tokens. With an encoding, the cache crosses the graph's boundary as integers."""
         encoding = self.encodings.get(name)
         dtype = ir.DataType.from_numpy(encoding.dtype) if encoding else ir.DataType.FLOAT
-        past, axis = self.input(f"past_{name}", *self.past_shapes[name], dtype=dtype), token_axis(name)
+        past, axis = self.input(cache_names(name).past, *self.past_shapes[name], dtype=dtype), token_axis(name)
         if encoding:
             parameters = (encoding.scale, encoding.zero_point)
             past, new = (self.op(DEQUANTIZE, x, *parameters) for x in (past, self.op(QUANTIZE, new, *parameters)))
@@ -101,7 +112,7 @@ class _Writer:
         # Sliced back out, since ONNX Runtime strands a Transpose on the CPU if its Q is a graph output.
         kept = self.op("Slice", joined, [self.context - self.tokens], [self.context], [axis])
         kept = self.op(QUANTIZE, kept, *parameters) if encoding else kept
-        joined.name, kept.name = f"all_{name}", name
+        joined.name, kept.name = cache_names(name).joined, name
         self.graph.outputs.append(kept)
         return joined
 

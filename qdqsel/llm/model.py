@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from qdqsel.errors import QdqselError, unknown
+from qdqsel.errors import QdqselError, our_bugs, public, unknown
 from qdqsel.files import StrPath
 from qdqsel.llm import bundle as files
 from qdqsel.llm.bundle import DECODE, PREFILL, Bundle
@@ -34,6 +34,7 @@ class Token(NamedTuple):
 class Model:
     """A loaded bundle. It keeps nothing from one prompt to the next."""
 
+    @public
     def __init__(self, bundle: StrPath, *, on: str = "htp") -> None:
         if on not in ("htp", "cpu"):
             raise unknown("place", on, ["htp", "cpu"])
@@ -83,11 +84,13 @@ class Model:
             )
         return rest
 
+    @public
     def logits(self, ids: Sequence[int]) -> np.ndarray:
         """After each token. The bundle's first token is put in front if it is missing, and has no row."""
         rest, (prefill, decode) = self._after_first(ids), self._graphs
         return np.vstack(list(process_prompt(prefill, decode, KVCache(self._first, self._bundle.context), rest)))
 
+    @public
     def generate(
         self,
         prompt: str,
@@ -110,7 +113,7 @@ class Model:
             raise QdqselError("The prompt is not valid UTF-8. Check the terminal's encoding.")
         ids = self._after_first(self._text.prompt(prompt, chat, system) if prompt.strip() else [])
         stops = {*self._bundle.stop_tokens, *stop_tokens}
-        return self._stream(self._graphs, ids, sampler(temperature, top_p, seed), max_tokens, stops, logits)
+        return _guarded(self._stream(self._graphs, ids, sampler(temperature, top_p, seed), max_tokens, stops, logits))
 
     def _stream(
         self, graphs: Sequence[Graph], ids: list[int], sample: Sampler, most: int, stops: set[int], with_logits: bool
@@ -126,6 +129,11 @@ class Model:
             shown = max(shown, len(text))
             if token in stops:
                 return
+
+
+def _guarded(tokens: Iterator[Token]) -> Iterator[Token]:
+    with our_bugs():
+        yield from tokens
 
 
 def generate(bundle: StrPath, prompt: str, *, on: str = "htp", **options: Any) -> Iterator[Token]:

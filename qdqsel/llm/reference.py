@@ -24,7 +24,7 @@ def float_graph(checkpoint: Checkpoint, tokens: int, context: int) -> Iterator[G
 def first_token_cache(graph: Graph, token: int, context: int) -> Feed:
     """The first token's activations are far larger than any other's, so it never enters a quantized graph."""
     shapes, room = graphs.cache_shapes(graph.config, context - graph.tokens), context - graph.tokens
-    feed: Feed = {f"past_{name}": np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    feed: Feed = {graphs.cache_names(name).past: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     feed["mask"] = np.where(np.arange(context) == room, 0, 100 * MASKED) * np.ones((graph.tokens, 1))
     feed |= {"x": graph.embeddings[[token] * graph.tokens], **graph.config.rotation(np.zeros(graph.tokens))}
     outputs = graph.run({name: array.astype(np.float32) for name, array in feed.items()})

@@ -13,18 +13,24 @@ import onnx_ir as ir
 from qdqsel import limits
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.files import StrPath
+from qdqsel.frontend import loading
+from qdqsel.frontend.inputs import fix_shapes, freeze_inputs
+from qdqsel.frontend.loading import ModelSource
+from qdqsel.frontend.opsets import WORKING
+from qdqsel.frontend.prepare import prepare
+from qdqsel.frontend.structure import normalize
 from qdqsel.graph import io
-from qdqsel.graph.prepare import fix_shapes, freeze_inputs, normalize, prepare
 from qdqsel.graph.values import fed_inputs
+from qdqsel.htp.targets import find_target
 from qdqsel.policy import tolerances
-from qdqsel.policy.ordinary import patchable
-from qdqsel.policy.settings import DEFAULT_TOLERANCE, POLICIES, Settings
-from qdqsel.policy.targets import find_target
+from qdqsel.policy.by_rules import patchable
+from qdqsel.policy.settings import DEFAULT_TOLERANCE, POLICIES, Attempt, Settings
 from qdqsel.runtime.feeds import Feed, State
-from qdqsel.runtime.samples import Samples
-from qdqsel.runtime.seeded import seeded_samples
+from qdqsel.verify.gates import Bench
+from qdqsel.verify.samples import Samples
+from qdqsel.verify.seeded import seeded_samples
 
-FEW_SAMPLES, MANY_SAMPLES = 8, 32
+FEW_SAMPLES, MANY_SAMPLES = 8, 32  # either takes the emulator seconds, or a minute for the largest models
 _LARGE_BYTES, _LARGE_NODES = 8 << 20, 10_000
 
 
@@ -56,6 +62,7 @@ class Job:
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     provider_options: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()  # for the report
+    attempt: Attempt = field(default_factory=Attempt)
 
     @functools.cached_property
     def prepared(self) -> ir.Model:
@@ -65,6 +72,15 @@ class Job:
         job = replace(self, **changes)
         job.prepared = prepared or self.prepared
         return job
+
+    def retried(self, **changes: Any) -> Job:
+        return self.varied(attempt=replace(self.attempt, **changes))
+
+    def bench(self, float_model: ir.Model | None = None) -> Bench:
+        return Bench(
+            self.original, self.prepared, self.feeds, self.samples is not None, self.state, self.settings,
+            float_model, self.context, self.provider_options,
+        )  # fmt: skip
 
     def feeds(self) -> list[Feed]:
         """What the gates run. The emulator is slow, so a large model gets fewer samples."""
@@ -88,6 +104,11 @@ def read_settings(options: Options) -> Settings:
     policy, tolerance = str(options.get("policy") or "auto").lower(), options.get("tolerance")
     if policy not in POLICIES:
         raise unknown("policy", policy, POLICIES)
+    for name in ("shape", "freeze", "state"):
+        if not isinstance(options.get(name) or {}, Mapping):
+            raise QdqselError(
+                f"The option {name} is a dict with an input's name for each key, not {options.get(name)!r}."
+            )
     given = options.get("patch") or []
     patches = [op.strip() for each in ([given] if isinstance(given, str) else given) for op in each.split(",")]
     spelling = {op.lower(): op for op in patchable()}
@@ -117,9 +138,9 @@ def _check_state(model: ir.Model, state: State) -> None:
             raise unknown("state output", source, outputs)
 
 
-def open_job(source: io.ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
+def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
     settings = read_settings(options)
-    model = source if isinstance(source, ir.Model) else io.load(source, data_folder)
+    model = source if isinstance(source, ir.Model) else loading.load(source, data_folder)
     if any(node.op_type == "EPContext" for node in model.graph):
         raise QdqselError(
             "The model is a compiled context. Give the original model; or to run it, pass its path to "
@@ -133,7 +154,7 @@ def open_job(source: io.ModelSource | ir.Model, options: Options, data_folder: S
     samples = None if data is None else Samples(data, model, frozen, state)
     if samples:
         fix_shapes(model, samples.shapes)
-    settings = replace(settings, opset=max(model.opset_imports.get("", 0), settings.opset))
-    sources = [source, data, options.get("tolerances"), *io.data_files(model)]
-    label = "the model" if isinstance(source, ir.Model) else io.label(source)
-    return Job(label, model, settings, samples, state, sources)
+    attempt = Attempt(opset=max(model.opset_imports.get("", 0), WORKING))
+    sources = [source, data, options.get("tolerances"), *loading.data_files(model)]
+    label = "the model" if isinstance(source, ir.Model) else loading.label(source)
+    return Job(label, model, settings, samples, state, sources, attempt=attempt)

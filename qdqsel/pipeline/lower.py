@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
 import onnx_ir as ir
 
-from qdqsel.errors import GateError
+from qdqsel.errors import GateError, public
 from qdqsel.files import StrPath, check_output
+from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
-from qdqsel.graph.qdq import Observed
 from qdqsel.graph.values import made_by, op_of
-from qdqsel.pipeline import gates
+from qdqsel.htp.bounds import Observed
+from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.pipeline.observe import observe, values_of
-from qdqsel.pipeline.recovery import polished, recover
+from qdqsel.pipeline.recovery import recover, with_inputs_through_u16
 from qdqsel.pipeline.rewrite import Observer, Rewritten, rewrite
-from qdqsel.pipeline.survey import roster, survey
 from qdqsel.policy.decision import CPU, OFF_INTEGERS, PLANS
 from qdqsel.policy.reasons import UNQUANTIZED
-from qdqsel.report.findings import Finding, Report
+from qdqsel.report.findings import Finding
+from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import Outcome
+from qdqsel.verify import gates
 
 _HEADROOM = 4  # over what the samples showed. It costs 2 of 16 bits, and bounds still cap it
-_ATTEMPTS = 12
+_ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to get past
 
 
 @dataclass
@@ -42,8 +44,9 @@ class Lowered:
         return self.rewritten.model
 
 
+@public
 def lower(
-    model: io.ModelSource,
+    model: ModelSource,
     output: StrPath,
     *,
     verify: bool = True,
@@ -84,14 +87,14 @@ def observer_for(job: Job) -> Observer | None:
 def lower_job(
     job: Job, verify: bool, reproducer: StrPath | None = None, float_model: ir.Model | None = None, on_htp: bool = True
 ) -> Lowered:
-    attempt = functools.partial(_attempt, verify=verify, float_model=float_model, on_htp=on_htp)
+    attempt = functools.partial(_try, verify=verify, float_model=float_model, on_htp=on_htp)
     lowered, number = attempt(job), 1
     while (verdict := lowered.verdict) and (gate := verdict.failed):
         following, dead_end = recover(job, lowered.rewritten, verdict, reproducer, f"fault-{number}")
         if following is None or number == _ATTEMPTS:
             raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {dead_end}', lowered.report)
         job, lowered, number = following, attempt(following), number + 1
-    if verdict is None or not on_htp or (finer := polished(job, lowered.rewritten, verdict)) is None:
+    if verdict is None or not on_htp or (finer := with_inputs_through_u16(job, lowered.rewritten, verdict)) is None:
         return lowered
     second = attempt(finer)
     if second.verdict and not second.verdict.failed and second.verdict.differing < verdict.differing:
@@ -99,23 +102,27 @@ def lower_job(
     return attempt(job) if job.context else lowered  # the context on disk is the last attempt's
 
 
-def _attempt(job: Job, verify: bool, float_model: ir.Model | None, on_htp: bool) -> Lowered:
-    rewritten = rewrite(job.prepared, job.settings, observer_for(job))
-    findings = survey(job.prepared, roster(job.original), replace(job.settings, refinements=frozenset()))
+def _try(job: Job, verify: bool, float_model: ir.Model | None, on_htp: bool) -> Lowered:
+    rewritten = rewrite(job.prepared, job.settings, job.attempt, observer_for(job))
+    findings = findings_for(
+        job.prepared, node_list(job.original), job.settings, replace(job.attempt, refinements=frozenset())
+    )
     _record(findings, rewritten)
     report = Report(job.label, job.settings.target.arch, findings, warnings=list(job.notes))
     if not verify:
         report.result["verified"] = False
         return Lowered(rewritten, report)
-    verdict = gates.verify(job, rewritten, float_model, on_htp)
-    report.gates, report.outputs = verdict.gates, [asdict(each) for each in verdict.errors]
+    verdict = gates.verify(
+        job.bench(float_model), rewritten.model, rewritten.expected, rewritten.allowance(job.settings.tolerance), on_htp
+    )
+    report.gates, report.outputs = verdict.gates, [each.to_json() for each in verdict.errors]
     if verdict.failed is None:
         report.result.update(_figures(verdict.outcome))
     return Lowered(rewritten, report, verdict)
 
 
 def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
-    """Bring the survey's plans up to what was really built."""
+    """Bring the findings' plans up to what was really built."""
     for row in findings:
         decision = rewritten.tried.get(row.node)
         if decision is None or row.folded or (row.parent and row.plan == CPU):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,9 +15,8 @@ from qdqsel.graph.encodings import Interval
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT, lineage
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.values import is_constant
-from qdqsel.graph.variants import showing
-from qdqsel.runtime.cpu import open_on_cpu
-from qdqsel.runtime.feeds import Feed, State, stream
+from qdqsel.runtime.cpu import watch
+from qdqsel.runtime.feeds import Feed, State
 
 _BINS_PER_OCTAVE, _OCTAVES = 8, 40  # magnitudes from 2^-40 to 2^40
 _BINS = 2 * _OCTAVES * _BINS_PER_OCTAVE
@@ -65,16 +64,6 @@ def values_of(nodes: Iterable[ir.Node]) -> list[ir.Value]:
     """The real numbers that these nodes read and write at run time."""
     touched = (value for node in nodes for value in (*(each for _, each in real_inputs(node)), *real_outputs(node)))
     return [value for value in dict.fromkeys(touched) if not is_constant(value)]
-
-
-def watch(
-    model: ir.Model, names: Iterable[str], feeds: Iterable[Feed], state: State, only: bool = False
-) -> Iterator[Feed]:
-    """For each sample, its inputs and outputs and the named values of the main graph."""
-    made = {value.name for node in model.graph for value in node.outputs}
-    shown = [name for name in names if name in made]
-    with open_on_cpu(showing(model, shown, only and bool(shown) and not state)) as run:
-        yield from stream(lambda feed: feed | run(feed), feeds, state)
 
 
 def observe(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,18 +10,18 @@ import onnx_ir as ir
 from qdqsel.errors import QdqselError
 from qdqsel.files import StrPath
 from qdqsel.graph.lineage import PINNED, lineage
-from qdqsel.graph.qdq import with_finer_inputs
 from qdqsel.graph.values import bodies
-from qdqsel.pipeline import diagnose, gates
+from qdqsel.htp.activations import with_finer_inputs
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import Rewritten
+from qdqsel.policy.by_rules import refinements
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN
-from qdqsel.policy.ordinary import refinements
 from qdqsel.policy.reasons import reason
 from qdqsel.policy.settings import Settings
 from qdqsel.selectors import select
+from qdqsel.verify import diagnose, gates
 
-_FEW_ELEMENTS = 0.05
+_FEW_ELEMENTS = 0.05  # rounding through fp16 moves 2% of the inputs; more than this has another cause
 _NO_PROGRESS = "No progress is being made: no single group's next path mends it."
 _FINER_INPUTS = "u8 inputs now pass through u16, since the HTP's direct rounding moved a few results on your samples."
 _REPRODUCER_HINT = " --reproducer DIR saves the group for a bug report."
@@ -33,7 +32,7 @@ class Recovery(NamedTuple):
     dead_end: str = _NO_PROGRESS  # what to say if there is none
 
 
-def polished(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> Job | None:
+def with_inputs_through_u16(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> Job | None:
     """A few elements that real samples show well off the original's come from the way the HTP rounds u8 inputs."""
     changed = any(decision.builder for decision in rewritten.tried.values())
     strays = any(
@@ -45,10 +44,10 @@ def polished(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> Job | No
 
 def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: StrPath | None, stem: str) -> Recovery:
     """Apply the refinements that may help. Failing that, close the path of the group at fault."""
-    gate, settings = verdict.failed, job.settings
+    gate, attempt = verdict.failed, job.attempt
     assert gate is not None
-    if fresh := _refinements(rewritten, settings, gate.name) - settings.refinements:
-        return Recovery(job.varied(settings=replace(settings, refinements=settings.refinements | fresh)))
+    if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
+        return Recovery(job.retried(refinements=attempt.refinements | fresh))
     culprits = _culprits(job, rewritten, verdict)
     if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
         diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, Path(reproducer), stem)
@@ -61,11 +60,10 @@ def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: 
     closed = {
         (origin, plan): reason("diverged", path=plan, detail=f"{gate.name}, {gate.detail}")
         for origin, plan in paths
-        if (plan != CPU or origin in constructs) and (origin, plan) not in settings.failed
+        if (plan != CPU or origin in constructs) and (origin, plan) not in attempt.failed
     }
     if closed:
-        without_them = replace(settings, failed={**settings.failed, **closed})
-        return Recovery(job.varied(settings=without_them), _NO_PROGRESS + hint)
+        return Recovery(job.retried(failed={**attempt.failed, **closed}), _NO_PROGRESS + hint)
     if gate.name == gates.ON_CPU:
         return Recovery(None, f"Every patch for {paths[0][0]!r} would change the model's meaning.{hint}")
     return Recovery(None, f"No patch exists for {paths[0][0]!r}: its last path, the CPU, fails too.{hint}")
@@ -74,16 +72,16 @@ def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: 
 def _refinements(rewritten: Rewritten, settings: Settings, gate: str) -> set[str]:
     """Any of them may mend an answer. Only a lower rank may mend a placement."""
     groups = filter(None, map(select, rewritten.expected))
-    offered = {rule.code for group in groups for rule in refinements(group, settings)}
+    offered = {fault.rule.code for group in groups for fault in refinements(group, settings)}
     return {gates.ON_HTP: offered, gates.PLACEMENT: offered & {"rank-5"}}.get(gate, set())
 
 
 def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir.Node]:
     assert verdict.failed is not None
-    gate, detail = verdict.failed.name, verdict.failed.detail
-    if gate == gates.CHECKER and (fault := gates.checker_fault(job.prepared)):
+    gate = verdict.failed.name
+    if gate == gates.CHECKER and (fault := gates.checker_fault(job.prepared).text):
         raise QdqselError(f"{job.label} is not valid ONNX: {fault}. Export it again.")
-    if any("the original gives NaN" in each.note for each in verdict.errors) and not job.samples:
+    if any(each.undefined for each in verdict.errors) and not job.samples:
         raise QdqselError("The model gives NaN or infinity on made-up samples. Pass real ones with --data.")
     if verdict.misplaced:
         constructs = [node for node in rewritten.model.graph if bodies(node)]
@@ -91,7 +89,7 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
             return [node for node in constructs if PINNED not in node.metadata_props]
         return list(verdict.misplaced)
     if gate in (gates.CHECKER, gates.ON_CPU):
-        named = [node for node in rewritten.model.graph if diagnose.mentions(detail, node.name)]
+        named = [node for node in rewritten.model.graph if node.name in verdict.named]
         if named or gate == gates.CHECKER:
             return named[:1]
         node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, verdict.feeds, verdict.tolerance)

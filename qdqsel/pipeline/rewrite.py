@@ -11,21 +11,22 @@ import onnx_ir as ir
 
 from qdqsel import limits
 from qdqsel.builders import build
-from qdqsel.errors import MALFORMED, GateError, gist
-from qdqsel.graph import weights
+from qdqsel.builders.emitter import Emitter, Term, Unbuildable
+from qdqsel.errors import InternalError, gist
+from qdqsel.graph.annotations import HAS_USERS_NAME
 from qdqsel.graph.editing import Editor, detach, remove_dead, return_constants_to_bodies
-from qdqsel.graph.emitter import Emitter, Term, Unbuildable
-from qdqsel.graph.encodings import U8, U16, constant, grid_of
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED, TRIP_LIMIT_HIT, lineage
-from qdqsel.graph.ops import CHOOSERS, NO_NEW_VALUES, WEIGHTED
-from qdqsel.graph.qdq import Observed, Precision, encode, real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import bodies, is_constant, is_used
-from qdqsel.pipeline.survey import decision_on
+from qdqsel.graph.values import bodies, is_used
+from qdqsel.htp.bounds import Observed
+from qdqsel.htp.encoder import choose
+from qdqsel.htp.precision import Precision, precision_for
+from qdqsel.htp.table import apply
+from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.reasons import Reason, reason
-from qdqsel.policy.settings import Settings
+from qdqsel.policy.settings import Attempt, Settings
 from qdqsel.selectors import select
 
 Observer = Callable[[ir.Model, Sequence[ir.Node]], Mapping[str, Observed]]
@@ -38,10 +39,14 @@ class Rewritten:
     setbacks: dict[str, list[tuple[str, Reason]]] = field(default_factory=dict)  # and worse plans for parts of it
     expected: dict[ir.Node, str] = field(default_factory=dict)  # where each op of the result should run
 
+    def allowance(self, tolerance: float) -> float:
+        """The error allowed: the user's tolerance, or more if a path was taken that has a looser bound of its own."""
+        return max([tolerance, *(decision.allowance for decision in self.tried.values())])
 
-def rewrite(prepared: ir.Model, settings: Settings, observer: Observer | None = None) -> Rewritten:
+
+def rewrite(prepared: ir.Model, settings: Settings, attempt: Attempt, observer: Observer | None = None) -> Rewritten:
     """`prepared` is left as it is. `observer` measures the ranges of new nodes, if there is data."""
-    driver = _Driver(Editor(prepared.clone()), settings)
+    driver = _Driver(Editor(prepared.clone()), settings, attempt)
     editor, result = driver.editor, driver.result
     for _ in range(limits.ROUNDS):
         driver.start_round()
@@ -52,24 +57,26 @@ def rewrite(prepared: ir.Model, settings: Settings, observer: Observer | None = 
         remove_dead(editor.model.graph)
         planned = {node: precision for node, precision in driver.planned.items() if node.graph is not None}
         observed = observer(editor.model, list(planned)) if observer and planned else {}
-        for node in encode(editor, planned, observed):
+        table, unbounded = choose(planned, observed)
+        apply(editor, table)
+        for node in unbounded:
             driver.leave_in_float(node)
         simplify(editor)
     names = ", ".join(sorted(driver.built)[:3])
-    raise GateError(f"No progress is being made: {names} is rebuilt over and over. Please report it.")
+    raise InternalError(f"{names} is rebuilt over and over")
 
 
 class _Driver:
-    def __init__(self, editor: Editor, settings: Settings) -> None:
+    def __init__(self, editor: Editor, settings: Settings, attempt: Attempt) -> None:
         self.editor, self.result = editor, Rewritten(editor.model)
-        self.failed = dict(settings.failed)
-        self.settings = replace(settings, failed=self.failed)
+        self.failed = dict(attempt.failed)
+        self.settings, self.attempt = settings, replace(attempt, failed=self.failed)
         self.built: set[str] = set()
         self.planned: dict[ir.Node, Precision] = {}
 
     def start_round(self) -> None:
         self.built, self.planned, self.result.expected = set(), {}, {}
-        self.settings = replace(self.settings, opset=self.editor.opset)
+        self.attempt = replace(self.attempt, opset=self.editor.opset)
 
     def set_back(self, node: ir.Node, plan: str, reasons: Sequence[Reason]) -> None:
         self.result.setbacks.setdefault(lineage(node).origin, []).extend((plan, each) for each in reasons)
@@ -100,22 +107,24 @@ class _Driver:
                     self.visit(body, on_cpu=True)
 
     def _carry_out(self, group: Group) -> Decision:
-        while (decision := decision_on(group, self.settings)).builder:
+        while (decision := decide(group, self.settings, self.attempt)).builder:
+            # The node budget is met by an estimate. Twice that only stops one that was far off.
             e = Emitter(self.editor, group.node, max(2 * self.settings.node_budget, limits.UNROLLED_NODES))
             try:
-                results = build(e, group, decision.builder, decision.options)
-            except (Unbuildable, *MALFORMED) as refusal:
+                results = build(e, group, decision.builder, decision.options, decision.matched)
+            except Unbuildable as refusal:
                 e.discard()
                 if decision.plan == CPU:
                     return replace(decision, builder=None)
                 self.failed[group.node.name or "", decision.plan] = reason(
-                    "unbuildable", path=decision.plan, detail=gist(refusal) or type(refusal).__name__
+                    "unbuildable", path=decision.plan, detail=gist(refusal)
                 )
                 continue
             self._commit(e, group, results)
             if group.quantized and decision.plan in (NATIVE, REWRITTEN):
                 nodes = [node for node, arithmetic in e.nodes.items() if arithmetic]
-                self.planned.update(dict.fromkeys(nodes, _precision(group, nodes, self.settings)))
+                exact = "weights-rounded-again" in self.attempt.refinements
+                self.planned.update(dict.fromkeys(nodes, precision_for(group, nodes, self.settings.target, exact)))
             break
         return decision
 
@@ -127,11 +136,13 @@ class _Driver:
             if new is None or not is_used(old):
                 continue
             # The name passes on, so that guards still find the value and the two models can be compared.
-            keeps_name = new.value.producer() in e.nodes and not (old.is_graph_output() or "named" in new.value.meta)
+            keeps_name = new.value.producer() in e.nodes and not (
+                old.is_graph_output() or HAS_USERS_NAME.get(new.value)
+            )
             self.editor.replace(old, new.value)
             if keeps_name and not new.value.is_graph_output() and not _is_guard(e, new.value):
                 self.editor.take_name(old, new.value)
-            new.value.meta["named"] = True
+            HAS_USERS_NAME.set(new.value, True)
         for node in filter(None, (group.activation, group.node)):
             detach(node)
         self.built.add(lineage(group.node).origin)
@@ -157,35 +168,3 @@ def _is_guard(e: Emitter, value: ir.Value) -> bool:
     return value.dtype == ir.DataType.BOOL and any(
         name == value.name for node in e.nodes for name, _ in lineage(node).guards
     )
-
-
-def _precision(group: Group, nodes: Sequence[ir.Node], settings: Settings) -> Precision:
-    """u8 only where it adds no rounding that the group did not have."""
-    encodings = [port.encoding for port in group.ports if port.encoding and not port.is_constant]
-    encodings += [port.encoding for body in group.bodies for port in body.exits if port.encoding]
-    narrow = bool(encodings) and all(encoding.dtype.itemsize == 1 for encoding in encodings)
-    narrow = narrow and _rounds_only_once(nodes) and all(map(_constants_fit_8_bits, nodes))
-    exact = "weights-rounded-again" in settings.refinements
-    return Precision(U8 if narrow else U16, wide_products=settings.target.wide_products, exact_weights=exact)
-
-
-def _rounds_only_once(nodes: Sequence[ir.Node]) -> bool:
-    """Choosing between values of different encodings rounds too, which adds up if one choice feeds the next."""
-    computing = [node for node in nodes if node.op_type not in NO_NEW_VALUES and real_outputs(node)]
-    choosing = {node for node in nodes if node.op_type in CHOOSERS and real_outputs(node)}
-    grids = {grid_of(value) for node in choosing for _, value in real_inputs(node) if not is_constant(value)}
-    chained = any(choosing.intersection(node.successors()) for node in choosing)
-    return len(computing) <= 1 and not (chained and len(grids - {None}) > 1)
-
-
-def _constants_fit_8_bits(node: ir.Node) -> bool:
-    for slot, value in real_inputs(node):
-        if not is_constant(value) or (slot == 2 and node.op_type in WEIGHTED):
-            continue
-        grid, array = grid_of(value), constant(value)
-        if slot == 1 and node.op_type in WEIGHTED:
-            if grid is None or not weights.takes_weight(node, grid, U8):
-                return False
-        elif array is not None and not weights.operand_encoding(array, grid, U8).holds(array):
-            return False
-    return True

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from qdqsel.graph.annotations import IS_BODY
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED
 from qdqsel.graph.ops import QDQ, RANDOM
-from qdqsel.graph.rehearsal import Outline, outline
+from qdqsel.graph.trips import Outline, outline
 from qdqsel.graph.values import is_float, op_of, static_shape, walk
-from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, REWRITTEN, Decision, Path, choose
+from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, REWRITTEN, Decision, Path, first_open
 from qdqsel.policy.reasons import Reason, reason
-from qdqsel.policy.settings import Settings
+from qdqsel.policy.settings import Attempt, Settings
 
 
 def _inner_nodes(group: Group) -> list[ir.Node]:
@@ -23,7 +24,7 @@ def _inner_nodes(group: Group) -> list[ir.Node]:
 def _trips(group: Group, found: Outline, settings: Settings) -> int | None:
     """--max-trips bounds a loop that data ends. Its alarm is a graph output, so the loop must be in the main graph."""
     graph = group.node.graph
-    may_cut = group.op == "Loop" and found.data_dependent and graph is not None and not graph.meta.get("is_body")
+    may_cut = group.op == "Loop" and found.data_dependent and graph is not None and not IS_BODY.get(graph)
     if settings.max_trips is None or not may_cut:
         return found.trips
     return settings.max_trips if found.trips is None else min(found.trips, settings.max_trips)
@@ -67,13 +68,15 @@ def _has_float_body(group: Group) -> bool:
     return computes and not any(node.op_type in QDQ for node in inner)
 
 
-def decide(group: Group, settings: Settings) -> Decision:
+def decide(group: Group, settings: Settings, attempt: Attempt) -> Decision:
     if PINNED in group.node.metadata_props:
         return Decision(CPU, CPU, CPU)
     stock, reasons = _stock(group), [reason("control-flow", op=group.op)]
     if group.op == "If" and group.is_constant(0):
-        return choose(group, settings, [Path(REWRITTEN, "If"), Path(CPU)], stock, [reason("constant-folded")])
-    found = outline(group.node, settings.opset, settings.node_budget)
+        return first_open(
+            group, settings, attempt, [Path(REWRITTEN, "If"), Path(CPU)], stock, [reason("constant-folded")]
+        )
+    found = outline(group.node, attempt.opset, settings.node_budget)
     trips = _trips(group, found, settings)
     nodes = found.nodes * (trips or 0) // (found.trips or 1)
     against = list(_obstacles(group, found, trips, nodes, settings))
@@ -87,7 +90,12 @@ def decide(group: Group, settings: Settings) -> Decision:
     paths = [Path(REWRITTEN, group.op, against + ruled_out, notes, options)]
     paths += [Path(DEGRADED, group.op, against, notes, options)] * group.quantized
     # Left as it is, it can make the provider give up on the whole model. Pinning prevents that.
-    gave_up = settings.failed.get((group.node.name or "", CPU))
-    return choose(
-        group, settings, [*paths, Path(CPU, "pin_to_cpu", notes=[gave_up]) if gave_up else Path(CPU)], stock, reasons
+    gave_up = attempt.failed.get((group.node.name or "", CPU))
+    return first_open(
+        group,
+        settings,
+        attempt,
+        [*paths, Path(CPU, "pin_to_cpu", notes=[gave_up]) if gave_up else Path(CPU)],
+        stock,
+        reasons,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.values import is_float
 from qdqsel.policy.reasons import Reason, reason
-from qdqsel.policy.settings import Settings
+from qdqsel.policy.settings import Attempt, Settings
 from qdqsel.policy.tolerances import lookup, percent
 
 NATIVE, REWRITTEN, DEGRADED, CPU = PLANS = ("native", "rewritten", "degraded", "cpu")
@@ -27,6 +28,7 @@ class Path(NamedTuple):
     notes: Sequence[Reason] = ()  # what the user should know if it is taken
     options: Mapping[str, Any] = {}  # for the builder
     own_bound: bool = False  # judged by the table's bound instead of --tolerance
+    matched: Any = None  # what its rule found, for the builder
 
 
 @dataclass(slots=True)
@@ -38,6 +40,7 @@ class Decision:
     reasons: tuple[Reason, ...] = ()
     silently_wrong: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
+    matched: Any = None
     allowance: float = 0.0  # the error that this path may have, where that is more than --tolerance
 
 
@@ -47,13 +50,13 @@ def as_written(group: Group) -> str:
     return FLOAT if not in_integers and any(is_float(port.value) for port in group.ports) else INTEGER
 
 
-def _objections(group: Group, settings: Settings, path: Path) -> Iterator[Reason]:
+def _objections(group: Group, settings: Settings, attempt: Attempt, path: Path) -> Iterator[Reason]:
     yield from path.against
     origin = lineage(group.node)
     if path.plan == CPU:
         return
     for name in {group.node.name or ""} if origin.generated else {group.node.name or "", origin.origin}:
-        if failure := settings.failed.get((name, path.plan)):
+        if failure := attempt.failed.get((name, path.plan)):
             yield failure
     if origin.generated:
         return
@@ -61,18 +64,25 @@ def _objections(group: Group, settings: Settings, path: Path) -> Iterator[Reason
         yield reason("no-fp16", arch=settings.target.arch)
     if path.own_bound or (path.plan == NATIVE and path.builder is None and not group.quantized):
         return
-    precision = "u16" if settings.quantizing else group.precision
+    precision = "u16" if attempt.quantizing else group.precision
     row = lookup(settings.table, group.op, path.plan, precision, settings.target.arch)
-    if row and row.bound is not None and row.bound > settings.tolerance * (1 + 1e-9):
+    if (
+        row
+        and row.bound is not None
+        and row.bound > settings.tolerance
+        and not math.isclose(row.bound, settings.tolerance)
+    ):
         shares = {"bound": percent(row.bound), "tolerance": percent(settings.tolerance)}
         yield reason("over-tolerance", op=group.op, path=path.plan, source=row.source, **shares)
 
 
-def choose(group: Group, settings: Settings, paths: Iterable[Path], stock: str, reasons: Sequence[Reason]) -> Decision:
+def first_open(
+    group: Group, settings: Settings, attempt: Attempt, paths: Iterable[Path], stock: str, reasons: Sequence[Reason]
+) -> Decision:
     """`paths` are in order of preference, and the last must be one that is always open. All reasons are kept."""
     found = list(reasons)
     for path in paths:
-        objections = list(_objections(group, settings, path))
+        objections = list(_objections(group, settings, attempt, path))
         found += objections
         if not objections:
             break
@@ -85,6 +95,7 @@ def choose(group: Group, settings: Settings, paths: Iterable[Path], stock: str, 
         tuple(dict.fromkeys((*found, *path.notes))),
         silently_wrong=stock == WRONG,
         options=path.options,
+        matched=path.matched,
         allowance=(row and row.bound) or 0.0,
     )
 

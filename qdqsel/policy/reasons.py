@@ -24,6 +24,8 @@ class Reason(NamedTuple):
 _REQUANTIZE = "Quantize the float model with `qdqsel quantize`."
 _SHAPES = "Fix the input shapes with --shape or --data, or make an input constant with --freeze."
 _NOTHING = "None needed."
+_NOTHING_BUT_REPORT = f"{_NOTHING} `qdqsel lower --reproducer DIR` saves a small model for a bug report."
+_LOWER_OR_RESHAPE = f"{LOWER} An input or output of that rank has to be reshaped outside the model."
 
 # fmt: off
 CATALOGUE = {row.code: row for row in (
@@ -44,7 +46,7 @@ CATALOGUE = {row.code: row for row in (
     Reason("unsupported-type", "The HTP has no {op} for this type.", "Export with float32 and int32 tensors."),
     Reason("empty-tensor", "The HTP fails on a tensor with no elements."),
     Reason("rank-above-5", "The HTP takes no tensor above rank 5.",
-           "Run `qdqsel lower`. An input or output of that rank has to be reshaped outside the model."),
+           _LOWER_OR_RESHAPE),
     Reason("int64-narrowed", "The HTP computes int64 in 32 bits, so values beyond ±2³¹ come out wrong.",
            "None needed for ids and indices. Otherwise pass --data, so that the gates see real values."),
     Reason("no-fp16", "{arch} has no float arithmetic.", _REQUANTIZE, "published (the provider's documentation)"),
@@ -120,7 +122,7 @@ CATALOGUE = {row.code: row for row in (
     # Found by trying
     Reason("unbuildable", "The {path} path cannot be built: {detail}.", "See the message.", THIS_RUN),
     Reason("diverged", "The {path} path was tried and failed a gate: {detail}.",
-           "None needed. `qdqsel lower --reproducer DIR` saves a small model for a bug report.", THIS_RUN),
+           _NOTHING_BUT_REPORT, THIS_RUN),
     Reason("provider-failure", "The provider fails on this {op}: {detail}.", LOWER, THIS_RUN),
     Reason("provider-differs", "The provider gives this {op} another placement than the tables expect.",
            "Run `qdqsel lower`, whose gates follow the provider.", THIS_RUN),
@@ -136,7 +138,12 @@ SILENT_FAULTS = names(
 )
 
 
-@functools.lru_cache(maxsize=4096)
+def asks_for_action(found: Reason) -> bool:
+    """Whether its remedy is still of use to someone who has run `lower`."""
+    return CATALOGUE[found.code].remedy not in (LOWER, _NOTHING, _LOWER_OR_RESHAPE, _NOTHING_BUT_REPORT)
+
+
+@functools.lru_cache(maxsize=4096)  # so that thousands of groups share one object
 def reason(code: str, **details: object) -> Reason:
     template = CATALOGUE[code]
     return template._replace(message=template.message.format(**details))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from enum import StrEnum
 
-from qdqsel.graph.encodings import I32, U8, U16
+from qdqsel.graph.encodings import U8
 from qdqsel.graph.group import Group
 from qdqsel.graph.ranges import known_range
-from qdqsel.graph.recurrent import BIAS, DEFAULT_ACTIVATIONS, INITIAL_C, INITIAL_H, KERNEL_STATE, LENGTHS, R, W, X
+from qdqsel.graph.recurrent import BIAS, DEFAULT_ACTIVATIONS, INITIAL_C, INITIAL_H, LENGTHS
 from qdqsel.graph.recurrent import activations as activations_of
 from qdqsel.graph.values import static_shape
+from qdqsel.htp.gru import gru_is_pinned, gru_takes_types
 from qdqsel.policy.decision import (
     CPU,
     DEGRADED,
@@ -21,18 +23,28 @@ from qdqsel.policy.decision import (
     WRONG,
     Decision,
     Path,
-    choose,
+    first_open,
     to_cpu,
 )
-from qdqsel.policy.general import has_odd_type, is_dynamic
+from qdqsel.policy.every_op import has_odd_type, is_dynamic
 from qdqsel.policy.reasons import Reason, reason
-from qdqsel.policy.settings import Settings
+from qdqsel.policy.settings import Attempt, Settings
 
-_NODES_PER_STEP = {"RNN": 5, "GRU": 17, "LSTM": 21}
+_NODES_PER_STEP = {"RNN": 5, "GRU": 17, "LSTM": 21}  # of the longest form of each cell
 _BOUNDED = {"Sigmoid", "HardSigmoid", "Tanh", "ScaledTanh", "Softsign"}
 _GATING = {"Sigmoid", "HardSigmoid"}
 ASSUMED_CELL = 32.0  # a wider range costs more accuracy than any trained LSTM's cell needs
-ASSUMED_STATE = 8.0
+ASSUMED_STATE = 8.0  # for unbounded activations: past a Relu6, at a cost of 3 of 16 bits
+
+
+class Unproven(StrEnum):
+    """What keeps a GRU from the quantized kernel, by the rule proven on silicon."""
+
+    RESET_FIRST = "linear_before_reset=0"
+    DIRECTION = "a direction other than forward"
+    MISSING_OUTPUT = "a missing output"
+    TYPES = "these types"
+    LARGE_STATE = "an initial state beyond ±1"
 
 
 def _steps(group: Group) -> int:
@@ -58,47 +70,28 @@ def _refusals(group: Group) -> Iterator[str]:
         yield "ragged sequence_lens"
 
 
-def _has_kernel_types(group: Group) -> bool:
-    x = group.encoding(X)
-    if x is None or x.dtype not in KERNEL_STATE:
-        return False
-    allowed = {X: [x.dtype], INITIAL_H: [x.dtype], W: [U8, x.dtype], R: [U8, x.dtype]}
-    allowed[BIAS] = [I32, U8] if x.dtype == U8 else [I32]
-    pairs = [(port.encoding, allowed[slot]) for slot, port in group.data()]
-    pairs += [(port.encoding, [x.dtype]) for port in group.outputs if port]
-    return all(encoding and encoding.per_tensor and encoding.dtype in dtypes for encoding, dtypes in pairs)
-
-
-def _unproven(group: Group, settings: Settings) -> Iterator[str]:
-    """What keeps a GRU from the quantized kernel, by the rule proven on silicon."""
-    weight = group.encoding(W)
+def _unproven(group: Group, settings: Settings) -> Iterator[Unproven]:
     if not group.attribute("linear_before_reset"):
-        yield "linear_before_reset=0"
+        yield Unproven.RESET_FIRST
     if group.attribute("direction", "forward") != "forward":
-        yield "a direction other than forward"
+        yield Unproven.DIRECTION
     if not (group.has_output(0) and group.has_output(1)):
-        yield "a missing output"
-    if not _has_kernel_types(group) or (weight and weight.dtype == U16 and not settings.target.wide_products):
-        yield "these types"
-    elif group.port(INITIAL_H) and known_range(group.value(INITIAL_H)).reach > 1.01:
-        yield "an initial state beyond ±1"
+        yield Unproven.MISSING_OUTPUT
+    if not gru_takes_types(group, settings.target):
+        yield Unproven.TYPES
+    elif group.port(INITIAL_H) and known_range(group.value(INITIAL_H)).reach > 1.01:  # ±1, and a u8 step
+        yield Unproven.LARGE_STATE
 
 
-def _is_pinned(group: Group) -> bool:
-    states = [port.encoding for port in (group.port(INITIAL_H), *group.outputs) if port]
-    bias = group.encoding(BIAS)
-    return all(each in KERNEL_STATE.values() for each in states) and bias is not None and bias.dtype == I32
-
-
-def _stock(group: Group, unproven: list[str]) -> str:
+def _stock(group: Group, unproven: list[Unproven]) -> str:
     """onnxruntime-qnn 2.7 strays from the proven rule in three ways."""
     if not group.quantized or group.op != "GRU":
         return FLOAT
     bias, wide = group.encoding(BIAS), group.precision == "u16"
-    faults = [each for each in unproven if "initial state" not in each and not (wide and "linear_before" in each)]
-    if faults or (bias.dtype == U8 if bias else wide):
+    overlooked = {Unproven.LARGE_STATE, Unproven.RESET_FIRST} if wide else {Unproven.LARGE_STATE}
+    if set(unproven) - overlooked or (bias.dtype == U8 if bias else wide):
         return FLOAT
-    return INTEGER if _is_pinned(group) or _steps(group) == 1 else WRONG
+    return INTEGER if gru_is_pinned(group) or _steps(group) == 1 else WRONG
 
 
 def _unrolled(group: Group, settings: Settings) -> Path:
@@ -121,9 +114,11 @@ def _unrolled(group: Group, settings: Settings) -> Path:
     return Path(REWRITTEN, group.op, against, notes, options)
 
 
-def _paths(group: Group, settings: Settings, refused: list[Reason], unproven: list[Reason]) -> Iterator[Path]:
-    cautious, integer = settings.policy == "conservative", group.quantized or settings.quantizing
-    if not integer or (settings.quantizing and settings.policy != "auto"):
+def _paths(
+    group: Group, settings: Settings, attempt: Attempt, refused: list[Reason], unproven: list[Reason]
+) -> Iterator[Path]:
+    cautious, integer = settings.policy == "conservative", group.quantized or attempt.quantizing
+    if not integer or (attempt.quantizing and settings.policy != "auto"):
         yield Path(NATIVE, against=refused)
         if not cautious:
             yield _unrolled(group, settings)
@@ -135,20 +130,20 @@ def _paths(group: Group, settings: Settings, refused: list[Reason], unproven: li
         return
     if group.op == "GRU":
         ruled_out = [reason("policy", policy="float")] if settings.policy == "float" else []
-        builder = None if _is_pinned(group) else "gru_kernel"
+        builder = None if gru_is_pinned(group) else "gru_kernel"
         yield Path(NATIVE, builder, refused + unproven + ruled_out, own_bound=cautious)
     # Where the float kernel refuses the form too, the float op is unrolled in its turn.
     yield Path(DEGRADED, "degrade", refused if cautious or _unrolled(group, settings).against else [])
 
 
-def decide(group: Group, settings: Settings) -> Decision:
+def decide(group: Group, settings: Settings, attempt: Attempt) -> Decision:
     batch_first = [reason("batch-first")] if group.attribute("layout") else []
     if is_dynamic(group) or has_odd_type(group):
         code = (
             "unsupported-type" if static_shape(group.value()) is not None and has_odd_type(group) else "dynamic-shape"
         )
         stock = FAILS if batch_first else CPU
-        return choose(group, settings, [to_cpu(stock)], stock, [reason(code, op=group.op), *batch_first])
+        return first_open(group, settings, attempt, [to_cpu(stock)], stock, [reason(code, op=group.op), *batch_first])
     refused = [reason("recurrent-refused", op=group.op, detail=each) for each in _refusals(group)]
     forms = list(_unproven(group, settings)) if group.quantized and group.op == "GRU" and not refused else []
     unproven = [reason("gru-kernel-form", detail=each) for each in forms]
@@ -160,4 +155,6 @@ def decide(group: Group, settings: Settings) -> Decision:
         reasons.append(reason("slow-kernel"))
     elif stock == FLOAT and not group.declined:
         reasons += unproven or [reason("float-kernel", op=group.op) if group.quantized else reason("not-quantized")]
-    return choose(group, settings, [*_paths(group, settings, refused, unproven), to_cpu(stock)], stock, reasons)
+    return first_open(
+        group, settings, attempt, [*_paths(group, settings, attempt, refused, unproven), to_cpu(stock)], stock, reasons
+    )

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from qdqsel import limits
+from qdqsel.htp.targets import Target, find_target
 from qdqsel.policy import tolerances
 from qdqsel.policy.reasons import Reason
-from qdqsel.policy.targets import Target, find_target
 
 POLICIES = ("auto", "conservative", "float")
 DEFAULT_TOLERANCE = 0.004  # the provider's own tests use this
@@ -16,6 +16,8 @@ DEFAULT_TOLERANCE = 0.004  # the provider's own tests use this
 
 @dataclass(frozen=True)
 class Settings:
+    """What the user chose."""
+
     target: Target = field(default_factory=find_target)
     policy: str = "auto"
     tolerance: float = DEFAULT_TOLERANCE
@@ -23,14 +25,20 @@ class Settings:
     max_trips: int | None = None
     node_budget: int = limits.UNROLLED_NODES
     patch: frozenset[str] = frozenset()
-    opset: int = 21
     calibrated: bool = False  # ranges will come from data
-    quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
-    refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
-    mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
-    failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried
 
     def chosen(self) -> tuple[object, ...]:
-        """What the user chose, in a form whose repr is the same in every process."""
+        """In a form whose repr is the same in every process."""
         tables = (sorted(self.table.items()), sorted(self.patch))
         return (self.target, self.policy, self.tolerance, self.max_trips, self.node_budget, self.calibrated, *tables)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What holds for one try at a model: the stage that it is in, and what earlier tries have shown."""
+
+    opset: int = 21
+    quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
+    mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
+    refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
+    failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried

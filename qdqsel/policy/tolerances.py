@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from qdqsel.errors import QdqselError
 from qdqsel.files import StrPath, read_text
-from qdqsel.policy.targets import TARGETS
+from qdqsel.htp.targets import TARGETS
 
 FORMAT_VERSION = 1
 PATHS = ("native", "rewritten", "degraded")

@@ -68,8 +68,8 @@ def finite(value: Any) -> Any:
 
 
 @dataclass
-class Report:
-    """`to_json()` is the stable form of this. `print(report)` gives the terminal's."""
+class ReportData:
+    """All that a command found. `to_json()` is its stable form."""
 
     model: str
     arch: str
@@ -119,8 +119,3 @@ class Report:
             "promotions": [promotion._asdict() for promotion in self.promotions],
             "warnings": self.warnings,
         }
-
-    def __str__(self) -> str:
-        from qdqsel.report.terminal import as_text, render
-
-        return as_text(render(self))

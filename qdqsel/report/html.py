@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from qdqsel.report.findings import Finding, Report
+from qdqsel.report.findings import Finding, ReportData
 from qdqsel.report.wording import count, sweep_verdict, tally, topics, verdict
 
 Strip = tuple[str, str, list[dict[str, Any]]]  # a name, a caption and coloured blocks
@@ -74,7 +74,7 @@ def _finding_cells(row: Finding) -> dict[str, object]:
     }
 
 
-def audit_page(report: Report, tolerance: float) -> str:
+def audit_page(report: ReportData, tolerance: float) -> str:
     rows, summary = list(report.counted()), report.summary
     before = [("wrong" if row.silently_wrong else row.stock, row.partition) for row in rows]
     return _page(

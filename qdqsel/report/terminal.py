@@ -13,10 +13,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from qdqsel.report.findings import Report
+from qdqsel.policy.reasons import asks_for_action
+from qdqsel.report.findings import ReportData
 from qdqsel.report.wording import Topic, count, sweep_verdict, tally, topics, verdict
 
-_TOPICS, _NAMES, _ROWS = 12, 3, 30
+_TOPICS, _NAMES, _ROWS = 12, 3, 30  # what fits a screen or two; --json has all
 _WIDTH = 110  # when the output is not a terminal
 
 
@@ -25,13 +26,13 @@ def plain(text: object, style: str = "") -> Text:
     return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text)), style)
 
 
-def _grid(*rows: tuple[object, ...], styles: tuple[str, ...] = ("dim",)) -> Padding:
-    grid = Table.grid(padding=(0, 2))
+def _columns(*rows: tuple[object, ...], styles: tuple[str, ...] = ("dim",)) -> Padding:
+    table = Table.grid(padding=(0, 2))
     for column in range(len(rows[0])):
-        grid.add_column(style=styles[column] if column < len(styles) else "", overflow="fold")
+        table.add_column(style=styles[column] if column < len(styles) else "", overflow="fold")
     for row in rows:
-        grid.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
-    return Padding.indent(grid, 2)
+        table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return Padding.indent(table, 2)
 
 
 def _topic(topic: Topic, advise: bool) -> Iterator[RenderableType]:
@@ -41,12 +42,12 @@ def _topic(topic: Topic, advise: bool) -> Iterator[RenderableType]:
     yield heading + plain("  WRONG ON STOCK", "bold red") if topic.silently_wrong else heading
     more = f" and {len(rows) - _NAMES:,} more" if len(rows) > _NAMES else ""
     lines = [("why", topic.reason.message), ("nodes", ", ".join(row.node for row in rows[:_NAMES]) + more)]
-    if advise or not topic.reason.remedy.startswith(("Run `qdqsel lower`.", "None needed.")):
+    if advise or asks_for_action(topic.reason):
         lines.append(("fix", topic.reason.remedy))
-    yield _grid(*lines)
+    yield _columns(*lines)
 
 
-def _errors(report: Report) -> Iterator[RenderableType]:
+def _errors(report: ReportData) -> Iterator[RenderableType]:
     rows = [row for row in report.groups if row.error is not None]
     if not rows:
         return
@@ -56,20 +57,20 @@ def _errors(report: Report) -> Iterator[RenderableType]:
     yield Text()
     yield plain(f"Error of the untouched model on the HTP, in graph order{cut}", "bold")
     marks = {True: plain("← first divergence", "bold red"), False: ""}
-    yield _grid(*((row.node, row.op, f"{row.error:.3%}", marks[row.diverges]) for row in shown), styles=())
+    yield _columns(*((row.node, row.op, f"{row.error:.3%}", marks[row.diverges]) for row in shown), styles=())
 
 
-def _outcome(report: Report) -> Iterator[RenderableType]:
+def _outcome(report: ReportData) -> Iterator[RenderableType]:
     if report.promotions:
         yield Text()
         yield plain(f"{count(len(report.promotions), 'promotion')}", "bold")
         rows = [(each.node, each.op, each.to, f"{each.share:.1%} of the error") for each in report.promotions]
-        yield _grid(*rows, styles=())
+        yield _columns(*rows, styles=())
     if report.gates:
         marks = {True: plain("pass", "green"), False: plain("FAIL", "bold red")}
         yield Text()
         yield plain("Gates", "bold")
-        yield _grid(*((marks[gate.passed], gate.name, gate.detail) for gate in report.gates), styles=())
+        yield _columns(*((marks[gate.passed], gate.name, gate.detail) for gate in report.gates), styles=())
     result = report.result
     if "snr_db" in result:
         yield Text()
@@ -81,7 +82,7 @@ def _outcome(report: Report) -> Iterator[RenderableType]:
         yield plain(f"Warning: {warning}", "yellow")
 
 
-def render(report: Report) -> Iterator[RenderableType]:
+def render(report: ReportData) -> Iterator[RenderableType]:
     sentence, good = verdict(report)
     summary = report.summary
     yield plain(sentence, "bold green" if good else "bold yellow")
@@ -90,7 +91,7 @@ def render(report: Report) -> Iterator[RenderableType]:
         ("stock", f"{tally(summary['stock'])} (from {report.evidence})"),
         ("plan", tally(summary["after"])),
     ]
-    yield _grid(*lines, *([("wrote", report.result["path"])] if "path" in report.result else []))
+    yield _columns(*lines, *([("wrote", report.result["path"])] if "path" in report.result else []))
     found = topics(report)
     for topic in found[:_TOPICS]:
         yield Text()
@@ -106,12 +107,12 @@ def render_sweep(rows: Sequence[Mapping[str, Any]], folder: object) -> Iterator[
     sentence, good = sweep_verdict(rows)
     yield plain(sentence, "bold green" if good else "bold red")
     if others := [row for row in rows if row["status"] != "pass"]:
-        yield _grid(*((row["status"], row["case"], row["note"]) for row in others[:_ROWS]))
+        yield _columns(*((row["status"], row["case"], row["note"]) for row in others[:_ROWS]))
     yield plain(f"Wrote results.json, tolerances.toml and report.html to {folder}.")
 
 
-def render_bundle(reports: Mapping[str, Report], folder: object) -> Iterator[RenderableType]:
-    yield _grid(*((name, verdict(report)[0]) for name, report in reports.items()))
+def render_bundle(reports: Mapping[str, ReportData], folder: object) -> Iterator[RenderableType]:
+    yield _columns(*((name, verdict(report)[0]) for name, report in reports.items()))
     yield plain(f"Wrote the bundle to {folder}.")
 
 

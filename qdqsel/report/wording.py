@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from qdqsel.policy.reasons import SILENT_FAULTS, Reason
-from qdqsel.report.findings import Finding, Report
+from qdqsel.report.findings import Finding, ReportData
 
 _WHERE = {"integer": "in integers", "float": "in float", "cpu": "on the CPU", "fails": "failing to load"}
 _SEVERITY = ("fails", "cpu", "float", "integer")
@@ -32,7 +32,7 @@ def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{number:,} {_WHERE[where]}" for where, number in counts.items() if number) or "nothing to run"
 
 
-def verdict(report: Report) -> tuple[str, bool]:
+def verdict(report: ReportData) -> tuple[str, bool]:
     """One sentence, and whether it is good news."""
     summary, result = report.summary, report.result
     if any(not gate.passed for gate in report.gates):
@@ -62,7 +62,7 @@ def sweep_verdict(rows: Sequence[Mapping[str, Any]]) -> tuple[str, bool]:
     return sentence, not (statuses["fail"] or statuses["error"])
 
 
-def topics(report: Report) -> list[Topic]:
+def topics(report: ReportData) -> list[Topic]:
     """The worst first."""
     grouped: defaultdict[Reason, list[Finding]] = defaultdict(list)
     for row in report.groups:

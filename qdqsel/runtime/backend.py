@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import subprocess
 import sys
 from collections import Counter
@@ -19,13 +18,12 @@ from qdqsel import limits
 from qdqsel.files import scratch
 from qdqsel.graph import io
 from qdqsel.graph.ops import QDQ
-from qdqsel.graph.values import walk
-from qdqsel.policy.targets import Target
+from qdqsel.htp.targets import Target
 from qdqsel.runtime import provider
 from qdqsel.runtime.feeds import Feed, State, load_feed, save_feed
+from qdqsel.runtime.tags import Tags, write_tagged
 
 Runner = Callable[[Path], None]  # runs the job in a folder, and leaves outcome.json and the outputs there
-_TAG = re.compile(r"qdqsel(\d+)n")  # ONNX Runtime's optimiser decorates names, but keeps them as a part
 _CONVERSIONS = ("Quantize", "Dequantize")
 _MOVES_DATA = ("Cast", "Reshape", "Transpose", "StridedSlice", "Concat", "Split", "Gather")
 
@@ -33,6 +31,7 @@ _MOVES_DATA = ("Cast", "Reshape", "Transpose", "StridedSlice", "Concat", "Split"
 @dataclass
 class Outcome:
     failure: str = ""
+    named: Sequence[str] = ()  # the nodes that the failure is about
     partitions: int = 0
     placements: dict[str, str] = field(default_factory=dict)  # node: integer, float or cpu. Fused nodes may be absent
     partition_of: dict[str, int] = field(default_factory=dict)
@@ -92,14 +91,13 @@ def ask(
     The models in `sharing` are compiled to their paths too, into one binary with one copy of equal weights.
     """
     provider.warn_if_untested()
-    nodes = list(walk(model.graph))
     for stale in context.parent.iterdir() if context else ():  # ONNX Runtime will not overwrite an earlier attempt
         stale.unlink()
     with scratch() as folder:
         shared = [
             (str(io.write(other, folder / f"shared-{n}.onnx")), str(path)) for n, (path, other) in enumerate(sharing)
         ]
-        _write_tagged(model, nodes, folder / "model.onnx")
+        tags = write_tagged(model, folder / "model.onnx")
         for n, feed in enumerate(feeds):
             save_feed(folder / f"in-{n}.npz", feed)
         job = {
@@ -109,7 +107,7 @@ def ask(
             "estimate": profile,
             "sharing": shared,
             # The provider's op trace crashes on an absent output.
-            "trace": all(value.name for node in nodes for value in node.outputs),
+            "trace": all(value.name for node in tags.nodes for value in node.outputs),
             "timed": timed,
             "context": context and str(context.absolute()),
             "provider_options": dict(extra or {}),
@@ -117,7 +115,7 @@ def ask(
         }
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
         runner(folder)
-        outcome = _interpret(json.loads((folder / "outcome.json").read_text("utf-8")), nodes)
+        outcome = _interpret(json.loads((folder / "outcome.json").read_text("utf-8")), tags)
         if not outcome.failure:
             outcome.outputs = [load_feed(folder / f"out-{n}.npz") for n in range(len(feeds))]
     return outcome
@@ -129,28 +127,14 @@ def estimate(model: ir.Model, target: Target) -> dict[str, int | None]:
     return {"estimated_us": outcome.estimated_us, "uncosted_ops": outcome.uncosted_ops}
 
 
-def _write_tagged(model: ir.Model, nodes: Sequence[ir.Node], path: Path) -> None:
-    names = [node.name for node in nodes]
-    try:
-        for number, node in enumerate(nodes):
-            node.name = f"qdqsel{number}n"
-        io.write(model, path, inline_bytes=io.SCRATCH_INLINE_BYTES)
-    finally:
-        for node, name in zip(nodes, names):
-            node.name = name
-
-
-def _interpret(raw: dict[str, Any], nodes: Sequence[ir.Node]) -> Outcome:
-    def tagged(text: str) -> list[ir.Node]:
-        return [nodes[int(number)] for number in _TAG.findall(text)]
-
+def _interpret(raw: dict[str, Any], tags: Tags) -> Outcome:
     assigned, kernels = raw.pop("assigned", []), raw.pop("kernels", [])
     outcome = Outcome(**raw)
-    outcome.failure = _TAG.sub(lambda match: nodes[int(match[1])].name or "", outcome.failure)
+    outcome.failure, outcome.named = tags.read(outcome.failure)
     for name, op, partition in assigned:
         if partition is None:
             outcome.on_cpu[op] += 1
-        for node in tagged(name):
+        for node in tags.found_in(name):
             if (op in QDQ) != (node.op_type in QDQ):  # a helper that the optimiser named after this node
                 continue
             if partition is None:
@@ -163,7 +147,7 @@ def _interpret(raw: dict[str, Any], nodes: Sequence[ir.Node]) -> Outcome:
             continue
         if kind not in _MOVES_DATA:
             (outcome.in_float if floats else outcome.in_integer)[kind] += 1
-        for node in tagged(sources) if floats else ():
+        for node in tags.found_in(sources) if floats else ():
             if node.op_type not in QDQ and outcome.placements.get(node.name or "") != "cpu":
                 outcome.placements[node.name or ""] = "float"
     return outcome

@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import qdqsel
 from qdqsel.errors import QdqselError
 from qdqsel.files import read_text, sha256
-from qdqsel.policy.targets import Target, find_target
+from qdqsel.htp.targets import Target, find_target
+from qdqsel.version import VERSION
 
 FORMAT, FORMAT_VERSION = "qdqsel-context", 1
 _AGAIN = "Compile the model again with `qdqsel compile`, or copy all its files again."
@@ -36,7 +36,7 @@ def write_manifest(model: Path, target: Target, versions: Mapping[str, str], dom
         "format_version": FORMAT_VERSION,
         "arch": target.arch,
         "soc_model": target.soc_model,
-        "versions": {"qdqsel": qdqsel.__version__, **versions},
+        "versions": {"qdqsel": VERSION, **versions},
         "domains": domains,
         "model": model.name,
         "files": {

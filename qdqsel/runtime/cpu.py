@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import onnx_ir as ir
@@ -12,39 +12,41 @@ import onnxruntime as ort
 from qdqsel import limits
 from qdqsel.errors import QdqselError, gist
 from qdqsel.files import scratch
-from qdqsel.graph import io
-from qdqsel.graph.variants import runnable
+from qdqsel.graph.parts import showing
 from qdqsel.runtime import provider
 from qdqsel.runtime.feeds import Feed, State, stream
+from qdqsel.runtime.runnable import runnable
+from qdqsel.runtime.tags import Tags, write_tagged
 
 
 class CpuError(QdqselError):
     """The CPU provider cannot load or run a model."""
 
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, nodes: Sequence[str] = ()) -> None:
         super().__init__(
             f"ONNX Runtime cannot run the model on the CPU: {cause}. "
             "Check the model, pass valid samples with --data, or skip the gates with --no-verify."
         )
-        self.cause = cause
+        self.cause, self.nodes = cause, nodes
 
 
 class CpuSession:
-    def __init__(self, session: ort.InferenceSession) -> None:
-        self._session = session
+    def __init__(self, session: ort.InferenceSession, tags: Tags | None = None) -> None:
+        self._session, self._tags = session, tags
         self._inputs = [each.name for each in session.get_inputs()]
         self._outputs = [each.name for each in session.get_outputs()]
 
     def __call__(self, feed: Feed) -> Feed:
-        options = ort.RunOptions()
+        inputs, options = {name: feed[name] for name in self._inputs}, ort.RunOptions()
         options.log_severity_level = 4
         watchdog = threading.Timer(limits.CPU_SECONDS, setattr, (options, "terminate", True))  # a Loop may never end
         watchdog.daemon = True
         watchdog.start()
         try:
-            results = self._session.run(None, {name: feed[name] for name in self._inputs}, options)
+            results = self._session.run(None, inputs, options)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise CpuError(f"no result in {limits.CPU_SECONDS} s" if options.terminate else gist(error)) from None
+            cause = f"no result in {limits.CPU_SECONDS} s" if options.terminate else gist(error)
+            raise CpuError(*self._tags.read(cause) if self._tags else (cause,)) from None
         finally:
             watchdog.cancel()
         return dict(zip(self._outputs, results))
@@ -60,14 +62,25 @@ def open_on_cpu(model: ir.Model, reuse_memory: bool = False) -> Iterator[CpuSess
     options.add_session_config_entry("session.disable_prepacking", "1")
     provider.add_custom_ops(options, model.opset_imports)
     with scratch() as folder:
-        path = io.write(runnable(model), folder / "model.onnx", inline_bytes=io.SCRATCH_INLINE_BYTES)
+        path = folder / "model.onnx"
+        tags = write_tagged(runnable(model), path)
         try:
             session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"], enable_fallback=0)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise CpuError(gist(error).replace(str(path), "the model")) from None
-        yield CpuSession(session)
+            raise CpuError(*tags.read(gist(error).replace(str(path), "the model"))) from None
+        yield CpuSession(session, tags)
 
 
 def run_on_cpu(model: ir.Model, feeds: Iterable[Feed], state: State | None = None) -> list[Feed]:
     with open_on_cpu(model) as run:
         return list(stream(run, feeds, state or {}))
+
+
+def watch(
+    model: ir.Model, names: Iterable[str], feeds: Iterable[Feed], state: State, only: bool = False
+) -> Iterator[Feed]:
+    """For each sample, its inputs and outputs and the named values of the main graph."""
+    made = {value.name for node in model.graph for value in node.outputs}
+    shown = [name for name in names if name in made]
+    with open_on_cpu(showing(model, shown, only and bool(shown) and not state)) as run:
+        yield from stream(lambda feed: feed | run(feed), feeds, state)

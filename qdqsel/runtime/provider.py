@@ -6,14 +6,16 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from qdqsel.errors import QdqselError
+from qdqsel.htp.targets import TESTED_PROVIDER, provider_version
 
 NAME = "QNNExecutionProvider"
-TESTED = "2.7"
 EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 
 
@@ -41,8 +43,9 @@ def versions() -> dict[str, str]:
 @functools.cache
 def warn_if_untested() -> None:
     version = versions()["onnxruntime-qnn"]
-    if version.split(".")[:2] != TESTED.split("."):
-        message = f"qdqsel's tables were measured with onnxruntime-qnn {TESTED}, and this is {version}."
+    if provider_version() != TESTED_PROVIDER:
+        tested = ".".join(map(str, TESTED_PROVIDER))
+        message = f"qdqsel's tables were measured with onnxruntime-qnn {tested}, and this is {version}."
         warnings.warn(f"{message} The gates still judge every result.", stacklevel=2)
 
 
@@ -76,8 +79,6 @@ def add_custom_ops(options: ort.SessionOptions, domains: Iterable[str]) -> None:
         import onnxruntime_extensions
     except ImportError:
         raise QdqselError("The model has ai.onnx.contrib ops. Run `pip install onnxruntime-extensions`.") from None
-    try:
+    # It fails if the user has registered the library already. Any other cause shows when the model is loaded.
+    with suppress(Fail):
         options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        if "already" not in str(error):
-            raise

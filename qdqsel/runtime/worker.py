@@ -22,8 +22,8 @@ from qdqsel.errors import gist
 from qdqsel.runtime import provider
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
 
-_FLOAT_TYPES = {0x216, 0x232}
-_TIMED_RUNS = 20
+_FLOAT_TYPES = {0x216, 0x232}  # QNN's codes for fp16 and fp32
+_TIMED_RUNS = 20  # the median of these outlasts the first, slow runs
 
 
 def _open(model: Path, job: dict[str, Any], extra: dict[str, str], config: dict[str, str]) -> ort.InferenceSession:

@@ -8,7 +8,7 @@ from qdqsel.graph.group import Group
 from qdqsel.graph.ops import CLAMPS, CONTROL_FLOW, DEQUANTIZE, QUANTIZE
 from qdqsel.graph.values import op_of
 from qdqsel.selectors.control import select_control_flow
-from qdqsel.selectors.ordinary import is_folded_activation, select_ordinary, select_requantize
+from qdqsel.selectors.single_op import is_folded_activation, select_requantize, select_single_op
 
 
 def select(node: ir.Node) -> Group | None:
@@ -18,4 +18,4 @@ def select(node: ir.Node) -> Group | None:
         return None
     if op == QUANTIZE:
         return select_requantize(node)
-    return select_control_flow(node) if op in CONTROL_FLOW else select_ordinary(node, op)
+    return select_control_flow(node) if op in CONTROL_FLOW else select_single_op(node, op)

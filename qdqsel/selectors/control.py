@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qdqsel.graph.group import Body, Group, Port
 from qdqsel.graph.values import bodies, captured, is_constant, is_used
-from qdqsel.selectors.ordinary import input_port, quantizers
+from qdqsel.selectors.single_op import input_port, quantizers
 
 
 def _body(graph: ir.Graph) -> Body:

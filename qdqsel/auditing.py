@@ -1,0 +1,129 @@
+"""`audit`: what the stock provider does with a model, and what qdqsel would do instead."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Unpack
+
+from qdqsel import progress
+from qdqsel.errors import QdqselError, public
+from qdqsel.files import StrPath, check_output, write_text
+from qdqsel.frontend.loading import ModelSource
+from qdqsel.frontend.prepare import prepare
+from qdqsel.graph.ops import QDQ
+from qdqsel.pipeline.findings import findings_for, node_list
+from qdqsel.pipeline.job import Job, Options, open_job
+from qdqsel.policy.decision import CPU, FAILS, FLOAT, INTEGER
+from qdqsel.policy.reasons import reason
+from qdqsel.report.findings import Finding
+from qdqsel.report.printable import Report
+from qdqsel.runtime import provider
+from qdqsel.runtime.backend import Outcome, ask
+from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.runtime.feeds import Feed
+from qdqsel.verify import diagnose
+
+_ERROR_SAMPLES = 4  # every group is an output in that run, which makes each sample slow
+_FAILURES = ("load-failure", "batch-first", "empty-tensor")
+
+
+@public
+def audit(
+    model: ModelSource, *, static: bool = False, html: StrPath | None = None, **options: Unpack[Options]
+) -> Report:
+    """Ask the real provider, unless `static` is set or it is not installed. With `data`, measure each group's error."""
+    job = open_job(model, options)
+    page = None if html is None else check_output(html, *job.sources)
+    nodes, asking = node_list(job.original), not static and provider.is_installed()
+    prepared = job.prepared if asking else prepare(job.original).model  # only the provider needs the original
+    report = Report(job.label, job.settings.target.arch, findings_for(prepared, nodes, job.settings, job.attempt))
+    if asking:
+        _consult_provider(job, report)
+    elif not static:
+        report.warnings.append("The QNN provider is not installed, so this audit is from the tables alone.")
+    if page is not None:
+        from qdqsel.report.html import audit_page
+
+        write_text(page, audit_page(report, job.settings.tolerance))
+    return report
+
+
+def _consult_provider(job: Job, report: Report) -> None:
+    soc_model = job.settings.target.soc_model
+    feeds = job.samples.pick(_ERROR_SAMPLES) if job.samples else []
+    with progress.step("Asking the provider"):
+        outcome = ask(job.original, soc_model, feeds[:1] or _one_made_up_sample(job, report))
+    report.evidence = f"the provider, on the {'device' if outcome.on_device else 'emulator'}"
+    _place(report.groups, outcome)
+    report.groups += _stranded(report.groups, outcome, dict(node_list(job.original)))
+    if outcome.failure:
+        report.failure = outcome.failure
+        _blame(job, report, outcome)
+    elif feeds:
+        with progress.step("Measuring each group's error"):
+            errors = diagnose.errors_along(job.prepared, soc_model, feeds, job.settings.tolerance)
+        diverged = False
+        for row in report.groups:
+            if (error := errors.get(row.node)) is not None:
+                row.error, row.diverges = error.error, not error.passed and not diverged
+                row.silently_wrong |= row.diverges
+                diverged |= row.diverges
+
+
+def _one_made_up_sample(job: Job, report: Report) -> list[Feed]:
+    """Some faults show only when the model runs. That takes long, so it is done only where one is suspected."""
+    if not any(row.stock == FAILS for row in report.groups):
+        return []
+    try:
+        feeds = job.feeds()[:1]
+        run_on_cpu(job.original, feeds)
+    except QdqselError:
+        return []
+    return feeds
+
+
+def _place(rows: Sequence[Finding], outcome: Outcome) -> None:
+    """The provider's word replaces the tables'. It is silent on nodes that ONNX Runtime fused or inlined."""
+    if not outcome.placements and outcome.failure:
+        return
+    stock_of = {row.node: row for row in rows}
+    for row in rows:
+        real, parent = outcome.placements.get(row.node), stock_of.get(row.parent or "")
+        if real is None and parent is not None:
+            real = parent.stock if parent.stock in (CPU, FLOAT) else None
+        if real is None and row.stock in (CPU, FAILS) and not outcome.on_cpu:
+            real = FLOAT if outcome.in_float else INTEGER
+        if real == INTEGER and any(outcome.placements.get(name) == FLOAT for name in row.members):
+            real = FLOAT
+        row.partition = outcome.partition_of.get(row.node)
+        if real is None or real == row.stock or (row.folded and real != CPU):
+            continue
+        if (not row.reasons and row.op not in QDQ) or row.folded:
+            row.reasons += (reason("provider-differs", op=row.op),)
+        row.stock, row.folded = real, False
+        row.silently_wrong &= real != CPU
+
+
+def _stranded(rows: Sequence[Finding], outcome: Outcome, ops: Mapping[str, str]) -> list[Finding]:
+    """Members of a group that the provider leaves on the CPU although it takes the group's op."""
+    found = {
+        name: row for row in rows if row.stock != CPU for name in row.members if outcome.placements.get(name) == CPU
+    }
+    return [
+        Finding(name, ops[name], CPU, row.plan, row.after, (reason("provider-differs", op=ops[name]),))
+        for name, row in found.items()
+        if name in ops
+    ]
+
+
+def _blame(job: Job, report: Report, outcome: Outcome) -> None:
+    """Trust the tables if they expected a failure. Otherwise search for the op."""
+    culprits = [row for row in report.groups if any(each.code in _FAILURES for each in row.reasons)]
+    if not culprits:
+        culprits = [row for row in report.groups if row.node in outcome.named]
+    if not culprits:
+        stretch = diagnose.faulty_stretch(job.prepared, job.settings.target.soc_model, [], job.settings.tolerance)
+        culprits = [row for row in report.groups if stretch and row.node == stretch[-1].name] or report.groups[-1:]
+    for row in culprits:
+        row.stock, row.folded = FAILS, False
+        row.reasons += (reason("provider-failure", op=row.op, detail=report.failure.rstrip(".")),)

@@ -1,0 +1,92 @@
+"""`compile`: lower a model and compile it ahead of time. Also the cache of compiled models that sessions share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from filelock import FileLock
+
+from qdqsel import progress
+from qdqsel.errors import GateError, QdqselError, public
+from qdqsel.files import StrPath, check_output, fingerprint, make_folder, sha256, staged
+from qdqsel.frontend import loading
+from qdqsel.frontend.loading import ModelSource
+from qdqsel.pipeline.job import Job, Options, open_job
+from qdqsel.pipeline.lower import Lowered, lower_job
+from qdqsel.report.printable import Report
+from qdqsel.runtime import contexts, provider
+from qdqsel.runtime.backend import ask
+from qdqsel.runtime.feeds import contents
+from qdqsel.version import VERSION
+
+
+@public
+def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **options: Unpack[Options]) -> Report:
+    """Write an EPContext model to `output`, with its binary and a manifest beside it."""
+    path = check_output(output, model)
+    job = open_job(model, options)
+    for each in (path, contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
+        check_output(each, *job.sources)
+    return write_context(job, path, verify).report
+
+
+def write_context(job: Job, path: Path, verify: bool, float_model: ir.Model | None = None) -> Lowered:
+    """The gates run the compiled context itself, loaded back from its files."""
+    with staged(path) as draft:
+        lowered = lower_job(job.varied(context=draft), verify, float_model=float_model)
+        if lowered.verdict:
+            outcome = lowered.verdict.outcome
+        else:
+            with progress.step("Compiling"):
+                outcome = ask(lowered.model, job.settings.target.soc_model, context=draft, extra=job.provider_options)
+        if outcome.failure or not outcome.partitions:
+            cause = outcome.failure or "no node runs on the HTP"
+            raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", lowered.report)
+        contexts.write_manifest(draft, job.settings.target, outcome.versions, list(lowered.model.opset_imports))
+    lowered.report.result["path"] = str(path)
+    return lowered
+
+
+def _key(job: Job, source: ModelSource, options: Options, more: Mapping[str, object]) -> str:
+    model = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+    parts = [
+        model if isinstance(model, bytes) else sha256(Path(model)),
+        *map(sha256, loading.data_files(job.original)),
+        (VERSION, provider.versions()),
+        (job.settings.chosen(), sorted(job.state.items()), sorted(more.items())),
+        [(value.name, str(value.shape)) for value in job.original.graph.inputs],
+        sorted((name, np.asarray(value).tolist()) for name, value in (options.get("freeze") or {}).items()),
+    ]
+    return fingerprint(itertools.chain(parts, contents(job.samples or ())))
+
+
+def cached(
+    job: Job,
+    source: ModelSource,
+    options: Options,
+    folder: StrPath,
+    verify: bool,
+    provider_options: Mapping[str, str],
+) -> tuple[Path, Report | None]:
+    """A valid context for this job, made now if the folder has none. A second process waits for the first."""
+    path = make_folder(folder) / f"{_key(job, source, options, {'verify': verify, **provider_options})}.onnx"
+    if _is_valid(path):  # needs no lock, so a read-only cache works
+        return path, None
+    with FileLock(path.with_suffix(".lock")):
+        if _is_valid(path):
+            return path, None
+        return path, write_context(job.varied(provider_options=provider_options), path, verify).report
+
+
+def _is_valid(path: Path) -> bool:
+    try:
+        contexts.check(path)
+    except QdqselError:
+        return False
+    return True

@@ -1,0 +1,124 @@
+"""Choosing the encodings of constants, by the provider's rules for each slot."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.graph.encodings import I8, I16, I32, U8, U16, Encoding, interval_of
+from qdqsel.graph.ops import PRODUCTS
+from qdqsel.graph.values import attribute, operand, rank_of, shape_of
+from qdqsel.htp.activations import I16_TOP, covering, is_symmetric
+from qdqsel.htp.kernels import MAX_RANK
+
+_BIAS_STEPS = 2.0**30  # half of what int32 holds, which leaves the accumulator room
+_FINEST_CHANNEL = 2.0**-12  # of the coarsest channel's scale: the HTP rescales every channel by one shared exponent
+FREE_TO_WIDEN = 200_000  # weights. Up to here, the compiler estimates 16 bits to be as fast as 8
+
+
+class Granularity(Enum):
+    """What shares one scale."""
+
+    TENSOR = auto()
+    CHANNEL = auto()
+
+
+class WeightFormat(NamedTuple):
+    bits: int
+    granularity: Granularity
+
+
+INT8_WEIGHTS = WeightFormat(8, Granularity.CHANNEL)
+INT16_WEIGHTS = WeightFormat(16, Granularity.TENSOR)  # the HTP is less accurate with a scale for each channel
+
+
+def operand_encoding(array: np.ndarray, carried: Encoding | None, dtype: np.dtype) -> Encoding:
+    """For a constant that must have the type of the activations beside it. Exact where that is possible."""
+    span = interval_of(array)
+    candidates = [Encoding.dyadic(span, dtype)] if dtype.kind == "u" else []
+    if carried and carried.per_tensor and carried.dtype in (U8, I8, U16, I16):
+        candidates[:0] = [each for each in (carried, carried.widened()) if each.dtype == dtype]
+    return next((each for each in candidates if each.holds(array)), None) or covering(span, dtype)
+
+
+def channel_axis(node: ir.Node) -> int | None:
+    """The axis of the weight along which the HTP takes one scale per output channel."""
+    rank = len(shape_of(operand(node, 1)))
+    if math.prod(shape_of(operand(node))) == 1:  # the compiler never returns from a single number times channels
+        return None
+    if node.op_type == "ConvTranspose":
+        return 1 if attribute(node, "group", 1) == 1 else None
+    if node.op_type == "Gemm":
+        return 0 if attribute(node, "transB") else 1
+    return {"Conv": 0, "MatMul": rank - 1 if rank > 1 else None}.get(node.op_type)
+
+
+def takes_weight(node: ir.Node, encoding: Encoding, activations: np.dtype) -> bool:
+    """Whether the op's integer kernel takes a weight in this encoding."""
+    if encoding.block_size:
+        return False
+    if not encoding.per_tensor:
+        axis = encoding.axis % len(shape_of(operand(node, 1)))
+        if axis != channel_axis(node) or not is_symmetric(encoding):
+            return False
+        if encoding.dtype.name == "int4":
+            return True
+    if encoding.dtype.itemsize == 1:
+        return encoding.dtype in (U8, I8) and (node.op_type in PRODUCTS or encoding.dtype == U8)
+    if node.op_type == "InstanceNormalization":
+        return encoding.dtype == activations == U16
+    return activations.itemsize == 2 and encoding.dtype in (I16, U16) and is_symmetric(encoding) and takes_wide(node)
+
+
+def takes_wide(node: ir.Node) -> bool:
+    """A convolution in 3-D has no kernel for 16-bit weights."""
+    return not node.op_type.startswith("Conv") or rank_of(operand(node, 1)) < MAX_RANK
+
+
+def is_rounded_again(carried: Encoding, activations: np.dtype) -> bool:
+    """Beside 16-bit activations, the HTP keeps 8-bit weights as they are only if they are centred."""
+    return activations == U16 and carried.per_tensor and carried.dtype in (U8, I8) and not is_symmetric(carried)
+
+
+def kept_exact(carried: Encoding, activations: np.dtype) -> Encoding:
+    """Each 8-bit step becomes 127 steps of 16 bits, the most with which 255 of them still fit."""
+    return Encoding.of(carried.step / 127, 0, I16) if is_rounded_again(carried, activations) else carried
+
+
+def weight_encoding(node: ir.Node, array: np.ndarray, form: WeightFormat, least_scale: np.ndarray) -> Encoding:
+    """A scale for each channel only where the op's kernel takes that."""
+    axis = channel_axis(node) if form.granularity is Granularity.CHANNEL else None
+    if node.op_type not in PRODUCTS and (form.bits == 8 or node.op_type == "InstanceNormalization"):
+        return covering(interval_of(array), U8 if form.bits == 8 else U16)
+    dtype = I16 if form.bits == 16 else I8
+    if axis is None:
+        return Encoding.of(max(covering(interval_of(array), dtype).step, np.max(least_scale)), 0, dtype)
+    others = tuple(n for n in range(array.ndim) if n != axis)
+    peaks = np.maximum(array.max(others), -array.min(others))
+    floor = max(float(peaks.max()), 1e-12) * _FINEST_CHANNEL  # a weight of zeros still needs a scale
+    top = min(np.iinfo(dtype).max, I16_TOP)
+    return Encoding.of(np.maximum(np.maximum(peaks, floor) / top, least_scale), 0, dtype, axis)
+
+
+def least_weight_scale(bias: np.ndarray, activations: Encoding) -> np.ndarray:
+    """Below this, the bias would overflow int32."""
+    return np.abs(bias).ravel() / (activations.step * _BIAS_STEPS)
+
+
+def bias_encoding(activations: Encoding, weight: Encoding) -> Encoding:
+    scale = activations.scale.reshape(()) * weight.scale
+    return Encoding.of(scale.reshape(()) if weight.per_tensor else scale, 0, I32, axis=0)
+
+
+def norm_bias_encoding(activations: Encoding, weight: Encoding, bias: np.ndarray) -> Encoding:
+    """A norm's kernel reads its bias's own scale, so that may be coarser where int32 would overflow."""
+    usual, least = bias_encoding(activations, weight), interval_of(bias).reach / _BIAS_STEPS
+    return Encoding.of(least, 0, I32) if least > usual.step else usual
+
+
+def takes_bias(encoding: Encoding) -> bool:
+    return encoding.dtype == I32

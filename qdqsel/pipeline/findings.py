@@ -1,0 +1,75 @@
+"""Select and decide, without building: one finding for every node of the user's model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qdqsel.graph.encodings import scalar
+from qdqsel.graph.group import REQUANTIZE
+from qdqsel.graph.lineage import lineage
+from qdqsel.graph.ops import QDQ
+from qdqsel.graph.values import attribute, op_of, walk
+from qdqsel.policy import decide
+from qdqsel.policy.decision import CPU, FLOAT, INTEGER, NATIVE, REWRITTEN
+from qdqsel.policy.reasons import reason
+from qdqsel.policy.settings import Attempt, Settings
+from qdqsel.report.findings import Finding
+from qdqsel.selectors import select
+
+
+class NodeName(NamedTuple):
+    name: str
+    op: str
+
+
+def node_list(model: ir.Model) -> list[NodeName]:
+    return [NodeName(node.name or "", op_of(node)) for node in walk(model.graph)]
+
+
+def _in_graph(graph: ir.Graph, settings: Settings, attempt: Attempt, parent: Finding | None) -> Iterator[Finding]:
+    for node in graph:
+        group = select(node)
+        if group is None or lineage(node).generated:
+            continue
+        decision, name = decide(group, settings, attempt), node.name or ""
+        members = tuple([member.name or "" for member in group.members() if member is not node])
+        op = node.op_type if group.op == REQUANTIZE else group.op
+        finding = Finding(
+            name, op, decision.stock, decision.plan, decision.after, decision.reasons,
+            decision.silently_wrong, members,
+        )  # fmt: skip
+        if parent is not None:
+            _inherit(finding, parent)
+        yield finding
+        untaken = scalar(node.inputs[0]) if group.op == "If" else None
+        for body in group.bodies:
+            if untaken is None or body.graph is attribute(node, "then_branch" if untaken else "else_branch"):
+                yield from _in_graph(body.graph, settings, attempt, finding)
+
+
+def _inherit(finding: Finding, parent: Finding) -> None:
+    finding.parent = parent.node
+    if parent.stock in (CPU, FLOAT) and finding.stock in (INTEGER, FLOAT):
+        finding.stock = parent.stock
+        finding.silently_wrong &= parent.stock != CPU
+    if parent.plan == CPU:
+        finding.plan = finding.after = CPU
+        finding.reasons = (reason("inside-control-flow"),)
+
+
+def findings_for(prepared: ir.Model, nodes: Sequence[NodeName], settings: Settings, attempt: Attempt) -> list[Finding]:
+    """In the order of `nodes`, the model's nodes from before it was prepared."""
+    found = {finding.node: finding for finding in _in_graph(prepared.graph, settings, attempt, None)}
+    folded_in = {member for finding in found.values() for member in finding.members}
+    rows = []
+    for name, op in nodes:
+        if name in found:
+            rows.append(found[name])
+        elif name not in folded_in and op in QDQ:
+            rows.append(Finding(name, op, INTEGER, NATIVE, INTEGER))
+        elif name not in folded_in:
+            rows.append(Finding(name, op, INTEGER, REWRITTEN, INTEGER, (reason("constant-folded"),), folded=True))
+    return rows

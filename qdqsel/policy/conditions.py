@@ -1,0 +1,284 @@
+"""The conditions of the rules in `policy.operators`. Each is a question put to a group; some answer with a match."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.graph import patterns
+from qdqsel.graph.encodings import U16, Interval, clamp_bounds, saturates_within, scalar
+from qdqsel.graph.group import Group
+from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
+from qdqsel.graph.ranges import known_range
+from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
+from qdqsel.graph.windows import windows
+from qdqsel.htp.activations import PREFERRED, is_too_narrow_for_log, is_too_narrow_for_softmax
+from qdqsel.htp.kernels import FP16_MAX, LACKED_TYPES, MAX_RANK
+from qdqsel.htp.weights import is_rounded_again, takes_wide
+from qdqsel.policy.rule import Condition, always
+
+_T = ir.DataType
+_SAME_RANGE = 1e-3  # a quarter of the default tolerance, on a range of 1
+FLOATS, INTS = (_T.FLOAT, _T.FLOAT16), (_T.INT32, _T.INT64)
+
+
+def sets(name: str, default: object = 0) -> Condition:
+    """Whether an attribute has another value than its default."""
+    return lambda g: g.attribute(name, default) != default
+
+
+def is_integer(group: Group) -> bool:
+    return not is_float(group.value())
+
+
+def is_dilated(group: Group) -> bool:
+    return any(step != 1 for step in group.attribute("dilations", ()))
+
+
+def is_grouped_or_uneven(group: Group) -> bool:
+    uneven = (len(set(group.attribute(name, ()))) > 1 for name in ("strides", "pads"))
+    return group.attribute("group", 1) > 1 or any(uneven)
+
+
+def may_be_negative(group: Group) -> bool:
+    slot = INDEX_SLOTS[group.op]
+    return not group.is_constant(slot) and not patterns.is_non_negative(group.value(slot))
+
+
+def is_16_bit(group: Group) -> bool:
+    return group.precision != "u8"  # a group that is about to be quantized may become either
+
+
+def has_16_rows(group: Group) -> bool:
+    return group.precision == "u16" and math.prod(group.shape()[:-1]) == 16
+
+
+def has_odd_bias(group: Group) -> bool:
+    columns = group.result.shape[1] if group.result.shape else None
+    return group.port(2) is not None and group.shape(2) not in ((columns,), (1, columns))
+
+
+def is_batched_matmul(group: Group) -> bool:
+    """The provider takes an Einsum that is a plain batched MatMul."""
+    terms, _, result = group.attribute("equation", "").replace(" ", "").partition("->")
+    a, _, b = terms.partition(",")
+    return len(a) == len(b) > 1 and a[:-2] == b[:-2] and a[-1] == b[-2] and result == a[:-1] + b[-1]
+
+
+def casts(sources: tuple[ir.DataType, ...], results: tuple[ir.DataType, ...]) -> Condition:
+    return lambda g: g.dtype() in sources and g.result.dtype in results
+
+
+def feeds_only_casts(group: Group) -> bool:
+    return not group.result.is_graph_output() and all(op_of(node) == "Cast" for node in group.result.consumers())
+
+
+def truncates_into_cast(group: Group) -> bool:
+    whole = group.result.dtype in INTS
+    return whole and is_float(group.value()) and any(op_of(node) == "Cast" for node in group.result.consumers())
+
+
+def casts_to_int64(group: Group) -> bool:
+    return group.result.dtype == _T.INT64 and group.dtype() not in INTS and not truncates_into_cast(group)
+
+
+def may_wrap(group: Group) -> bool:
+    clip = made_by(group.value(), "Clip")
+    safe = group.dtype() == _T.BOOL or (clip and is_integer(group) and clamp_bounds(clip) == (0, 255))
+    return group.result.dtype == _T.UINT8 and not safe
+
+
+def casts_odd_type(group: Group) -> bool:
+    usual = (_T.FLOAT, _T.FLOAT16, _T.INT32, _T.INT64, _T.UINT8, _T.BOOL)
+    if group.result.dtype in LACKED_TYPES and feeds_only_casts(group):
+        return False
+    return group.result.dtype not in usual or (group.dtype() not in usual and not made_by(group.value(), "Cast"))
+
+
+def movers_of_float_ids(group: Group) -> list[ir.Node]:
+    """The nodes that move a float about before it is cast, last first. Above 2048, fp16 loses whole numbers."""
+    movers: list[ir.Node] = []
+    value = group.value()
+    if is_float(value) and group.result.dtype in (*INTS, _T.INT16, _T.UINT16):
+        while (mover := made_by(value, *patterns.PLAIN_MOVERS)) and not made_by(value := operand(mover), DEQUANTIZE):
+            movers.append(mover)
+    return movers
+
+
+def quantizes_picked_booleans(group: Group) -> bool:
+    picked = group.dtype() == _T.BOOL and made_by(group.value(), "Gather", "GatherElements", "GatherND", "Slice")
+    return bool(picked) and any(op_of(reader) == QUANTIZE for reader in group.result.consumers())
+
+
+def hands_on_its_own_encoding(group: Group) -> bool:
+    """The u16 kernel writes its preferred encoding whatever the model says. Only a reader that computes is told."""
+    encoding, own = group.result_encoding, PREFERRED[group.op]
+    if (
+        encoding is None
+        or encoding.dtype != U16
+        or np.allclose(encoding.interval, own.interval, rtol=0, atol=_SAME_RANGE)
+    ):
+        return False
+    if group.op == "Tanh" and not encoding.zero_point and known_range(group.value()).low < 0:
+        return True  # the encoding stands for a Relu
+    careless = names("Gather Tile" if encoding.zero_point != own.zero_point else "")
+    careless |= RESHAPES if group.op == "HardSigmoid" else set()
+    return any(
+        node.op_type in careless
+        or rank_of(node.outputs[0]) > MAX_RANK
+        or (node.op_type == QUANTIZE and node.outputs[0].is_graph_output())
+        for node in patterns.moved_on(group.result)
+    )
+
+
+def log_is_narrow(group: Group) -> bool:
+    encoding = group.result_encoding
+    return encoding is not None and is_too_narrow_for_log(encoding)
+
+
+def clips_a_product(group: Group) -> bool:
+    bounds, encoding, source = clamp_bounds(group.node), group.result_encoding, group.value()
+    while node := made_by(source, *QDQ, *RESHAPES):
+        source = operand(node)
+    return bool(bounds and encoding and made_by(source, *PRODUCTS) and not saturates_within(encoding, bounds))
+
+
+def has_positive_base(group: Group) -> bool:
+    base = group.constant(0)
+    return base is not None and bool((base > 0).all())
+
+
+def factors(group: Group, among: Container[int] | None = None) -> int | None:
+    """A Pow's exponent, if that many factors can take its place. Any integer but ±1 overflows after 31."""
+    count = scalar(group.value(1))
+    allowed = among or range(1, 32 if is_integer(group) else 5)  # in reals, more would add up too much rounding
+    return int(count) if count is not None and count in allowed and len(group.shape(1)) <= len(group.shape()) else None
+
+
+def masks_beyond_fp16(group: Group) -> list[int]:
+    return patterns.mask_slots(group.node) if patterns.mask_slots(group.node, -FP16_MAX) else []
+
+
+def _pads_with(group: Group) -> float:
+    port = group.port(2)
+    return (scalar(port.value) or 0) if port and group.attribute("mode", "constant") == "constant" else 0
+
+
+def pad_value_is_lost(group: Group) -> bool:
+    value, encoding = _pads_with(group), group.encoding(0)
+    return value != 0 and not (encoding and encoding.interval.low <= value <= encoding.interval.high)
+
+
+def resize_is_refused(group: Group) -> bool:
+    odd_mode = group.attribute("coordinate_transformation_mode") in ("half_pixel_symmetric", "tf_crop_and_resize")
+    odd = any(group.attribute(name) for name in ("antialias", "exclude_outside", "axes"))
+    same_channels = group.result.shape is not None and group.shape()[:2] == tuple(group.result.shape[:2])
+    return odd or odd_mode or not same_channels or len(group.shape()) not in (3, 4)
+
+
+def resize_is_wrong(group: Group) -> bool:
+    ratios = np.divide(shape_of(group.result), group.shape())
+    scales = group.constant(2)
+    if scales is not None and scales.size == ratios.size and not np.allclose(scales, ratios, rtol=1e-6):
+        return True
+    coordinates = group.attribute("coordinate_transformation_mode", "half_pixel")
+    if group.attribute("mode", "nearest") != "nearest":
+        return group.attribute("mode") == "cubic" and group.quantized
+    form = (coordinates, group.attribute("nearest_mode", "round_prefer_floor"))
+    whole = bool((ratios == np.rint(ratios)).all())
+    right = [("asymmetric", "floor"), ("half_pixel", "round_prefer_ceil")]
+    return form not in right and not (whole and form == ("half_pixel", "round_prefer_floor"))
+
+
+def looks_like_gelu(group: Group) -> bool:
+    """The provider matches the ops around an Erf, and never reads their constants."""
+    shaped = made_by(group.value(), "Div", "Mul") and op_of(only_consumer(group.result)) == "Add"
+    return bool(shaped) and not patterns.ends_in_gelu(group.node)
+
+
+def odd_softmax_factor(group: Group) -> tuple[ir.Value, float] | None:
+    """x and the factor, in a Mul that the provider would wrongly fuse into the Softmax after it."""
+    softmax, scaled = only_consumer(group.result), patterns.with_number(group.result, "Mul")
+    if softmax is None or op_of(softmax) != "Softmax" or scaled is None or math.prod(shape_of(group.result)) == 1:
+        return None
+    last = attribute(softmax, "axis", -1) in (-1, rank_of(group.result) - 1)
+    return scaled if scaled[1] < 0 or not last else None
+
+
+def normalizes_inner_axes(group: Group) -> bool:
+    return group.attribute("axis", -1) not in (-1, len(group.shape()) - 1)
+
+
+def is_training(group: Group) -> bool:
+    flag = group.constant(2) if group.op == "Dropout" else group.attribute("training_mode", 0)
+    return bool(flag)
+
+
+def has_no_axes(group: Group) -> bool:
+    return bool(group.attribute("noop_with_empty_axes")) and (group.port(1) is None or not math.prod(group.shape(1)))
+
+
+def reduces_a_unit_axis(group: Group) -> bool:
+    axes, shape = group.constant(1), group.shape()
+    sizes = shape if axes is None or not axes.size else [shape[axis] for axis in axes.ravel()]
+    faulty = "u8" if group.op in CHOOSERS else "u16"
+    return group.precision == faulty and len(sizes) > 1 and 1 in sizes and (faulty == "u16" or len(shape) > 3)
+
+
+def softmax_is_narrow(group: Group) -> bool:
+    encoding = group.encoding(0) if group.precision == "u16" else group.result_encoding
+    return encoding is not None and is_too_narrow_for_softmax(encoding)
+
+
+def drops_last_window(group: Group) -> bool:
+    """A window that would start in the padding after the data does not count."""
+    return bool(group.attribute("ceil_mode")) and any(
+        math.ceil(each.room) > each.number for each in windows(group.node)
+    )
+
+
+def has_partial_window(group: Group) -> bool:
+    return bool(group.attribute("ceil_mode")) and any(each.room % 1 for each in windows(group.node))
+
+
+def minds_padding(group: Group) -> bool:
+    return any(group.attribute("pads", ())) or bool(group.attribute("count_include_pad"))
+
+
+def is_depthwise_strided_and_dilated(group: Group) -> bool:
+    depthwise = group.shape(1)[:2] == (group.attribute("group", 1), 1)
+    return depthwise and is_dilated(group) and max(group.attribute("strides", [1])) > 1
+
+
+def fills_first_of_5_axes(group: Group) -> bool:
+    shape = shape_of(group.result)
+    return len(shape) == MAX_RANK and shape[0] > 1 and group.attribute("axis", 0) % len(group.shape()) == 0
+
+
+def at_rank_5(when: Condition = always) -> Condition:
+    return lambda g: any(rank_of(port.value) == MAX_RANK for port in g.ports) and when(g)
+
+
+def rounds_weights_again(group: Group) -> bool:
+    activations, weight = group.encoding(0), group.encoding(1)
+    widens = group.is_constant(1) and takes_wide(group.node)
+    return bool(activations and weight and widens and is_rounded_again(weight, activations.dtype))
+
+
+def rescale_bounds(group: Group) -> Interval | None:
+    """What a Mul by 1 confines its input to, if its encoding is narrower than the one before."""
+    before, after = group.encoding(0), group.result_encoding
+    if before is None or after is None or scalar(group.value(1)) != 1 or group.shape(1):
+        return None
+    return None if saturates_within(before, after.interval) else after.interval
+
+
+def is_computed_in_float(group: Group) -> bool:
+    return not group.quantized and group.dtype() == _T.FLOAT and not group.value().is_graph_input()
+
+
+def reduces(*kinds: str) -> Condition:
+    return lambda g: g.attribute("reduction", "none") in kinds

@@ -1,0 +1,103 @@
+"""One CPU session in which each source of quantization error has its own dial, so that a trial costs only a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.graph.editing import Editor, remove_dead
+from qdqsel.graph.encodings import carried_encoding, constant
+from qdqsel.graph.lineage import lineage
+from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
+from qdqsel.graph.parts import showing
+from qdqsel.graph.qdq import real_inputs
+from qdqsel.graph.ranges import known_range
+from qdqsel.graph.values import is_constant, made_by, operand
+from qdqsel.quantization.plan import WEIGHTS, Plan, Unit, tensor_unit
+from qdqsel.runtime.cpu import CpuSession, open_on_cpu
+from qdqsel.runtime.feeds import Feed, State, stream
+from qdqsel.verify.measures import joined, noise_ratio
+
+_RUINED = 1e30  # stands in for infinite noise, so that shares of it can be taken
+Dials = Mapping[Unit, float]  # 1 is the unit's whole error; one that is absent has none
+
+
+def worst_noise(truth: Sequence[Feed], got: Sequence[Feed], outputs: Sequence[str]) -> float:
+    """The noise ratio of the worst of these outputs."""
+    return min(max(noise_ratio(joined(truth, name), joined(got, name)) for name in outputs), _RUINED)
+
+
+class Simulation:
+    """Each Q → DQ becomes x + dial · (DQ(Q(x)) - x), and each 8-bit weight an input that is fed rounded or exact."""
+
+    def __init__(self, plan: Plan, feeds: Sequence[Feed], state: State, outputs: Sequence[str]) -> None:
+        self._feeds, self._state, self._outputs = feeds, state, outputs
+        self._editor = Editor(showing(plan.encoded(), outputs))
+        self._dials: dict[Unit, ir.Value] = {}
+        self._weights: dict[str, tuple[Unit, np.ndarray, np.ndarray]] = {}
+        self._expose_weights({node.name: node for node in plan.nodes})
+        self._expose_tensors(
+            {value.name: value for node in plan.nodes for value in (*node.inputs, *node.outputs) if value}
+        )
+        remove_dead(self._editor.model.graph)
+        self.units = list(dict.fromkeys([*(unit for unit, _, _ in self._weights.values()), *self._dials]))
+        self._run: CpuSession
+        self._truth: list[Feed]
+
+    def _input(self, shape: ir.Shape | None) -> ir.Value:
+        value = ir.val(self._editor.name("dial"), ir.DataType.FLOAT, shape)
+        self._editor.model.graph.inputs.append(value)
+        return value
+
+    def _expose_weights(self, originals: Mapping[str | None, ir.Node]) -> None:
+        inputs: dict[ir.Value, ir.Value] = {}
+        for node in self._editor.model.graph:
+            for slot, value in real_inputs(node) if node.name in originals else ():
+                exact, grid = operand(originals[node.name], slot), carried_encoding(value)
+                if not is_constant(exact) or grid is None or grid.dtype.itemsize > 1:
+                    continue
+                if value not in inputs:
+                    inputs[value] = self._input(value.shape)
+                    arrays = np.asarray(constant(value)), np.asarray(constant(exact))
+                    self._weights[inputs[value].name or ""] = (Unit(WEIGHTS, lineage(node).role), *arrays)
+                node.replace_input_with(slot, inputs[value])
+
+    def _expose_tensors(self, originals: Mapping[str | None, ir.Value]) -> None:
+        editor, units = self._editor, dict[ir.Value, Unit]()
+        for node in list(editor.model.graph):
+            quantize = made_by(node.inputs[0], QUANTIZE) if node.op_type == DEQUANTIZE else None
+            if quantize is None:
+                continue
+            x, rounded = operand(quantize), node.outputs[0]
+            source = originals.get(x.name) or originals.get(rounded.name)
+            unit = units.get(x) or (tensor_unit(source) if source else None)
+            if unit is None:
+                continue
+            if unit not in self._dials:
+                self._dials[unit] = self._input(ir.Shape([]))
+            # Saturation stays whatever the dial says, since it may be doing a Relu's work.
+            x = editor.add("Clip", [x, *(editor.constant(np.float32(end)) for end in known_range(rounded))], node)
+            error = editor.add("Sub", [rounded, x], node, after=True)
+            scaled = editor.add("Mul", [error, self._dials[unit]], error.producer() or node, after=True)
+            mixed = editor.add("Add", [x, scaled], scaled.producer() or node, after=True)
+            editor.replace(rounded, mixed, keep=[error.producer() or node])
+            units[mixed] = unit
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with open_on_cpu(self._editor.model, reuse_memory=True) as self._run:
+            self._truth = self._results({})
+            yield
+
+    def _results(self, dials: Dials) -> list[Feed]:
+        settings = {value.name or "": np.array(dials.get(unit, 0), np.float32) for unit, value in self._dials.items()}
+        settings |= {
+            name: rounded if dials.get(unit) else exact for name, (unit, rounded, exact) in self._weights.items()
+        }
+        return list(stream(lambda feed: self._run(feed | settings), self._feeds, self._state))
+
+    def noise(self, dials: Dials) -> float:
+        return worst_noise(self._truth, self._results(dials), self._outputs)

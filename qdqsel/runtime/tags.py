@@ -1,0 +1,47 @@
+"""Nodes go to ONNX Runtime under numbered names, so that whatever it says of one leads back to that node.
+
+Its optimiser decorates names, but keeps them as a part.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qdqsel.graph import io
+from qdqsel.graph.values import walk
+
+_TAG = re.compile(r"qdqsel(\d+)n")
+
+
+class Complaint(NamedTuple):
+    text: str  # in the user's names
+    nodes: list[str]  # those that it is about
+
+
+class Tags(NamedTuple):
+    nodes: Sequence[ir.Node]
+
+    def found_in(self, text: str) -> list[ir.Node]:
+        return [self.nodes[int(number)] for number in _TAG.findall(text)]
+
+    def read(self, text: str) -> Complaint:
+        plain = _TAG.sub(lambda match: self.nodes[int(match[1])].name or "", text)
+        return Complaint(plain, [node.name or "" for node in self.found_in(text)])
+
+
+def write_tagged(model: ir.Model, path: Path) -> Tags:
+    nodes = list(walk(model.graph))
+    given = [node.name for node in nodes]
+    try:
+        for number, node in enumerate(nodes):
+            node.name = f"qdqsel{number}n"
+        io.write(model, path, inline_bytes=io.SCRATCH_INLINE_BYTES)
+    finally:
+        for node, name in zip(nodes, given):
+            node.name = name
+    return Tags(nodes)

@@ -1,0 +1,118 @@
+"""The user's samples, checked against the model's inputs. They can be read many times and are never all in memory."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.errors import QdqselError, callers_code, unknown
+from qdqsel.frontend.inputs import fits
+from qdqsel.graph.values import fed_inputs, numpy_type, static_shape
+from qdqsel.runtime.feeds import Feed, load_feed, save_feed
+from qdqsel.verify import sample_files
+
+
+class Samples:
+    """`source` is a path, one feed, an iterable of feeds, or an object with `get_next`."""
+
+    def __init__(
+        self, source: Any, model: ir.Model, ignored: Collection[str] = (), state: Collection[str] = ()
+    ) -> None:
+        self._inputs = {value.name or "": value for value in fed_inputs(model.graph)}
+        self._ignored = {*ignored, *model.graph.initializers}  # frozen inputs may still be in the files
+        self._optional = state
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._read: Callable[[], sample_files.Labelled]
+        if isinstance(source, str | os.PathLike):
+            self._read = lambda: sample_files.read(Path(source), self._inputs)
+            self._count = sum(1 for _ in self)
+        else:
+            self._spool(_as_feeds(source))
+        if not self._count:
+            raise QdqselError("There are no samples. Pass at least one: an .npz file holds one array per input.")
+
+    def _spool(self, feeds: Iterable[Any]) -> None:
+        """An iterator can be read only once, so its samples go to disk."""
+        folder, self._count = Path(tempfile.mkdtemp(prefix="qdqsel-")), 0
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        for feed in _from_caller(feeds):
+            save_feed(folder / f"{self._count}.npz", self._checked(f"sample {self._count}", feed))
+            self._count += 1
+        count = self._count
+        self._read = lambda: ((f"sample {n}", load_feed(folder / f"{n}.npz")) for n in range(count))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Feed]:
+        return (self._checked(where, feed) for where, feed in self._read())
+
+    def pick(self, count: int, consecutive: bool = False) -> list[Feed]:
+        """Up to `count` samples, spread evenly unless they must follow each other."""
+        count = min(count, len(self))
+        chosen = set(range(count)) if consecutive else set(np.linspace(0, len(self) - 1, count).round().tolist())
+        return [feed for n, feed in zip(range(int(max(chosen)) + 1), self) if n in chosen]
+
+    def _checked(self, where: str, feed: Any) -> Feed:
+        if not isinstance(feed, Mapping):
+            raise QdqselError(f"A sample maps input names to arrays, and {where} is a {type(feed).__name__}.")
+        for name in feed:
+            if name not in self._inputs and name not in self._ignored:
+                raise QdqselError(f"In {where}: {unknown('input', name, self._inputs)}")
+        checked = {}
+        for name, value in self._inputs.items():
+            if name in feed:
+                checked[name] = self._array(where, name, feed[name])
+            elif name in self._optional and (shape := static_shape(value)) is not None:
+                checked[name] = np.zeros(shape, numpy_type(value))
+            else:
+                raise QdqselError(f"The input {name!r} is missing from {where}. Add it, or fix it with --freeze.")
+        return checked
+
+    def _array(self, where: str, name: str, given: Any) -> np.ndarray:
+        value, subject = self._inputs[name], f"The input {name!r} in {where}"
+        try:
+            array = np.asarray(given)
+        except ValueError:
+            raise QdqselError(f"{subject} is ragged. Give an array.") from None
+        expected = self.shapes.setdefault(name, array.shape) if fits(value, array.shape) else value.shape
+        if expected != array.shape:
+            raise QdqselError(
+                f"{subject} has the shape {list(array.shape)}, not {list(expected or ())}. "
+                "Give every sample the input's shape; several samples are stacked on a new leading axis."
+            )
+        if value.dtype == ir.DataType.STRING and array.dtype.kind in "USO":
+            return array.astype(str).astype(object)
+        dtype = numpy_type(value)
+        if array.dtype.kind not in "biuf" or dtype.kind not in "biuf":
+            raise QdqselError(f"{subject} holds {array.dtype} values. Give {dtype}.")
+        with np.errstate(all="ignore"):
+            converted = np.asarray(array, dtype, order="C")
+        if not np.isfinite(array).all() or not np.isfinite(converted).all():
+            raise QdqselError(f"{subject} holds NaN, an infinity or a value beyond {dtype}. Remove that sample.")
+        if dtype.kind != "f" and not np.array_equal(converted, array):
+            raise QdqselError(f"{subject} holds values that {dtype} cannot represent. Correct them.")
+        return converted
+
+
+def _from_caller(feeds: Iterable[Any]) -> Iterator[Any]:
+    with callers_code():
+        yield from feeds
+
+
+def _as_feeds(source: Any) -> Iterable[Any]:
+    if hasattr(source, "get_next"):
+        return iter(source.get_next, None)
+    if isinstance(source, Mapping):
+        return [source]
+    if not isinstance(source, Iterable):
+        raise QdqselError(f"Samples are a path, a feed or an iterable of feeds, not a {type(source).__name__}.")
+    return source
