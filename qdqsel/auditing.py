@@ -10,6 +10,7 @@ from qdqsel.errors import QdqselError, public
 from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.prepare import prepare
+from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job, Options, open_job
@@ -17,11 +18,12 @@ from qdqsel.policy.decision import CPU, FAILS, FLOAT, INTEGER
 from qdqsel.policy.reasons import reason
 from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
+from qdqsel.report.wording import count
 from qdqsel.runtime import provider
-from qdqsel.runtime.backend import Outcome, ask
-from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.backend import Outcome
 from qdqsel.verify import diagnose
+from qdqsel.verify.accuracy import Judge
+from qdqsel.verify.gates import describe, still_usable, worst_first
 
 _ERROR_SAMPLES = 4  # every group is an output in that run, which makes each sample slow
 _FAILURES = ("load-failure", "batch-first", "empty-tensor")
@@ -31,7 +33,7 @@ _FAILURES = ("load-failure", "batch-first", "empty-tensor")
 def audit(
     model: ModelSource, *, static: bool = False, html: StrPath | None = None, **options: Unpack[Options]
 ) -> Report:
-    """Ask the real provider, unless `static` is set or it is not installed. With `data`, measure each group's error."""
+    """Ask the real provider and check its answers, unless `static` is set. With `data`, measure each group's error."""
     job = open_job(model, options)
     page = None if html is None else check_output(html, *job.sources)
     nodes, asking = node_list(job.original), not static and provider.is_installed()
@@ -49,37 +51,64 @@ def audit(
 
 
 def _consult_provider(job: Job, report: Report) -> None:
-    soc_model = job.settings.target.soc_model
-    feeds = job.samples.pick(_ERROR_SAMPLES) if job.samples else []
+    bench, judge = job.bench(), _judge(job, report)
     with progress.step("Asking the provider"):
-        outcome = ask(job.original, soc_model, feeds[:1] or _one_made_up_sample(job, report))
+        outcome = bench.run(job.original, judge.feeds if judge else [], whole=True)
     report.evidence = f"the provider, on the {'device' if outcome.on_device else 'emulator'}"
     _place(report.groups, outcome)
     report.groups += _stranded(report.groups, outcome, dict(node_list(job.original)))
+    if outcome.types_unknown:
+        report.warnings.append("The provider wrote no dump of its graph, so ops in float may be shown as integer ones.")
     if outcome.failure:
         report.failure = outcome.failure
         _blame(job, report, outcome)
-    elif feeds:
-        with progress.step("Measuring each group's error"):
-            errors = diagnose.errors_along(job.prepared, soc_model, feeds, job.settings.tolerance)
-        diverged = False
-        for row in report.groups:
-            if (error := errors.get(row.node)) is not None:
-                row.error, row.diverges = error.error, not error.passed and not diverged
-                row.silently_wrong |= row.diverges
-                diverged |= row.diverges
+    elif judge:
+        report.compared = count(len(outcome.outputs), "sample" if job.samples else "seeded sample")
+        if job.samples:
+            _measure_groups(job, report)
+        _check_answers(job, report, judge, outcome)
 
 
-def _one_made_up_sample(job: Job, report: Report) -> list[Feed]:
-    """Some faults show only when the model runs. That takes long, so it is done only where one is suspected."""
-    if not any(row.stock == FAILS for row in report.groups):
-        return []
+def _judge(job: Job, report: Report) -> Judge | None:
     try:
-        feeds = job.feeds()[:1]
-        run_on_cpu(job.original, feeds)
-    except QdqselError:
-        return []
-    return feeds
+        return Judge(job.original, job.feeds(), job.state, flat_model=job.prepared)
+    except QdqselError as error:
+        report.warnings.append(f"The answers were not checked. {error}")
+        return None
+
+
+def _measure_groups(job: Job, report: Report) -> None:
+    with progress.step("Measuring each group's error"):
+        errors = diagnose.errors_along(job.bench(), job.prepared, job.feeds()[:_ERROR_SAMPLES], job.settings.tolerance)
+    diverged = False
+    for row in report.groups:
+        if (error := errors.get(row.node)) is not None:
+            row.error, row.diverges = error.error, not error.passed and not diverged
+            diverged |= row.diverges
+
+
+def _check_answers(job: Job, report: Report, judge: Judge, outcome: Outcome) -> None:
+    """A wrong answer that the tables do not explain is traced to its group."""
+    tolerance = job.settings.tolerance
+    errors = judge.compare(outcome.outputs, tolerance)
+    report.outputs = [each.to_json() for each in errors]
+    if any(each.undefined for each in errors):
+        report.compared = ""
+        report.warnings.append(
+            "The answers were not checked, since the model gives NaN or infinity. Pass other --data."
+        )
+    if all(each.passed or each.undefined for each in errors) or any(row.silently_wrong for row in report.groups):
+        return
+    feeds = diagnose.few(worst_first(judge, outcome.outputs), outcome)
+    faults = diagnose.find_faults(job.bench(), job.prepared, feeds, tolerance)
+    groups, detail = {group.node: group for group in diagnose.groups_of(job.prepared)}, describe(errors) + outcome.seen
+    if still_usable(errors) and all(diagnose.is_rounding(fault, groups, tolerance) for fault in faults):
+        report.warnings.append(f"The HTP's rounding adds up over the model, with no one op at fault: {detail}.")
+        return
+    blamed = {lineage(fault.stretch[-1]).origin for fault in faults}
+    for row in [row for row in report.groups if row.node in blamed] or list(report.counted())[-1:]:
+        row.silently_wrong = True
+        row.reasons += (reason("wrong-answer", op=row.op, detail=detail),)
 
 
 def _place(rows: Sequence[Finding], outcome: Outcome) -> None:
@@ -122,7 +151,7 @@ def _blame(job: Job, report: Report, outcome: Outcome) -> None:
     if not culprits:
         culprits = [row for row in report.groups if row.node in outcome.named]
     if not culprits:
-        stretch = diagnose.faulty_stretch(job.prepared, job.settings.target.soc_model, [], job.settings.tolerance)
+        ((stretch, _),) = diagnose.find_faults(job.bench(), job.prepared, [], job.settings.tolerance)
         culprits = [row for row in report.groups if stretch and row.node == stretch[-1].name] or report.groups[-1:]
     for row in culprits:
         row.stock, row.folded = FAILS, False

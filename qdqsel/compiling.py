@@ -9,7 +9,6 @@ from typing import Unpack
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from filelock import FileLock
 
 from qdqsel import progress
@@ -18,7 +17,7 @@ from qdqsel.files import StrPath, check_output, fingerprint, make_folder, sha256
 from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.pipeline.job import Job, Options, open_job
-from qdqsel.pipeline.lower import Lowered, lower_job
+from qdqsel.pipeline.lower import Lowered, lower_job, written
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, provider
 from qdqsel.runtime.backend import ask
@@ -36,10 +35,10 @@ def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **optio
     return write_context(job, path, verify).report
 
 
-def write_context(job: Job, path: Path, verify: bool, float_model: ir.Model | None = None) -> Lowered:
+def write_context(job: Job, path: Path, verify: bool) -> Lowered:
     """The gates run the compiled context itself, loaded back from its files."""
     with staged(path) as draft:
-        lowered = lower_job(job.varied(context=draft), verify, float_model=float_model)
+        lowered = lower_job(job.varied(context=draft), verify)
         if lowered.verdict:
             outcome = lowered.verdict.outcome
         else:
@@ -49,7 +48,7 @@ def write_context(job: Job, path: Path, verify: bool, float_model: ir.Model | No
             cause = outcome.failure or "no node runs on the HTP"
             raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", lowered.report)
         contexts.write_manifest(draft, job.settings.target, outcome.versions, list(lowered.model.opset_imports))
-    lowered.report.result["path"] = str(path)
+    written(lowered.report, path)
     return lowered
 
 

@@ -97,3 +97,8 @@ def gist(error: object, width: int = 300) -> str:
 
 def root_cause(error: BaseException) -> BaseException:
     return root_cause(error.__cause__) if error.__cause__ else error
+
+
+def printable(text: object) -> str:
+    """Control characters in a node's name could otherwise drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

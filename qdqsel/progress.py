@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
+from qdqsel.errors import printable
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -29,10 +31,23 @@ def shown() -> Iterator[None]:
             _display.reset(token)
 
 
+def note(text: str) -> None:
+    """A line that stays, in a terminal and in a log alike."""
+    if display := _display.get():
+        display.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _log(description: str) -> None:
+    """A log has no bars, so each step gets a line."""
+    if (display := _display.get()) and display.disable:
+        note(f"{description}...")
+
+
 @contextmanager
 def step(description: str) -> Iterator[None]:
     """For work of unknown length."""
     display = _display.get()
+    _log(description)
     task = display.add_task(description, total=None) if display else None
     try:
         yield
@@ -46,6 +61,7 @@ def track(items: Iterable[_T], description: str, total: int) -> Iterator[_T]:
     if display is None:
         yield from items
         return
+    _log(description)
     task = display.add_task(description, total=total)
     try:
         for item in items:

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,19 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.pipeline.job import Options, open_job, read_settings
-from qdqsel.pipeline.lower import lower_job
+from qdqsel.pipeline.lower import lower_job, written
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, provider
 
 _PREFIX = "qdqsel_"
 _OWN_KEYS = ("verify", "cache")
-_AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "patch", "verify")
+_AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "patch", "verify", "gate_samples", "gate_seconds")
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+# The provider's options that change what it builds or computes. The gates must run under the same.
+_SHAPING = (
+    "enable_block_quant_weight_optimization", "enable_htp_fp16_precision", "htp_arch", "htp_bf16_enable",
+    "htp_graph_finalization_optimization_mode", "offload_graph_io_quantization", "op_affinity", "soc_model", "vtcm_mb",
+)  # fmt: skip
 _plain_init = ort.InferenceSession.__init__
 
 
@@ -55,7 +60,9 @@ def install() -> None:
         options = _requested(sess_options, providers, provider_options)
         if options:
             sess_options = sess_options or ort.SessionOptions()
-            path_or_bytes = _lowered(self, path_or_bytes, sess_options, options)
+            path_or_bytes = _lowered(
+                self, path_or_bytes, sess_options, options, _for_provider(sess_options, providers, provider_options)
+            )
             kwargs.setdefault("enable_fallback", 0)  # or a failure on the HTP is silently retried on the CPU
         wrapped(self, path_or_bytes, sess_options, providers, provider_options, **kwargs)
         if options:
@@ -79,7 +86,13 @@ class InferenceSession(ort.InferenceSession):
         **options: Any,
     ) -> None:
         sess_options = sess_options or ort.SessionOptions()
-        source = _lowered(self, model, sess_options, _requested(sess_options) | options, provider_options)
+        source = _lowered(
+            self,
+            model,
+            sess_options,
+            _requested(sess_options) | options,
+            _for_provider(sess_options) | dict(provider_options or {}),
+        )
         if not sess_options.has_providers():
             provider.add_to(sess_options, self._qdqsel_soc_model, provider_options)
         try:
@@ -119,19 +132,32 @@ def _config(session_options: ort.SessionOptions, key: str) -> str | None:
         return None
 
 
-def _requested(session_options: Any, providers: Any = None, provider_options: Any = None) -> dict[str, Any]:
-    """The `qdqsel_*` keys, from either of the ways in which ONNX Runtime takes a provider's options."""
+def _given(keys: Iterable[str], session_options: Any, providers: Any, provider_options: Any) -> dict[str, Any]:
+    """These keys and any others, from either of the ways in which ONNX Runtime takes a provider's options."""
     found: dict[str, Any] = {}
-    for name in (*Options.__annotations__, *_OWN_KEYS) if session_options is not None else ():
-        if (text := _config(session_options, f"ep.{provider.NAME.lower()}.{_PREFIX}{name}")) is not None:
-            found[name] = text
-    pairs = [each for each in providers or () if isinstance(each, tuple)] + list(
-        zip(providers or (), provider_options or ())
-    )
+    for key in keys if session_options is not None else ():
+        if (text := _config(session_options, f"ep.{provider.NAME.lower()}.{key}")) is not None:
+            found[key] = text
+    pairs = [
+        *(each for each in providers or () if isinstance(each, tuple)),
+        *zip(providers or (), provider_options or ()),
+    ]
     for name, given in pairs:
-        if name == provider.NAME:
-            found |= {key.removeprefix(_PREFIX): text for key, text in given.items() if key.startswith(_PREFIX)}
-    return {name: _from_text(name, text) for name, text in found.items()}
+        found |= given if name == provider.NAME else {}
+    return found
+
+
+def _requested(session_options: Any, providers: Any = None, provider_options: Any = None) -> dict[str, Any]:
+    """The `qdqsel_*` keys."""
+    keys = [_PREFIX + name for name in (*Options.__annotations__, *_OWN_KEYS)]
+    found = _given(keys, session_options, providers, provider_options)
+    ours = {key.removeprefix(_PREFIX): text for key, text in found.items() if key.startswith(_PREFIX)}
+    return {name: _from_text(name, text) for name, text in ours.items()}
+
+
+def _for_provider(session_options: Any, providers: Any = None, provider_options: Any = None) -> dict[str, str]:
+    found = _given(_SHAPING, session_options, providers, provider_options)
+    return {key: str(text) for key, text in found.items() if key in _SHAPING}
 
 
 @public
@@ -140,7 +166,7 @@ def _lowered(
     model: ModelSource,
     session_options: ort.SessionOptions,
     options: Mapping[str, Any],
-    provider_options: Mapping[str, str] | None = None,
+    provider_options: Mapping[str, str],
 ) -> Path:
     """The file that the session should load instead. It lasts as long as the session."""
     given, verify, data_folder = (
@@ -156,12 +182,18 @@ def _lowered(
         job = open_job(model, given, data_folder)
         target, domains = job.settings.target, list(job.original.opset_imports)
         if options.get("cache") is not None:
-            path, report = cached(job, model, given, options["cache"], verify, provider_options or {})
+            path, report = cached(job, model, given, options["cache"], verify, provider_options)
         else:
-            lowered, folder = lower_job(job, verify), tempfile.mkdtemp(prefix="qdqsel-")
+            lowered, folder = (
+                lower_job(job.varied(provider_options=provider_options), verify),
+                tempfile.mkdtemp(prefix="qdqsel-"),
+            )
             weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)
             # ONNX Runtime would look for the new weights in the user's data folder.
-            path, report = io.write(lowered.model, Path(folder, "model.onnx"), embed=bool(data_folder)), lowered.report
+            path, report = (
+                io.write(lowered.model, Path(folder, "model.onnx"), embed=bool(data_folder)),
+                written(lowered.report, None),
+            )
     provider.add_custom_ops(session_options, domains)
     session.qdqsel_report, session._qdqsel_soc_model = report, target.soc_model
     return path

@@ -12,9 +12,10 @@ import qdqsel
 from qdqsel.graph.encodings import U8, U16
 from qdqsel.pipeline.job import open_job
 from qdqsel.pipeline.lower import lower_job
+from qdqsel.policy import by_rules
 from qdqsel.runtime.backend import ask
 from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.sweeps.small_models import with_qdq
+from qdqsel.sweeps.small_models import Fixed, with_qdq
 
 ROOT = Path(__file__).parent.parent
 FLOAT_MODEL, QDQ_MODEL, SAMPLES = (ROOT / "fixtures" / f"keywords.{end}" for end in ("onnx", "qdq.onnx", "npz"))
@@ -97,3 +98,12 @@ def zero_points(model):
 def cli(*words, **options):
     command = [sys.executable, "-m", "qdqsel", *map(str, words)]
     return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=600, **options)
+
+
+def forget_rules(monkeypatch, op):
+    known = by_rules._operator_rules
+    monkeypatch.setattr(by_rules, "_operator_rules", lambda g, attempt: () if g.op == op else known(g, attempt))
+
+
+def real(value):
+    return Fixed(np.float32(value))

@@ -14,7 +14,7 @@ from qdqsel.sweeps.small_models import single_op
 
 def test_audit_gives_the_verdict_first_and_keeps_the_providers_noise_out():
     done = cli("audit", QDQ_MODEL)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, "Asking the provider...\n")
     assert done.stdout.startswith("The stock provider can give wrong answers")
     assert "gru-state-encoding" in done.stdout
 

@@ -191,3 +191,13 @@ def test_a_frozen_condition_leaves_one_branch():
 def test_trips_share_their_weights():
     graph = lowered(typed(PATCHED["Loop"](Draw(0, 4)), "u8").model).model.graph
     assert sum(value.shape == ir.Shape([32, 32]) for value in graph.initializers.values()) == 1
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 4])
+def test_a_run_time_trip_count_ends_the_loop_on_time(count):
+    text = """y = Loop <body = b (int64 i, bool go, float[3] h) => (bool again, float[3] next) {
+                  again = Identity(go)  next = Add(h, x) }> (n, yes, x)"""
+    model, feeds = from_text(text, {"x": X, "n": np.array(count), "yes": Fixed(True)})
+    (got,) = on_cpu(lowered(model, max_trips=4).model, feeds)
+    np.testing.assert_allclose(got["y"], X * (count + 1), rtol=1e-6)
+    assert not got["qdqsel_trip_limit_hit"]

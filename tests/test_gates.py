@@ -4,21 +4,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import QDQ_MODEL, SAMPLES, V73, codes, lowered, on_cpu, on_htp, ops, typed, worst_error
+from support import QDQ_MODEL, SAMPLES, codes, forget_rules, lowered, on_cpu, on_htp, ops, typed, worst_error
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
 from qdqsel.pipeline.job import open_job
-from qdqsel.policy import by_rules
 from qdqsel.sweeps.cases import PATCHED, Draw
 from qdqsel.sweeps.small_models import Fixed, from_text, single_op
 from qdqsel.verify.accuracy import Judge
-from qdqsel.verify.diagnose import faulty_stretch
-
-
-def forget_rules(monkeypatch, op):
-    known = by_rules._operator_rules
-    monkeypatch.setattr(by_rules, "_operator_rules", lambda g, attempt: () if g.op == op else known(g, attempt))
+from qdqsel.verify.diagnose import find_faults
 
 
 def test_an_unknown_backend_fault_is_found_worked_around_and_saved(d, monkeypatch, tmp_path):
@@ -93,7 +87,8 @@ def test_a_fault_at_rank_5_is_mended_by_a_lower_rank():
 def test_a_fault_that_takes_two_ops_is_found_as_both(d):
     text = "[a] a = Abs(x)  [factor] m = Mul(a, k)  [softmax] s = Softmax(m)  [b] y = Neg(s)"
     model, feeds = from_text(text, {"x": d(), "k": Fixed(np.float32(-2))})
-    stretch = faulty_stretch(open_job(model, {}).prepared, V73, feeds, 0.004)
+    job = open_job(model, {})
+    ((stretch, _),) = find_faults(job.bench(), job.prepared, feeds, 0.004)
     assert [node.name for node in stretch] == ["factor", "softmax"]
 
 
@@ -155,3 +150,17 @@ def test_only_an_element_that_hinges_on_a_tie_may_jump():
 def test_ties_excuse_at_most_half_of_an_output():
     model, feeds = from_text("t = Abs(x)  y = Floor(t)", {"x": np.float32([1, 2, 3, 0.5])})
     assert not Judge(open_job(model, {}).prepared, feeds).compare([{"y": np.float32([0, 1, 2, 0])}], 0.004)[0].passed
+
+
+def test_the_judge_lets_no_one_wrong_element_hide_in_the_noise(d):
+    model, feeds = typed(single_op("Tanh", d(100, 100)), "u8")
+    judge = Judge(open_job(model, {}).prepared, feeds)
+    spoiled = judge.expected[0]["out0"].copy()
+    spoiled[0, 0] += 0.1
+    assert not judge.compare([{"out0": spoiled}], 0.004)[0].passed
+
+
+def test_the_judge_wants_exact_integers_where_nothing_was_rounded():
+    model, feeds = single_op("Neg", np.arange(100))
+    judge = Judge(open_job(model, {}).prepared, feeds)
+    assert not judge.compare([{"out0": -np.arange(100).clip(1)}], 0.004)[0].passed

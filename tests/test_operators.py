@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, parse, plan_of, typed, worst_error
+from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, parse, plan_of, real, typed, worst_error
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
@@ -26,10 +26,6 @@ X, IMAGE = Draw(2, 1)(), Draw(3, 1).image()
 VOLUME = Draw(1, 1)(2, 4, 3, 4, 5)
 INTEGERS = np.int32([100003, -70001, 5, -7, 0, 256])
 TIES = np.float32([-2.5, -1.5, -0.5, -0.25, 0, 0.5, 1.5, 2.5, 2.75, -3])
-
-
-def real(value):
-    return Fixed(np.float32(value))
 
 
 class Form(NamedTuple):
@@ -104,6 +100,15 @@ FORMS = {
     "running sum": Form(lambda d: single_op("CumSum", d(8, 4), Fixed(0)), "u8", wrong_by=0.02),
     "cast like": Form(lambda d: single_op("CastLike", INTEGERS // 100, X), "float"),
     "affine grid": Form(lambda d: single_op("AffineGrid", d(2, 2, 3), Fixed([2, 3, 4, 5])), "u16"),
+    "batch norm after a biased conv": Form(lambda d: from_text("c = Conv(x, w, v)  y = BatchNormalization(c, k, v, v, v)", {"x": IMAGE, "w": d.weight(3, 3, 1, 1), "v": real([0.5, 1, 2]), "k": real([3, -2, 4])}), "float"),
+    "silu on 10 rows": Form(lambda d: from_text("c = Conv(x, w)  s = Sigmoid(c)  y = Mul(c, s)", {"x": d(1, 8, 10, 24), "w": d.weight(8, 8, 1, 1)}), "u16", wrong_by=0.02),
+    "silu on a narrow map": Form(lambda d: from_text("c = MatMul(x, w)  s = Sigmoid(c)  y = Mul(s, c)", {"x": d(24, 4, 8), "w": d.weight(8, 8)}), "u16", wrong_by=0.02),
+    "exp far below zero": Form(lambda d: single_op("Exp", d(low=-120, high=0)), "float", wrong_by=0.02),
+    "softplus of a wide range": Form(lambda d: single_op("Softplus", d(low=-120, high=120)), "float", wrong_by=0.02),
+    "small depthwise at stride 2": Form(lambda d: single_op("Conv", IMAGE, d.weight(3, 1, 1, 1), group=3, strides=[2, 2]), "u8", wrong_by=0.02),
+    "average of one channel": Form(lambda d: single_op("AveragePool", d(1, 1, 6, 6), kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1), "float", wrong_by=0.02),
+    "average without its padding": Form(lambda d: single_op("AveragePool", d(1, 16, 20, 20), kernel_shape=[3, 3], pads=[1] * 4), "float", wrong_by=0.02),
+    "attention with a row masked": Form(lambda d: single_op("Attention", d(1, 4, 4, 8), d(1, 2, 4, 8), d(1, 2, 4, 8), np.tri(4, k=-1, dtype=bool), opset=24), "float"),
     "empty concat": Form(lambda d: single_op("Concat", X, np.zeros((0, 8), "f"), axis=0), "float"),
 }  # fmt: skip
 
@@ -118,6 +123,30 @@ def test_form(name):
     assert_on_htp(example, integer=form.kind != "float" and name != "scatter elements", data=feeds)
 
 
+NOISY = parse("g (float[4,16] x) => (float[4,16] y) { t = Tanh(x)  n = RandomNormalLike(x)  y = Add(t, n) }")
+
+
+def test_random_ops_stay_on_the_cpu_where_they_draw_anew(tmp_path):
+    feeds = [{"x": np.zeros((4, 16), "f")}] * 2
+    assert np.array_equal(*(each["y"] for each in on_htp(NOISY, feeds).outputs))
+    report = qdqsel.compile(NOISY, tmp_path / "m.onnx")
+    assert (codes(report), report.result["partitions"] > 0) == ({"repeated-randomness", "not-quantized"}, True)
+    assert b"seed" not in (tmp_path / "m.onnx").read_bytes()
+    session = qdqsel.InferenceSession(tmp_path / "m.onnx")
+    assert not np.array_equal(*(session.run(None, feed) for feed in feeds))
+
+
+@pytest.mark.parametrize("scales", [(0.6, 0.6), (0.6, 1.7), (2.5, 1.5)])
+@pytest.mark.parametrize("constant", [True, False])
+def test_an_opset_10_nearest_resize_keeps_its_pixels(d, scales, constant):
+    model = parse(
+        'g (float[1,2,10,10] x, float[4] s) => (float[1,2,?,?] y) { y = Resize <mode = "nearest"> (x, s) }', 10
+    )
+    feeds = [{"x": d(1, 2, 10, 10), "s": np.float32([1, 1, *scales])}]
+    result = lowered(model, freeze={"s": feeds[0]["s"]} if constant else {})
+    assert worst_error(on_cpu(result.model, feeds), on_cpu(model, feeds)) == 0
+
+
 def rules_met(model):
     job = open_job(model, {})
     groups = filter(None, map(select, job.prepared.graph))
@@ -127,6 +156,7 @@ def rules_met(model):
 def test_every_rule_that_calls_the_provider_wrong_has_a_row_that_shows_it():
     models = [form.example().model for form in FORMS.values() if form.wrong_by]
     models += [model for model, _ in WRONG_ENCODINGS.values()]
+    models.append(NOISY)
     claims = {rule for rule in (*RULES, *every_op.OBSTACLES, *every_op.ENCODINGS) if rule.stock == "wrong"}
     assert not sorted((rule.ops, rule.code, rule.detail) for rule in claims.difference(*map(rules_met, models)))
 
@@ -301,6 +331,9 @@ WRONG_ENCODINGS = {
     "ruined": (typed(from_text("s = Add(x, k)  y = Softmax(s)", {"x": RAMP, "k": real(-3e38 * np.eye(2, 8))}), "u8").model, RAMP),
     "padded": (parse(between("s, z", "b = Pad(a, widths, far)", "u, z", "uint8 z = {128}, float u = {0.1}, float far = {-9}, int64[4] widths = {0, 1, 0, 1}").replace("[2,8] y", "[2,10] y")), RAMP),
     "mask": (parse("g (float[2,8] x) => (float[2,8] y) <float[2,1] k = {-100000, 0}> { s = Add(x, k)  y = Softmax(s) }"), RAMP),
+    "unit length": (parse(between("u, z", "b = LpNormalization(a)", "v, z", "uint16 z = {32768}, float u = {0.0001}, float v = {0.00001}")), RAMP),
+    "log softmax": (parse(between("u, z", "b = LogSoftmax(a)", "v, w", "uint16 z = {32768}, float u = {0.0001}, float v = {0.000007}, uint16 w = {32768}")), RAMP),
+    "boxes": (parse("g (float[1,4,4] x) => (int64[4,3] y) <float[1,1,4] s = {0.9, 0.8, 0.7, 0.1}, int64[1] m = {4}, float[1] i = {0.5}> { y = NonMaxSuppression(x, s, m, i) }"), np.float32([[[0, 0, 1, 1], [0, 0, 1, 1.1], [2, 2, 3, 3], [5, 5, 6, 6]]])),
     "int64": (parse("g (int64[2] x) => (int64[2] y) <int64 k = {5000000000}> { y = Add(x, k) }"), np.int64([1, 2])),
 }  # fmt: skip
 
@@ -340,3 +373,15 @@ def test_every_rule_has_its_reason_its_builder_and_its_condition_in_words():
     assert {rule.code for rule in rules} <= CATALOGUE.keys()
     assert {*patchable(), *(rule.builder for rule in rules if rule.builder)} <= BUILDERS.keys()
     assert not [rule.ops for rule in rules if rule.when is not always and not rule.detail]
+
+
+def test_batch_norm_folds_into_a_biased_convolution():
+    model, feeds = FORMS["batch norm after a biased conv"].example()
+    result = lowered(model, patch=["BatchNormalization"])
+    assert ops(result.model) == ["Conv"]
+    assert worst_error(on_cpu(result.model, feeds), on_cpu(model, feeds)) < 1e-6
+
+
+def test_a_u8_rewrite_that_rounds_more_than_once_works_in_u16():
+    model = typed(single_op("Cosh", X), "u8").model
+    assert ir.DataType.UINT16 in {value.dtype for value in lowered(model).model.graph.initializers.values()}

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support import lowered, parse, plan_of, typed
 
@@ -106,5 +107,16 @@ def test_16_bit_weights_are_narrowed_only_for_a_chip_that_lacks_them(d):
 
 
 def test_windows_that_auto_pad_completes_are_not_partial(d):
-    pool = single_op("AveragePool", d(1, 2, 5), kernel_shape=[2], strides=[2], ceil_mode=1, auto_pad="SAME_UPPER")
+    pool = single_op("AveragePool", d(1, 32, 5), kernel_shape=[2], strides=[2], ceil_mode=1, auto_pad="SAME_UPPER")
     assert plan_of(pool.model, "AveragePool").plan == "native"
+
+
+def test_policy_float_degrades_what_would_be_rewritten(d):
+    model = typed(single_op("Softsign", d()), "u16").model
+    assert [plan_of(model, "Softsign", policy=each).plan for each in ("auto", "float")] == ["rewritten", "degraded"]
+
+
+def test_the_gru_kernel_is_not_given_a_state_beyond_its_range(d):
+    inputs = (d(3, 1, 4), d.weight(1, 6, 4), d.weight(1, 6, 2), d.weight(1, 12), None, np.float32([[[-2, 2]]]))
+    gru = single_op("GRU", *inputs, outputs=[True, True], hidden_size=2, linear_before_reset=1)
+    assert plan_of(typed(gru, "u8").model, "GRU", policy="conservative").plan == "degraded"

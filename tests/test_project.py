@@ -26,7 +26,7 @@ SIGNATURES = {
     "compile": "model output verify options",
     "install": "",
     "lower": "model output verify reproducer options",
-    "quantize": "model output activations calibration target_snr snr_outputs verify options",
+    "quantize": "model output activations calibration target_snr snr_outputs verify min_snr validation options",
     "register": "session_options options",
     "sweep": "models out k on jobs timeout dask executor options",
     "InferenceSession": "model sess_options provider_options options",
@@ -39,7 +39,7 @@ def test_the_public_api():
     assert qdqsel.llm.__all__ == ["Model", "Token", "build", "generate"]
     assert (
         " ".join(Options.__annotations__)
-        == "arch soc policy tolerance tolerances data shape freeze state max_trips node_budget patch"
+        == "arch soc policy tolerance tolerances data shape freeze state max_trips node_budget patch gate_samples gate_seconds"
     )
 
 

@@ -3,14 +3,10 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from support import FLOAT_MODEL, SAMPLES, codes, on_cpu, on_htp, parse, worst_error
+from support import FLOAT_MODEL, SAMPLES, codes, on_cpu, on_htp, parse, real, worst_error
 
 import qdqsel
 from qdqsel.sweeps.small_models import Fixed, from_text
-
-
-def real(value):
-    return Fixed(np.float32(value))
 
 
 @pytest.fixture
@@ -115,7 +111,7 @@ def test_percentile_ignores_an_outlier(d, out):
     feeds[0]["x"][0, 0] = 1000
     model, steps = from_text("y = Abs(x)", feeds[0]).model, []
     for method in ("minmax", "percentile"):
-        qdqsel.quantize(model, out, data=feeds, activations="u8", calibration=method, verify=False)
+        qdqsel.quantize(model, out, data=feeds, activations="u8", calibration=method, verify=False, min_snr=-10)
         steps.append(max(scales(out)))
     assert steps[1] < 0.02 < 3 < steps[0]
 
@@ -133,14 +129,104 @@ def test_an_old_opset_with_metadata_and_repeated_dimension_names(d, out):
 
 
 def test_memory_does_not_grow_with_the_number_of_samples(d, out):
-    model = from_text("y = Tanh(x)", {"x": d(256, 256)}).model
+    model = from_text("y = Tanh(x)", {"x": d(128, 256)}).model
 
     def peak(count):
         tracemalloc.start()
-        qdqsel.quantize(model, out, data=({"x": d(256, 256)} for _ in range(count)), verify=False)
+        qdqsel.quantize(model, out, data=({"x": d(128, 256)} for _ in range(count)), verify=False)
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    assert peak(40) * 1.5 > peak(200)
+    assert peak(160) * 1.5 > peak(640)
+
+
+def test_a_softmax_temperature_is_no_mask(d, out):
+    feeds = [{"x": d(low=0, high=0.002)} for _ in range(8)]
+    report = qdqsel.quantize(
+        from_text("m = Mul(x, k)  y = Softmax(m)", feeds[0] | {"k": real(-2000)}).model, out, data=feeds
+    )
+    assert ("extreme-mask" in codes(report), report.result["snr_db"] > 40) == (False, True)
+
+
+def test_samples_may_hold_a_mask_of_minus_infinity(d, out):
+    feeds = [{"x": 3 * d(), "m": np.float32(np.where(np.tri(4, 8, k % 4), 0, -np.inf))} for k in range(8)]
+    model = from_text("s = Add(x, m)  y = Softmax(s)", feeds[0]).model
+    assert qdqsel.quantize(model, out, data=feeds).result["float_ops"] == 0
+    assert worst_error(on_htp(out, feeds).outputs, on_cpu(model, feeds)) < 0.002
+
+
+def test_logits_of_minus_infinity_are_judged_where_they_are_finite(d, out):
+    given = {"x": d(), "w": d.weight(8, 6), "keep": Fixed(np.arange(6) > 1), "never": real(-np.inf)}
+    model = from_text("h = MatMul(x, w)  y = Where(keep, h, never)", given).model
+    result = qdqsel.quantize(model, out, data=[{"x": d()} for _ in range(10)], target_snr=30).result
+    assert (result["cpu_nodes"], result["snr_db"] >= 30) == (0, True)
+
+
+def test_each_part_of_an_output_gets_its_own_encoding_and_figure(d, out):
+    text = "a = MatMul(x, w)  s = Sigmoid(a)  boxes = Mul(s, side)  b = MatMul(x, v)  scores = Sigmoid(b)  c = Concat <axis = 1> (boxes, scores)  y = Transpose(c)"
+    model = from_text(text, {"x": d(16, 8), "w": d.weight(8, 4), "v": d.weight(8, 4), "side": real(640)}).model
+    report = qdqsel.quantize(model, out, data=[{"x": d(16, 8)} for _ in range(10)], activations="u8")
+    assert [each["part"] for each in report.result["accuracy"]] == ["y, from boxes", "y, from scores"]
+    assert not report.promotions
+    unseen = [{"x": d(16, 8)}]
+    got, truth = on_htp(out, unseen).outputs[0]["y"], on_cpu(model, unseen)[0]["y"]
+    assert got.shape == truth.shape
+    assert abs(got - truth)[4:].max() < 0.03
+
+
+SIZES = np.float32([3e5, *[1] * 7])  # one encoding loses all features but the first, and fp16 cannot hold that one
+
+
+@pytest.mark.parametrize(
+    ("ending", "outputs", "part"),
+    [("", ["h"], "'h'"), ("y = Relu(x)", ["y", "h"], "'h'"), ("y = ArgMax <axis = 1> (h)", ["y"], "'y, from h'")],
+)
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_ruined_model_is_never_written(d, out, ending, outputs, part, verify):
+    given = {"x": d(), "k": Fixed(1 / SIZES), "w": d.weight(8, 5)}
+    model = from_text(f"n = Mul(x, k)  h = MatMul(n, w)  {ending}", given, outputs).model
+    with pytest.raises(qdqsel.GateError, match=f"floor of 20 dB.*the tensor 'x'.*{part}") as failure:
+        qdqsel.quantize(model, out, data=[{"x": d() * SIZES} for _ in range(10)], verify=verify)
+    assert not out.exists()
+    assert str(failure.value.report).startswith("Refused")
+
+
+def test_the_floor_promotes_by_default_and_can_be_lowered(d, out):
+    sizes = np.float32([300, *[1] * 7])
+    model = from_text("n = Mul(x, k)  y = MatMul(n, w)", {"x": d(), "k": Fixed(1 / sizes), "w": d.weight(8, 5)}).model
+    feeds = [{"x": d() * sizes} for _ in range(10)]
+    mended, left = (qdqsel.quantize(model, out, data=feeds, activations="u8", min_snr=floor) for floor in (20, -10))
+    assert mended.result["snr_db"] >= 20 > left.result["snr_db"]
+    assert mended.promotions and not left.promotions
+
+
+def test_the_target_is_for_every_output_unless_one_is_named(d, out):
+    model = from_text(
+        "a = MatMul(x, w)  b = MatMul(x, v)", {"x": d(), "w": d.weight(8, 8), "v": d.weight(8, 8)}, "ab"
+    ).model
+    feeds = [{"x": d()} for _ in range(10)]
+    for named, promoted in ((None, 2), (["b"], 1)):
+        report = qdqsel.quantize(model, out, data=feeds, target_snr=60, snr_outputs=named, verify=False)
+        assert len(report.promotions) == promoted
+
+
+def test_the_figure_is_from_samples_that_shaped_nothing(d, out):
+    model, feeds = from_text("y = Abs(x)", {"x": d()}).model, [{"x": d()} for _ in range(10)]
+    louder = [{"x": 1.3 * d()} for _ in range(3)]
+    result = qdqsel.quantize(model, out, data=feeds, validation=louder, activations="u8", min_snr=0).result
+    truth, got = (
+        np.array([each["y"] for each in side]) for side in (on_cpu(model, louder), on_htp(out, louder).outputs)
+    )
+    assert result["snr_db"] == pytest.approx(10 * np.log10(np.sum(truth**2) / np.sum((truth - got) ** 2)), abs=0.01)
+    assert (result["snr_db"] < 25, result["measured_on"]) == (True, "3 held-out samples, on the emulator")
+    feeds[2]["x"] *= 1.3  # one of the two that are held back
+    assert qdqsel.quantize(model, out, data=feeds, activations="u8", min_snr=0).result["snr_db"] < 30
+    assert "none can be held back" in qdqsel.quantize(model, out, data=feeds[:2], verify=False).warnings[0]
+
+
+def test_labels_are_reported_by_agreement(d, out):
+    model = from_text("h = MatMul(x, w)  y = ArgMax <axis = 1> (h)", {"x": d(32, 8), "w": d.weight(8, 5)}).model
+    (labels,) = qdqsel.quantize(model, out, data=[{"x": d(32, 8)} for _ in range(10)]).result["accuracy"]
+    assert (labels["snr_db"], labels["agreement"] >= 0.95) == (None, True)

@@ -210,10 +210,8 @@ def running(pid):
 
 
 @linux
-@pytest.mark.parametrize(
-    ("victim", "how"), [("parent", "SIGINT"), ("parent", "SIGTERM"), ("parent", "SIGKILL"), ("child", "SIGKILL")]
-)
-def test_an_interruption_leaves_no_output_and_no_process(tmp_path, victim, how):
+@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_an_interruption_leaves_no_output_and_no_process(tmp_path, how):
     (tmp_path / "tmp").mkdir()
     words = [sys.executable, "-m", "qdqsel", "compile", QDQ_MODEL, "--no-verify", "-o", tmp_path / "o.onnx"]
     with subprocess.Popen(
@@ -228,7 +226,7 @@ def test_an_interruption_leaves_no_output_and_no_process(tmp_path, victim, how):
         while not (children and any((tmp_path / "tmp").glob("*/log.txt"))) and parent.poll() is None:
             time.sleep(0.02)
             children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
-        os.kill(parent.pid if victim == "parent" else int(children[0]), getattr(signal, how))
+        os.kill(parent.pid, getattr(signal, how))
         assert b"Traceback" not in parent.stderr.read()
     assert parent.returncode != 0
     for _ in range(200):
@@ -236,7 +234,7 @@ def test_an_interruption_leaves_no_output_and_no_process(tmp_path, victim, how):
     assert not running(children[0])
     left = [path for path in tmp_path.rglob("*") if path.name not in ("tmp", ".ses")]  # ONNX Runtime's own
     assert not (tmp_path / "o.onnx").exists()
-    assert not left or (victim, how) == ("parent", "SIGKILL")
+    assert not left or how == "SIGKILL"
 
 
 def test_an_untested_provider_version_is_mentioned_once(monkeypatch):
@@ -245,3 +243,19 @@ def test_an_untested_provider_version_is_mentioned_once(monkeypatch):
     with pytest.warns(UserWarning, match="measured with onnxruntime-qnn 1.0") as caught:
         qdqsel.audit(QDQ_MODEL, data=SAMPLES)
     assert len(caught) == 1
+
+
+@linux
+@pytest.mark.parametrize(("kills", "status", "message"), [(1, 0, "1 HTP partition"), (2, 2, "no fault of the model")])
+def test_a_lost_backend_is_retried_or_reported_and_never_blamed_on_an_op(tmp_path, kills, status, message):
+    words = [sys.executable, "-m", "qdqsel", "lower", QDQ_MODEL, "-o", tmp_path / "o.onnx"]
+    with subprocess.Popen(words, stderr=subprocess.STDOUT, stdout=subprocess.PIPE, text=True) as parent:
+        killed = set()
+        while len(killed) < kills and parent.poll() is None:
+            time.sleep(0.02)
+            for child in set(Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()) - killed:
+                if b"worker" in Path(f"/proc/{child}/cmdline").read_bytes():
+                    os.kill(int(child), signal.SIGKILL)
+                    killed.add(child)
+        printed = parent.stdout.read()
+    assert (parent.returncode, message in printed, "diverged" in printed) == (status, True, False), printed

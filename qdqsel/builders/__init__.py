@@ -11,6 +11,7 @@ from typing import Any
 
 from qdqsel.builders import (  # noqa: F401  (each module registers its builders)
     any_op,
+    attention,
     control,
     einsum,
     elementwise,

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
 from qdqsel.graph import patterns
+from qdqsel.htp.kernels import EXP_FLOOR
 
 _LOG_OF_LEAST = -12.0  # log(2^-17): no 16-bit argument is smaller without being zero
 
@@ -49,6 +50,18 @@ def erf(_: Emitter, x: Term) -> Term:
 @builds("fuse_gelu")
 def fuse_gelu(e: Emitter, *_: Term, matched: ir.Value) -> Term:
     return e.op("Gelu", e.term(matched))
+
+
+@builds("Exp")
+def floored_exp(_: Emitter, x: Term) -> Term:
+    return exp(x.apply("Max", EXP_FLOOR))
+
+
+@builds("silu_by_tanh")
+def silu_by_tanh(e: Emitter, *_: Term, matched: ir.Value) -> Term:
+    """x · sigmoid(x) = h + h · tanh(h), where h = x / 2. Reshaping cures it too, at twice the estimated time."""
+    half = e.term(matched) * 0.5
+    return half + half * half.apply("Tanh")
 
 
 @builds("Tanh")

@@ -99,7 +99,8 @@ def cast(e: Emitter, x: Term, *, to: int, **_: Any) -> Term:
     if dtype.itemsize >= 4:
         return whole.cast(dtype)
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    wrapped = modulo(whole - low, high - low + 1) + low
+    # Flat, or ONNX Runtime would push a convolution's Transpose through to the bytes, which the HTP cannot transpose.
+    wrapped = (modulo(whole.reshape(-1) - low, high - low + 1) + low).reshape(*x.shape)
     return wrapped.clip(low, high).cast(dtype) if dtype == np.uint8 else wrapped  # only other casts read the rest
 
 

@@ -53,6 +53,13 @@ def convolution(
     return e.again(x, _encoded_like(w, spread), bias, dilations=None, kernel_shape=kernel)
 
 
+@builds("dense_convolution")
+def dense_convolution(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) -> list[Term]:
+    """A depthwise convolution is a dense one with zeros off its diagonal."""
+    diagonal = np.eye(w.shape[0], dtype=w.dtype).reshape(w.shape[0], w.shape[0], *[1] * (w.rank - 2))
+    return e.again(x, _encoded_like(w, w.array * diagonal), bias, group=None)
+
+
 @builds("as_convolution")
 def as_convolution(
     e: Emitter,

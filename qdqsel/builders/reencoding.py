@@ -32,6 +32,13 @@ def clamping_rescale(_: Emitter, x: Term, __: Term, *, matched: Interval) -> Ter
     return x.apply("Max", matched.low).apply("Min", matched.high)
 
 
+@builds("saturating")
+def saturating(e: Emitter, x: Term, *, matched: Interval, **_: Any) -> Term:
+    """Into an encoding that holds all its results, and then clamped to the model's own."""
+    whole = PREFERRED.get(e.node.op_type) or covering(Interval(-1, 1), U16)
+    return e.again(x)[0].pinned(whole).apply("Max", matched.low).apply("Min", matched.high)
+
+
 @builds("preferred_encoding")
 def preferred_encoding(e: Emitter, x: Term, **_: Any) -> Term:
     """The model's own encoding then follows as a rescale."""

@@ -9,11 +9,11 @@ import warnings
 from typing import NoReturn
 
 from qdqsel.cli.commands import app
-from qdqsel.errors import GateError, InternalError, QdqselError, our_bugs
+from qdqsel.errors import GateError, InternalError, QdqselError, our_bugs, printable
 
 
 def _fail(message: object, status: int) -> NoReturn:
-    print("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(message)), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
     sys.exit(status)
 
 

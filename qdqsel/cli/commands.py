@@ -109,7 +109,11 @@ def quantize(
     calibration: Annotated[str, typer.Option(metavar="minmax|percentile", help="How ranges are set.")] = "minmax",
     target_snr: Annotated[float | None, typer.Option(metavar="DB", help="Promote groups until this SNR.")] = None,
     snr_outputs: Annotated[
-        list[str] | None, typer.Option("--snr-output", metavar="NAME", help="Judge this output, not the first.")
+        list[str] | None, typer.Option("--snr-output", metavar="NAME", help="Aim --target-snr at this output alone.")
+    ] = None,
+    min_snr: Annotated[float, typer.Option(metavar="DB", help="Write nothing that is worse in any output.")] = 20,
+    validation: Annotated[
+        Path | None, typer.Option(metavar="SAMPLES", help="Judge on these, instead of holding back a fifth of --data.")
     ] = None,
     verify: Verify = True,
     as_json: Json = False,
@@ -117,6 +121,7 @@ def quantize(
 ) -> None:
     """Turn a float model into one accurate HTP partition, calibrated on --data."""
     options |= {"activations": activations, "calibration": calibration, "target_snr": target_snr}
+    options |= {"min_snr": min_snr, "validation": validation}
     _report(lambda: qdqsel.quantize(model, output, snr_outputs=snr_outputs, verify=verify, **options), as_json)
 
 

@@ -27,6 +27,8 @@ SHARED = {
     "patch": _option(list[str], "OP", "Rewrite this op even where the provider does not need it.", "Policy"),
     "max_trips": _option(int, "N", "A bound for loops that data ends.", "Policy"),
     "node_budget": _option(int, "N", "The most nodes that one group may unroll to (default 20000).", "Policy"),
+    "gate_samples": _option(int, "N", "The most samples to send to the HTP (default 32, or 8 if it is slow).", "Gates"),
+    "gate_seconds": _option(float, "SECONDS", "The most time that the gates may spend on the HTP.", "Gates"),
     "data": _option(Path, "SAMPLES", "An .npz or .npy file, a folder, or a qnn-net-run input list.", "Inputs"),
     "shape": _option(list[str], "NAME=1,3,224,224", "Fix an input's shape.", "Inputs"),
     "freeze": _option(list[str], "NAME=VALUE[,VALUE...]", "Make an input a constant.", "Inputs"),

@@ -6,6 +6,7 @@ ONNX's version converter works on a whole serialized model, which costs the lazy
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +15,7 @@ from qdqsel.errors import QdqselError
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.ops import QDQ, REDUCTIONS
 from qdqsel.graph.simplify import Upgrade
-from qdqsel.graph.values import attribute, input_at, operand, walk
+from qdqsel.graph.values import attribute, input_at, operand, stored, walk
 
 OLDEST, WORKING = 7, 21
 
@@ -49,12 +50,28 @@ def _split(editor: Editor, node: ir.Node) -> None:
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
+    """Before opset 11, nearest rounded down along the axes that grow, and up along those that shrink."""
     found = node.attributes.pop("scales", None)
-    scales = editor.constant(np.array(found.value, np.float32)) if found else node.inputs[1]
+    scales = editor.constant(np.array(found.value, np.float32)) if found else operand(node, 1)
+    factors, nearest = stored(scales), attribute(node, "mode", "nearest") == "nearest"
+    if nearest and factors is None and node.op_type == "Resize":  # it may do either
+        one = editor.constant(np.float32(1))
+        shrinking, scales = (editor.add(op, [scales, one], node) for op in ("Min", "Max"))
+    elif nearest and factors is not None and factors.min(initial=1) < 1:
+        shrinking, scales = (editor.constant(pick(factors, 1)) for pick in (np.minimum, np.maximum))
+    else:
+        shrinking = None
+    form: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric"}
+    if factors is not None and shrinking is not None and factors.max() <= 1:  # one Resize does it all
+        scales, shrinking, form["nearest_mode"] = shrinking, None, "ceil"
+    if shrinking is not None:
+        smaller = editor.add("Resize", [node.inputs[0], None, shrinking], node, nearest_mode="ceil", **form)
+        smaller.shape = None
+        node.replace_input_with(0, smaller)
     node.op_type = "Resize"
     _set_input(editor, node, 2, scales)
     node.replace_input_with(1, None)
-    _set(node, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    _set(node, **{"nearest_mode": "floor", **form})
 
 
 def _softmax(editor: Editor, node: ir.Node) -> None:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.graph.encodings import constant, scalar
-from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RESHAPES
+from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.values import (
     attribute,
     input_at,
     is_constant,
+    is_float,
     made_by,
     only_consumer,
     op_of,
@@ -54,6 +55,21 @@ def gelu_input(result: ir.Value) -> ir.Value | None:
                 continue
             if inner[0] in factors and 0.5 in map(scalar, factors) and inner[0].shape == result.shape:
                 return inner[0]
+    return None
+
+
+def _before_rounding(value: ir.Value) -> ir.Value:
+    while node := made_by(value, *QDQ):
+        value = operand(node)
+    return value
+
+
+def silu_input(product: ir.Node) -> ir.Value | None:
+    """x, if this Mul is x · sigmoid(x), with or without Q/DQ nodes between them."""
+    for x, gate in ((operand(product), operand(product, 1)), (operand(product, 1), operand(product))):
+        sigmoid = made_by(_before_rounding(gate), "Sigmoid")
+        if sigmoid and _before_rounding(operand(sigmoid)) is _before_rounding(x):
+            return x
     return None
 
 
@@ -137,20 +153,21 @@ def is_non_negative(value: ir.Value | None) -> bool:
 PLAIN_MOVERS = RESHAPES | {"Transpose", "Slice", "Split", "Gather", "Expand", "Tile"}
 MASK_LEVEL = -1e3  # a constant at or below this, on its way to a Softmax, is a mask
 _LARGEST_MASK = 4096 * 4096  # a larger constant is a weight, and not worth reading
+_CARRY_FLAGS = MOVERS | QDQ | names("Cast Sub Mul Concat Trilu Where Min Max")
 _CARRY_MASKS = (MOVERS - {"Pad"}) | {"Add", "Where", "Cast", "Concat", "Min"}
 
 
-def softmaxes_masked_by(node: ir.Node) -> list[ir.Node]:
-    """The Softmax nodes that this node's result reaches, unscaled. Empty if it also goes anywhere else."""
-    found, queue, seen = [], [node], {node}
+def softmaxes_masked_by(mask: ir.Value) -> list[ir.Node]:
+    """The Softmax nodes that this value reaches, unscaled. Empty if it also goes anywhere else."""
+    found, queue, seen = [], [[mask]], set[ir.Node]()
     while queue:
-        for value in queue.pop().outputs:
+        for value in queue.pop():
             readers = [reader for reader in value.consumers() if reader not in seen and op_of(reader) != "Shape"]
             if value.is_graph_output() or any(op_of(each) not in {"Softmax", *_CARRY_MASKS} for each in readers):
                 return []
             seen.update(readers)
             found += [reader for reader in readers if reader.op_type == "Softmax"]
-            queue += [reader for reader in readers if reader.op_type != "Softmax"]
+            queue += [list(reader.outputs) for reader in readers if reader.op_type != "Softmax"]
     return found
 
 
@@ -164,7 +181,21 @@ def mask_slots(node: ir.Node, level: float = MASK_LEVEL) -> list[int]:
         and (array := constant(value)) is not None
         and array.min() <= level
     ]
-    return slots if slots and softmaxes_masked_by(node) else []
+    if not slots or (node.op_type == "Mul" and not _is_added_flag(node, 1 - slots[0])):
+        return []
+    return slots if softmaxes_masked_by(node.outputs[0]) else []
+
+
+def _is_added_flag(product: ir.Node, slot: int) -> bool:
+    """A mask multiplies flags, and is then added to the scores. A temperature multiplies the scores themselves."""
+    factor = operand(product, slot)
+    while (node := factor.producer()) is not None and is_float(factor) and not is_constant(factor):
+        varying = [value for value in node.inputs if value is not None and not is_constant(value)]
+        if op_of(node) not in _CARRY_FLAGS or not varying:
+            return False
+        factor = varying[0]
+    ends = [product.outputs[0], *(value for node in moved_on(product.outputs[0]) for value in node.outputs)]
+    return not any(op_of(reader) == "Softmax" for value in ends for reader in value.consumers())
 
 
 def moved_on(value: ir.Value) -> Iterator[ir.Node]:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from qdqsel.graph.annotations import CHANNEL_SUMS, CONSTANT_RANGE
 from qdqsel.graph.encodings import ANYTHING, Interval, carried_encoding, clamp_bounds, constant, interval_of, scalar
-from qdqsel.graph.ops import MOVERS, names
+from qdqsel.graph.ops import MOVERS, UNARY, names
 from qdqsel.graph.values import attribute, input_at, is_constant, operand, shape_of
 
 BoundRule = Callable[[ir.Node, Sequence[Interval]], Interval]
@@ -104,6 +104,11 @@ def _normalized(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
     return Interval(-reach, reach)
 
 
+def _log_softmax(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
+    classes = shape_of(operand(node))[attribute(node, "axis", -1)]
+    return Interval(inputs[0].low - inputs[0].high - math.log(classes), 0)
+
+
 def _any_of(*slots: int) -> BoundRule:
     return lambda _, inputs: functools.reduce(Interval.join, [inputs[slot] for slot in slots] or inputs)
 
@@ -140,6 +145,7 @@ _RULES: dict[str, BoundRule] = {
     "Floor": _piecewise(np.floor),
     "LeakyRelu": _piecewise(lambda x, alpha: np.where(x > 0, x, alpha * x), 0, alpha=0.01),
     "Log": _piecewise(lambda x: np.log(np.maximum(x, 0))),
+    "LogSoftmax": _log_softmax,
     "Neg": _piecewise(np.negative),
     "Round": _piecewise(np.rint),
     "Sigmoid": _piecewise(lambda x: 1 / (1 + np.exp(-x))),
@@ -153,3 +159,11 @@ def bound(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
     rule = _RULES.get(node.op_type)
     with np.errstate(all="ignore"):
         return rule(node, inputs) if rule else ANYTHING
+
+
+def bound_from_graph(value: ir.Value, depth: int = 3) -> Interval:
+    """What the last few ops before a value confine it to."""
+    node, known = value.producer(), known_range(value)
+    if known.finite or node is None or not depth or node.op_type not in UNARY | MOVERS | names("Max Min Add Sub Mul"):
+        return known
+    return bound(node, [ANYTHING if each is None else bound_from_graph(each, depth - 1) for each in node.inputs])

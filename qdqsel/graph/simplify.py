@@ -55,7 +55,8 @@ def _upgraded(editor: Editor, node: ir.Node, upgrade: Upgrade) -> list[ir.Node]:
     before = [value for value in node.inputs if value is not None]
     upgrade(editor, node)
     readers = dict.fromkeys(reader for value in before for reader in value.consumers())
-    return [*(reader for reader in readers if reader is not node and lineage(reader).generated), node]
+    added = [reader for reader in readers if reader is not node and lineage(reader).generated]
+    return [*sorted(added, key=lambda each: any(earlier in added for earlier in each.predecessors())), node]
 
 
 def _visit(editor: Editor, node: ir.Node, intake: Intake | None) -> None:

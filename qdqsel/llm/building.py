@@ -29,7 +29,7 @@ from qdqsel.llm.reference import first_token_cache, float_graph
 from qdqsel.llm.text import Text, chat_settings
 from qdqsel.pipeline.job import Options, open_job, read_settings
 from qdqsel.quantization.calibration import calibrate
-from qdqsel.quantization.plan import Plan
+from qdqsel.quantization.plan import HEADROOM, Plan
 from qdqsel.quantization.stages import base_precision, flatten, job_for_encoded
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts
@@ -166,11 +166,10 @@ def _calibrate(
         job = open_job(graphs.decoder(source, bundle.chunk, bundle.context), options | {"data": feeds(graph)})
     del graph
     flat, nodes = flatten(job, verify=False)
-    ranges = calibrate(job, flat.model, nodes, U16, "minmax").ranges
+    ranges = calibrate(job, flat.model, nodes, "minmax").ranges
     ranges |= dict.fromkeys(("cos", "sin"), Observed(Interval(-1, 1)))  # later positions reach every angle
-    # The ranges have 16 bits' headroom, which 8 bits cannot spare.
-    kept = 1 if dtype == U16 else 0.7
-    spans = {name: ranges[graphs.cache_names(name).joined].interval.widen(kept) for name in first}
+    headroom = HEADROOM if dtype == U16 else 1.05  # 8 bits can spare little
+    spans = {name: ranges[graphs.cache_names(name).joined].interval.widen(headroom) for name in first}
     return _Calibration(ranges, {name: Encoding.covering(span, dtype) for name, span in spans.items()}, first, samples)
 
 
@@ -190,7 +189,7 @@ def _make_graph(
         flat, nodes = flatten(job, verify=False)
         types = {graphs.cache_names(name).joined: each.dtype for name, each in calibration.encodings.items()}
         encoded = Plan(flat.model, nodes, calibration.ranges, base_precision(job, U16), types=types).encoded()
-    lowered = write_context(job_for_encoded(job, encoded), folder / files.compiled_file(name), verify, job.original)
+    lowered = write_context(job_for_encoded(job, encoded), folder / files.compiled_file(name), verify)
     result = lowered.report.result
     del result["path"]  # it is still in a staging folder
     if verify and (result["partitions"] != 1 or result["cpu_nodes"]):

@@ -19,19 +19,14 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.opsets import WORKING
 from qdqsel.frontend.prepare import prepare
 from qdqsel.frontend.structure import normalize
-from qdqsel.graph import io
 from qdqsel.graph.values import fed_inputs
 from qdqsel.htp.targets import find_target
 from qdqsel.policy import tolerances
 from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.settings import DEFAULT_TOLERANCE, POLICIES, Attempt, Settings
 from qdqsel.runtime.feeds import Feed, State
-from qdqsel.verify.gates import Bench
+from qdqsel.verify.bench import Bench, Budget
 from qdqsel.verify.samples import Samples
-from qdqsel.verify.seeded import seeded_samples
-
-FEW_SAMPLES, MANY_SAMPLES = 8, 32  # either takes the emulator seconds, or a minute for the largest models
-_LARGE_BYTES, _LARGE_NODES = 8 << 20, 10_000
 
 
 class Options(TypedDict, total=False):
@@ -49,6 +44,8 @@ class Options(TypedDict, total=False):
     max_trips: int | None
     node_budget: int | None
     patch: Sequence[str] | None
+    gate_samples: int | None
+    gate_seconds: float | None
 
 
 @dataclass
@@ -63,6 +60,9 @@ class Job:
     provider_options: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()  # for the report
     attempt: Attempt = field(default_factory=Attempt)
+    budget: Budget = field(default_factory=Budget)
+    held_out: Sequence[Feed] = ()  # samples that shape nothing, and only judge
+    float_model: ir.Model | None = None  # the truth, if `original` was quantized from it
 
     @functools.cached_property
     def prepared(self) -> ir.Model:
@@ -76,18 +76,14 @@ class Job:
     def retried(self, **changes: Any) -> Job:
         return self.varied(attempt=replace(self.attempt, **changes))
 
-    def bench(self, float_model: ir.Model | None = None) -> Bench:
+    def bench(self) -> Bench:
         return Bench(
-            self.original, self.prepared, self.feeds, self.samples is not None, self.state, self.settings,
-            float_model, self.context, self.provider_options,
+            self.original, self.prepared, self.settings, self.samples, self.state, self.budget, self.held_out,
+            self.float_model, self.context, self.provider_options,
         )  # fmt: skip
 
     def feeds(self) -> list[Feed]:
-        """What the gates run. The emulator is slow, so a large model gets fewer samples."""
-        if self.samples is None:
-            return seeded_samples(self.prepared, MANY_SAMPLES if self.state else FEW_SAMPLES)
-        large = io.weight_bytes(self.original) > _LARGE_BYTES or len(self.original.graph) > _LARGE_NODES
-        return self.samples.pick(FEW_SAMPLES if large and not self.state else MANY_SAMPLES, bool(self.state))
+        return self.bench().feeds()
 
 
 def _whole(options: Mapping[str, Any], name: str, least: int, most: int) -> int | None:
@@ -127,6 +123,13 @@ def read_settings(options: Options) -> Settings:
     )
 
 
+def _read_budget(options: Options) -> Budget:
+    seconds = options.get("gate_seconds")
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < 1e6):
+        raise QdqselError(f"--gate-seconds must be a number above zero, such as 300, not {seconds!r}.")
+    return Budget(_whole(options, "gate_samples", 1, limits.NODES), seconds)
+
+
 def _check_state(model: ir.Model, state: State) -> None:
     inputs, outputs = (
         {value.name or "": value for value in side} for side in (fed_inputs(model.graph), model.graph.outputs)
@@ -139,7 +142,7 @@ def _check_state(model: ir.Model, state: State) -> None:
 
 
 def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
-    settings = read_settings(options)
+    settings, budget = read_settings(options), _read_budget(options)
     model = source if isinstance(source, ir.Model) else loading.load(source, data_folder)
     if any(node.op_type == "EPContext" for node in model.graph):
         raise QdqselError(
@@ -157,4 +160,4 @@ def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrP
     attempt = Attempt(opset=max(model.opset_imports.get("", 0), WORKING))
     sources = [source, data, options.get("tolerances"), *loading.data_files(model)]
     label = "the model" if isinstance(source, ir.Model) else loading.label(source)
-    return Job(label, model, settings, samples, state, sources, attempt=attempt)
+    return Job(label, model, settings, samples, state, sources, attempt=attempt, budget=budget)

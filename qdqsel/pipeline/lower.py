@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
@@ -14,34 +15,34 @@ from qdqsel.errors import GateError, public
 from qdqsel.files import StrPath, check_output
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
-from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
-from qdqsel.graph.values import made_by, op_of
-from qdqsel.htp.bounds import Observed
-from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job, Options, open_job
-from qdqsel.pipeline.observe import observe, values_of
+from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.recovery import recover, with_inputs_through_u16
-from qdqsel.pipeline.rewrite import Observer, Rewritten, rewrite
-from qdqsel.policy.decision import CPU, OFF_INTEGERS, PLANS
-from qdqsel.policy.reasons import UNQUANTIZED
-from qdqsel.report.findings import Finding
+from qdqsel.pipeline.reporting import placement_warnings, report_on
+from qdqsel.pipeline.rewrite import Rewritten, rewrite
 from qdqsel.report.printable import Report
-from qdqsel.runtime.backend import Outcome
 from qdqsel.verify import gates
+from qdqsel.verify.bench import OutOfTime
 
-_HEADROOM = 4  # over what the samples showed. It costs 2 of 16 bits, and bounds still cap it
+_MENDS = 2  # tries at a fault that only a stress sample shows
 _ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to get past
 
 
 @dataclass
 class Lowered:
+    """One attempt at a job."""
+
+    job: Job
     rewritten: Rewritten
-    report: Report
     verdict: gates.Verdict | None = None
 
     @property
     def model(self) -> ir.Model:
         return self.rewritten.model
+
+    @functools.cached_property
+    def report(self) -> Report:
+        return report_on(self.job, self.rewritten, self.verdict)
 
 
 @public
@@ -63,86 +64,75 @@ def lower(
 def save(job: Job, lowered: Lowered, path: Path) -> Report:
     check_output(path.with_name(f"{path.name}.data"), *job.sources)
     io.save(lowered.model, path)
-    lowered.report.result["path"] = str(path)
-    return lowered.report
+    return written(lowered.report, path)
 
 
-def _is_encoded(value: ir.Value) -> bool:
-    return bool(made_by(value, DEQUANTIZE)) or all(op_of(reader) == QUANTIZE for reader in value.consumers())
+def written(report: Report, path: Path | None) -> Report:
+    """The last word on a model that the user gets."""
+    report.warnings += list(placement_warnings(report))
+    report.result |= {"path": str(path)} if path else {}
+    return report
 
 
-def observer_for(job: Job) -> Observer | None:
-    samples = job.samples
-    if samples is None:
-        return None
-
-    def measure(model: ir.Model, nodes: Sequence[ir.Node]) -> Mapping[str, Observed]:
-        values = [value for value in values_of(nodes) if not _is_encoded(value)]
-        found = observe(model, values, samples, len(samples), job.state) if values else {}
-        return {name: Observed(each.interval().widen(_HEADROOM)) for name, each in found.items() if each.seen}
-
-    return measure
+def lower_job(job: Job, verify: bool, reproducer: StrPath | None = None, on_htp: bool = True) -> Lowered:
+    if not verify:
+        return Lowered(job, rewrite(job.prepared, job.settings, job.attempt, observer_for(job)))
+    best = last = _until_it_passes(job, reproducer, on_htp)
+    with suppress(OutOfTime) if not job.context else nullcontext():  # a result that passed is at hand
+        for improve in (_mended, _with_finer_inputs) if on_htp else ():
+            for last, better in improve(best):
+                best = last if better else best
+    return _tried(best.job, on_htp) if job.context and best is not last else best  # the context on disk is the last's
 
 
-def lower_job(
-    job: Job, verify: bool, reproducer: StrPath | None = None, float_model: ir.Model | None = None, on_htp: bool = True
-) -> Lowered:
-    attempt = functools.partial(_try, verify=verify, float_model=float_model, on_htp=on_htp)
-    lowered, number = attempt(job), 1
+def _tried(job: Job, on_htp: bool = True) -> Lowered:
+    rewritten = rewrite(job.prepared, job.settings, job.attempt, observer_for(job))
+    tolerances = rewritten.allowances(job.prepared, job.settings.tolerance)
+    verdict = gates.verify(job.bench(), rewritten.model, rewritten.expected, tolerances, on_htp)
+    if verdict.failed and job.attempt.error_is_spread and verdict.could_be_spread():
+        verdict.accept_as_spread()
+    return Lowered(job, rewritten, verdict)
+
+
+def _until_it_passes(job: Job, reproducer: StrPath | None, on_htp: bool) -> Lowered:
+    lowered, number = _tried(job, on_htp), 1
     while (verdict := lowered.verdict) and (gate := verdict.failed):
-        following, dead_end = recover(job, lowered.rewritten, verdict, reproducer, f"fault-{number}")
+        try:
+            job.budget.check()
+            following, dead_end = recover(job, lowered.rewritten, verdict, reproducer, f"fault-{number}")
+        except OutOfTime as error:
+            following, dead_end = None, str(error)
+        if following and following.attempt.error_is_spread and verdict.could_be_spread():
+            verdict.accept_as_spread()
+            return replace(lowered, job=following)
         if following is None or number == _ATTEMPTS:
             raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {dead_end}', lowered.report)
-        job, lowered, number = following, attempt(following), number + 1
-    if verdict is None or not on_htp or (finer := with_inputs_through_u16(job, lowered.rewritten, verdict)) is None:
-        return lowered
-    second = attempt(finer)
-    if second.verdict and not second.verdict.failed and second.verdict.differing < verdict.differing:
-        return second
-    return attempt(job) if job.context else lowered  # the context on disk is the last attempt's
+        job, lowered, number = following, _tried(following, on_htp), number + 1
+    return lowered
 
 
-def _try(job: Job, verify: bool, float_model: ir.Model | None, on_htp: bool) -> Lowered:
-    rewritten = rewrite(job.prepared, job.settings, job.attempt, observer_for(job))
-    findings = findings_for(
-        job.prepared, node_list(job.original), job.settings, replace(job.attempt, refinements=frozenset())
-    )
-    _record(findings, rewritten)
-    report = Report(job.label, job.settings.target.arch, findings, warnings=list(job.notes))
-    if not verify:
-        report.result["verified"] = False
-        return Lowered(rewritten, report)
-    verdict = gates.verify(
-        job.bench(float_model), rewritten.model, rewritten.expected, rewritten.allowance(job.settings.tolerance), on_htp
-    )
-    report.gates, report.outputs = verdict.gates, [each.to_json() for each in verdict.errors]
-    if verdict.failed is None:
-        report.result.update(_figures(verdict.outcome))
-    return Lowered(rewritten, report, verdict)
+def _mended(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
+    """Attempts that may be right on an input which the model allows, and whether each is, at no cost in CPU nodes."""
+    lowered = first
+    for _ in range(_MENDS):
+        assert first.verdict and lowered.verdict
+        broken = next((each for each in lowered.verdict.breaks if each.sample.allowed), None)
+        if broken is None or lowered.verdict.failed:
+            return
+        following = recover(lowered.job, lowered.rewritten, lowered.verdict.failing_on(broken), None, "").job
+        if following is None:
+            return
+        lowered = _tried(following)
+        verdict = lowered.verdict
+        assert verdict
+        right = not (verdict.failed or verdict.breaks)
+        yield lowered, right and verdict.outcome.on_cpu.total() <= first.verdict.outcome.on_cpu.total()
 
 
-def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
-    """Bring the findings' plans up to what was really built."""
-    for row in findings:
-        decision = rewritten.tried.get(row.node)
-        if decision is None or row.folded or (row.parent and row.plan == CPU):
-            continue
-        setbacks = rewritten.setbacks.get(row.node, [])
-        built = max([decision.plan, *(plan for plan, _ in setbacks)], key=PLANS.index)
-        if built != row.plan:
-            row.plan, row.after = built, OFF_INTEGERS.get(built, decision.after)
-        # Q/DQ nodes that we put beside a float op are no news about the user's model.
-        met = (*decision.reasons, *(each for _, each in setbacks))
-        row.reasons = tuple(dict.fromkeys((*row.reasons, *(each for each in met if each.code not in UNQUANTIZED))))
-
-
-def _figures(outcome: Outcome) -> dict[str, object]:
-    return {
-        "verified": True,
-        "ran_on": "device" if outcome.on_device else "emulator",
-        "partitions": outcome.partitions,
-        "cpu_nodes": outcome.on_cpu.total(),
-        "integer_ops": outcome.in_integer.total(),
-        "float_ops": outcome.in_float.total(),
-        **outcome.versions,
-    }
+def _with_finer_inputs(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
+    if first.verdict and (finer := with_inputs_through_u16(first.job, first.rewritten, first.verdict)):
+        second = _tried(finer)
+        yield (
+            second,
+            bool(second.verdict and not second.verdict.failed and second.verdict.differing < first.verdict.differing),
+        )

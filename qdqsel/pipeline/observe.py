@@ -41,6 +41,7 @@ class Statistics:
         low, high = float(array.min()), float(array.max())
         if not math.isfinite(high - low):
             self.add(array[np.isfinite(array)], histogram)
+            self.low = -math.inf if (array == -math.inf).any() else self.low  # a mask, which no encoding may cut short
             return
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.whole = self.whole and low.is_integer() and high.is_integer() and bool((array == np.rint(array)).all())
@@ -53,7 +54,7 @@ class Statistics:
 
     def interval(self, clipped_share: float = 0.0) -> Interval:
         """Without up to `clipped_share` of the values at either end."""
-        if self.magnitudes is None or self.whole or not clipped_share:
+        if self.magnitudes is None or self.whole or self.low == -math.inf or not clipped_share:
             return Interval(self.low, self.high)
         beyond = self.magnitudes.reshape(2, _BINS)[:, ::-1].cumsum(1) > clipped_share * self.magnitudes.sum()
         low, high = 2.0 ** ((_BINS - beyond.argmax(1)) / _BINS_PER_OCTAVE - _OCTAVES) * beyond.any(1)

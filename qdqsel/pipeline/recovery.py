@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from qdqsel.errors import QdqselError
 from qdqsel.files import StrPath
+from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED, lineage
 from qdqsel.graph.values import bodies
 from qdqsel.htp.activations import with_finer_inputs
@@ -20,6 +22,8 @@ from qdqsel.policy.reasons import reason
 from qdqsel.policy.settings import Settings
 from qdqsel.selectors import select
 from qdqsel.verify import diagnose, gates
+from qdqsel.verify.accuracy import CLEARLY_OFF
+from qdqsel.verify.bench import MANY_SAMPLES, Budget
 
 _FEW_ELEMENTS = 0.05  # rounding through fp16 moves 2% of the inputs; more than this has another cause
 _NO_PROGRESS = "No progress is being made: no single group's next path mends it."
@@ -43,12 +47,16 @@ def with_inputs_through_u16(job: Job, rewritten: Rewritten, verdict: gates.Verdi
 
 
 def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: StrPath | None, stem: str) -> Recovery:
-    """Apply the refinements that may help. Failing that, close the path of the group at fault."""
+    """Apply the refinements that may help. Failing that, close the path of each group at fault, and of its like."""
     gate, attempt = verdict.failed, job.attempt
     assert gate is not None
+    if gate.name == gates.PLACEMENT and verdict.outcome.types_unknown and not verdict.misplaced:
+        return Recovery(None, "Check the space and rights of the temporary folder, or set TMPDIR to another.")
     if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
         return Recovery(job.retried(refinements=attempt.refinements | fresh))
     culprits = _culprits(job, rewritten, verdict)
+    if not culprits and verdict.could_be_spread():
+        return Recovery(job.retried(error_is_spread=True))
     if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
         diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, Path(reproducer), stem)
     origins = dict.fromkeys(lineage(node).origin for node in culprits)
@@ -56,17 +64,30 @@ def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: 
     if not paths:
         return Recovery(None)
     hint = _REPRODUCER_HINT if reproducer is None else ""
-    constructs = {lineage(node).origin for node in culprits if bodies(node)}  # on the CPU, they can still be pinned
+    # What was meant for the CPU can still be pinned there, if it is a construct or the provider took it after all.
+    taken = verdict.outcome.partition_of
+    pinnable = {lineage(node).origin for node in culprits if bodies(node) or node.name in taken}
     closed = {
-        (origin, plan): reason("diverged", path=plan, detail=f"{gate.name}, {gate.detail}")
+        (origin, plan): reason("diverged", path=plan, detail=f"{gate.name}, {gate.detail}{verdict.outcome.seen}")
         for origin, plan in paths
-        if (plan != CPU or origin in constructs) and (origin, plan) not in attempt.failed
+        if (plan != CPU or origin in pinnable) and (origin, plan) not in attempt.failed
     }
     if closed:
         return Recovery(job.retried(failed={**attempt.failed, **closed}), _NO_PROGRESS + hint)
     if gate.name == gates.ON_CPU:
         return Recovery(None, f"Every patch for {paths[0][0]!r} would change the model's meaning.{hint}")
     return Recovery(None, f"No patch exists for {paths[0][0]!r}: its last path, the CPU, fails too.{hint}")
+
+
+def broken_node(job: Job, rewritten: Rewritten, verdict: gates.Verdict, broken: gates.Break) -> str | None:
+    """The user's node at which a stress sample first goes wrong."""
+    feeds, tolerance = [broken.sample.feed], verdict.tolerance
+    if broken.gate == gates.ON_CPU:
+        node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, feeds, tolerance)
+    else:
+        bench = replace(job.bench(), budget=Budget())  # the warning is owed, whatever time is left
+        node = diagnose.first_fault_on_htp(bench, rewritten.model, feeds, CLEARLY_OFF * tolerance)
+    return None if node is None else lineage(node).origin
 
 
 def _refinements(rewritten: Rewritten, settings: Settings, gate: str) -> set[str]:
@@ -92,11 +113,24 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
         named = [node for node in rewritten.model.graph if node.name in verdict.named]
         if named or gate == gates.CHECKER:
             return named[:1]
-        node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, verdict.feeds, verdict.tolerance)
+        node = diagnose.first_fault_on_cpu(
+            job.prepared, rewritten.model, verdict.suspects[:MANY_SAMPLES], verdict.tolerance
+        )
         return [] if node is None else [_nearest_rebuilt(node, rewritten)]
-    feeds = verdict.feeds if verdict.outcome.placements else []  # a model that does not load needs no samples
-    stretch = diagnose.faulty_stretch(rewritten.model, job.settings.target.soc_model, feeds, verdict.tolerance)
-    return _to_blame(stretch, rewritten)
+    loads = bool(verdict.outcome.placements)  # if not, the search needs no samples
+    feeds = diagnose.few(verdict.suspects, verdict.outcome) if loads else []
+    faults = diagnose.find_faults(job.bench(), rewritten.model, feeds, verdict.tolerance)
+    groups = {group.node: group for group in diagnose.groups_of(rewritten.model)}
+    if verdict.could_be_spread():
+        faults = [fault for fault in faults if not diagnose.is_rounding(fault, groups, verdict.tolerance)]
+    blamed = [node for fault in faults for node in _to_blame(fault.stretch, rewritten)]
+    kinds = {diagnose.likeness(groups[node]) for node in blamed if not _depends_on_values(groups[node])}
+    return [*blamed, *(node for node, group in groups.items() if kinds and diagnose.likeness(group) in kinds)]
+
+
+def _depends_on_values(group: Group) -> bool:
+    """A float op mostly fails by overflow, which says nothing about others like it."""
+    return group.precision == "float"
 
 
 def _nearest_rebuilt(node: ir.Node, rewritten: Rewritten) -> ir.Node:

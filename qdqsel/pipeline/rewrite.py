@@ -18,7 +18,7 @@ from qdqsel.graph.editing import Editor, detach, remove_dead, return_constants_t
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED, TRIP_LIMIT_HIT, lineage
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import bodies, is_used
+from qdqsel.graph.values import bodies, is_used, reads, walk
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.encoder import choose
 from qdqsel.htp.precision import Precision, precision_for
@@ -39,9 +39,14 @@ class Rewritten:
     setbacks: dict[str, list[tuple[str, Reason]]] = field(default_factory=dict)  # and worse plans for parts of it
     expected: dict[ir.Node, str] = field(default_factory=dict)  # where each op of the result should run
 
-    def allowance(self, tolerance: float) -> float:
-        """The error allowed: the user's tolerance, or more if a path was taken that has a looser bound of its own."""
-        return max([tolerance, *(decision.allowance for decision in self.tried.values())])
+    def allowances(self, prepared: ir.Model, tolerance: float) -> dict[str, float]:
+        """By output: the user's tolerance, or more after a group that took a path with a looser bound of its own."""
+        loose = {name: decision.allowance for name, decision in self.tried.items() if decision.allowance}
+        allowed: dict[ir.Value, float] = {}
+        for node in prepared.graph if loose else ():
+            own = (loose.get(each.name or "", 0) for each in (node, *(n for body in bodies(node) for n in walk(body))))
+            allowed |= dict.fromkeys(node.outputs, max([*own, *(allowed.get(value, 0) for value in reads(node))]))
+        return {value.name or "": max(allowed.get(value, 0), tolerance) for value in prepared.graph.outputs}
 
 
 def rewrite(prepared: ir.Model, settings: Settings, attempt: Attempt, observer: Observer | None = None) -> Rewritten:

@@ -108,8 +108,9 @@ def _rebuilds_the_op(rule: Rule) -> bool:
 
 
 def _rebuilt(group: Group, fault: Fault, attempt: Attempt, against: Sequence[Reason] = ()) -> Path:
-    options = {"level": attempt.mask_level} if fault.rule.code == "extreme-mask" else {}
-    return Path(REWRITTEN, fault.rule.builder or group.op, against, options=options, matched=fault.matched)
+    builder = fault.rule.builder or group.op
+    options = {"level": attempt.mask_level} if builder in ("tame_mask", "Attention") else {}
+    return Path(REWRITTEN, builder, against, options=options, matched=fault.matched)
 
 
 def _paths(group: Group, settings: Settings, attempt: Attempt, faults: Sequence[Fault], stock: str) -> Iterator[Path]:

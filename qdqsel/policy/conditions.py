@@ -12,11 +12,11 @@ from qdqsel.graph import patterns
 from qdqsel.graph.encodings import U16, Interval, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
 from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
-from qdqsel.graph.ranges import known_range
+from qdqsel.graph.ranges import bound, bound_from_graph, known_range
 from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
 from qdqsel.graph.windows import windows
 from qdqsel.htp.activations import PREFERRED, is_too_narrow_for_log, is_too_narrow_for_softmax
-from qdqsel.htp.kernels import FP16_MAX, LACKED_TYPES, MAX_RANK
+from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK
 from qdqsel.htp.weights import is_rounded_again, takes_wide
 from qdqsel.policy.rule import Condition, always
 
@@ -282,3 +282,55 @@ def is_computed_in_float(group: Group) -> bool:
 
 def reduces(*kinds: str) -> Condition:
     return lambda g: g.attribute("reduction", "none") in kinds
+
+
+def is_small_depthwise_at_stride_2(group: Group) -> bool:
+    channels, (filters, inputs, *kernel) = group.attribute("group", 1), group.shape(1)
+    depthwise = 2 <= channels <= 4 and (filters, inputs) == (channels, 1) and group.is_constant(1)
+    return group.precision == "u8" and depthwise and max(kernel) <= 2 and list(group.attribute("strides", ())) == [2, 2]
+
+
+def averages_padding_wrongly(group: Group) -> bool:
+    channels, axes = group.shape()[1], windows(group.node)
+    if not any(each.before or each.after for each in axes):
+        return False
+    return len(axes) == 1 or channels == 1 if group.attribute("count_include_pad") else channels < 32
+
+
+def u16_silu_input(group: Group) -> ir.Value | None:
+    """x, if the group is the Mul of x · sigmoid(x)."""
+    return patterns.silu_input(group.node) if group.precision == "u16" and len(group.shape()) > 2 else None
+
+
+def silu_in_short_tiles(group: Group) -> ir.Value | None:
+    """The HTP lays out its last three axes as rows, columns and channels; a convolution's, as its own say."""
+    x = u16_silu_input(group)
+    layouts = [] if x is None else [shape_of(x)[-3:-1], *[shape_of(x)[-2:]] * (rank_of(x) > 3)]
+    return x if any(rows > 8 and (rows <= 20 or columns <= 8) for rows, columns in layouts) else None
+
+
+def may_be_far_below_zero(group: Group) -> bool:
+    return bound_from_graph(group.value()).low < EXP_FLOOR
+
+
+def encoding_to_saturate_at(group: Group) -> Interval | None:
+    """The range of the result's encoding, if the op can give values beyond it."""
+    encoding, reach = group.result_encoding, bound(group.node, [known_range(group.value())])
+    if encoding is None:
+        return None
+    low, high = encoding.interval
+    return encoding.interval if reach.low < low - 2 * encoding.step or reach.high > high + 2 * encoding.step else None
+
+
+def is_plain_attention(group: Group) -> bool:
+    """In float32, with a whole mask, and with no output of its scores, no lengths and no window."""
+    usual = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap", "softmax_precision"}
+    keys = group.shape(1)[-2] + (group.shape(4)[2] if group.port(4) else 0)
+    whole_mask = group.port(3) is None or (group.shape(3)[-1] == keys and group.dtype(3) in (_T.BOOL, _T.FLOAT))
+    plain = usual.issuperset(group.node.attributes) and not group.port(6) and not group.has_output(3)
+    return plain and whole_mask and group.dtype() == _T.FLOAT
+
+
+def spans_less_than_one(group: Group) -> bool:
+    encoding = group.result_encoding
+    return encoding is not None and encoding.interval.high - encoding.interval.low < 1

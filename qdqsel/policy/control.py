@@ -89,13 +89,4 @@ def decide(group: Group, settings: Settings, attempt: Attempt) -> Decision:
     ruled_out += [reason("body-not-quantized")] if group.quantized and _has_float_body(group) else []
     paths = [Path(REWRITTEN, group.op, against + ruled_out, notes, options)]
     paths += [Path(DEGRADED, group.op, against, notes, options)] * group.quantized
-    # Left as it is, it can make the provider give up on the whole model. Pinning prevents that.
-    gave_up = attempt.failed.get((group.node.name or "", CPU))
-    return first_open(
-        group,
-        settings,
-        attempt,
-        [*paths, Path(CPU, "pin_to_cpu", notes=[gave_up]) if gave_up else Path(CPU)],
-        stock,
-        reasons,
-    )
+    return first_open(group, settings, attempt, [*paths, Path(CPU)], stock, reasons)

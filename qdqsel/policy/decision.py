@@ -86,6 +86,8 @@ def first_open(
         found += objections
         if not objections:
             break
+    if path.plan == CPU and path.builder is None and (taken := attempt.failed.get((group.node.name or "", CPU))):
+        path = Path(CPU, "pin_to_cpu", notes=[taken])  # the provider took it after all, or gave up on the whole model
     row = lookup(settings.table, group.op, path.plan, group.precision, settings.target.arch) if path.own_bound else None
     return Decision(
         path.plan,

@@ -44,6 +44,8 @@ RULES = (
     Rule("Conv", _LOAD, conditions.at_rank_5(conditions.is_dilated), FAILS, detail="dilations in 3-D"),
     Rule("Conv", _LOAD, conditions.is_depthwise_strided_and_dilated, FAILS,
          detail="it is depthwise, strided and dilated"),
+    Rule("Conv", _WRONG, conditions.is_small_depthwise_at_stride_2, WRONG, "dense_convolution",
+         detail="in u8, depthwise over 2 to 4 channels, with stride 2 and a kernel of 1 or 2"),
     # Rounding and integers
     Rule("Floor Ceil Round Mod", "float-only", then=DEGRADE, scope=QUANTIZED, on_request=True),
     Rule("Floor Ceil Round", "unsupported-op", on_request=True),
@@ -107,6 +109,8 @@ RULES = (
     Rule("MaxPool LpPool", _WRONG, conditions.drops_last_window, WRONG, detail="ceil_mode gives a window too many"),
     Rule("AveragePool", _WRONG, conditions.has_partial_window, WRONG, detail="ceil_mode leaves a partial window"),
     Rule("AveragePool", _WRONG, conditions.at_rank_5(conditions.minds_padding), WRONG, detail="padding in 3-D"),
+    Rule("AveragePool", _WRONG, conditions.averages_padding_wrongly, WRONG, scope=UNQUANTIZED,
+         detail="padding that counts, in 1-D or on one channel; or padding that does not, on fewer than 32"),
     Rule("MaxPool", _FORM, lambda g: g.has_output(1) or len(g.shape()) == 5, detail="indices, or three spatial axes"),
     Rule("LpPool", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("LpPool LpNormalization", _FORM, conditions.sets("p", 2), detail="p other than 2"),
@@ -127,6 +131,10 @@ RULES = (
          detail="in u16, a tensor of exactly 16 rows comes out as noise"),
     Rule("Sigmoid Tanh HardSigmoid", _WRONG, conditions.hands_on_its_own_encoding, WRONG, "preferred_encoding",
          detail="in u16, its integers are handed on in another encoding than the model's"),
+    Rule("Mul", _WRONG, conditions.silu_in_short_tiles, WRONG, "silu_by_tanh",
+         detail="in u16, a SiLU on a map of 9 to 20 rows, or a taller one of up to 8 columns"),
+    Rule("Exp", _WRONG, conditions.may_be_far_below_zero, WRONG, scope=UNQUANTIZED,
+         detail="an input that may be -89 or less gives -131008"),
     Rule("Mish", _WRONG, stock=WRONG, detail="its approximation is off by 1%"),
     Rule("PRelu", _LOAD, lambda g: conditions.is_16_bit(g) and math.prod(g.shape(1)) > 1, FAILS, scope=QUANTIZED,
          detail="a 16-bit slope per channel"),
@@ -156,6 +164,8 @@ RULES = (
          "a negative factor, or one before an inner axis, into Softmax"),
     Rule("Softmax", _WRONG, conditions.softmax_is_narrow, WRONG, "wide_softmax", QUANTIZED,
          "a u16 input or a u8 output is encoded over less than 0.25"),
+    Rule("LogSoftmax", _WRONG, conditions.spans_less_than_one, WRONG,
+         detail="a result beyond an encoding narrower than 1 wraps around"),
     Rule("LogSoftmax", "unsupported-op", on_request=True),
     # Reductions and norms
     Rule("ReduceSum ReduceMean ReduceMax ReduceMin", _FORM, conditions.has_no_axes, builder="identity",
@@ -181,6 +191,8 @@ RULES = (
     Rule("GroupNormalization", _LOAD, stock=FAILS, scope=QUANTIZED, detail="it is quantized"),
     Rule("GroupNormalization", _WRONG, lambda g: len(g.shape()) == 3 and g.shape()[0] > 1, WRONG, scope=UNQUANTIZED,
          detail="a batch at rank 3"),
+    Rule("LpNormalization", _WRONG, lambda g: g.precision == "u16" and conditions.encoding_to_saturate_at(g), WRONG,
+         "saturating", detail="in u16, a result beyond its encoding wraps around"),
     Rule("LRN", _LOAD, conditions.is_16_bit, FAILS, scope=QUANTIZED, detail="it is 16-bit"),
     # Kernels that stop at rank 4
     Rule(" ".join(sorted(STOP_AT_RANK_4)), _FORM, conditions.at_rank_5(), builder="lower_rank", detail="rank 5"),
@@ -194,7 +206,11 @@ RULES = (
          detail="rank 5, other than with a constant"),
     Rule("CumSum GatherElements GroupNormalization LayerNormalization LpPool RMSNormalization ScatterElements Selu",
          _FORM, conditions.at_rank_5(), detail="rank 5"),
+    # Right only on the CPU
+    Rule("RandomNormalLike RandomUniformLike Bernoulli", "repeated-randomness", stock=WRONG, then=LEAVE),
+    Rule("NonMaxSuppression", "padded-output", stock=WRONG, then=LEAVE),
     # Defined by ONNX in other ops
+    Rule("Attention", "unsupported-op", conditions.is_plain_attention, detail="in its usual forms"),
     Rule(" ".join(sorted(BY_FUNCTION_BODY)), "unsupported-op", builder="function_body"),
 )
 
@@ -206,6 +222,10 @@ REFINEMENTS = (
          then=REENCODE, on=lambda chip: chip.wide_products, detail="off-centre 8-bit weights beside u16"),
     Rule("Mul", "lost-saturation", conditions.rescale_bounds, INTEGER, "clamping_rescale",
          detail="a Mul by 1 into a narrower encoding"),
+    Rule("Sigmoid Tanh", "lost-saturation", lambda g: g.precision == "u16" and conditions.encoding_to_saturate_at(g),
+         INTEGER, "saturating", detail="in u16, into an encoding narrower than the function"),
+    Rule("Mul", "tiled-silu", conditions.u16_silu_input, INTEGER, "silu_by_tanh",
+         detail="any u16 SiLU of 3 axes or more"),
     Rule("Sigmoid Tanh", "coarse-activation", conditions.is_computed_in_float, FLOAT, "through_u16",
          detail="in float, on a computed input"),
 )

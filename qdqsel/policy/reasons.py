@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from qdqsel.graph.ops import names
 
-MEASURED = "measured on the emulator (onnxruntime 1.32, onnxruntime-qnn 2.7.0, QAIRT 2.51)"
+SEEN = "on the emulator (onnxruntime 1.32, onnxruntime-qnn 2.7.0, QAIRT 2.51)"
+MEASURED = f"measured {SEEN}"
 PUBLISHED = "published (onnxruntime-qnn pull request 721)"
 STRUCTURE = "follows from the graph"
 THIS_RUN = "measured in this run"
@@ -57,6 +58,9 @@ CATALOGUE = {row.code: row for row in (
     Reason("float-kernel", "The provider runs a quantized {op} in float."),
     Reason("float-only", "{op} has no accurate integer form, so it runs in float.", _NOTHING),
     Reason("miscomputed", "The HTP miscomputes this {op}: {detail}."),
+    Reason("repeated-randomness", "On the HTP, {op} draws the same numbers in every run, so it stays on the CPU.",
+           "Draw the numbers in your own code, and give them to the model as an input."),
+    Reason("padded-output", "The HTP pads the output of {op} to its largest length, so it stays on the CPU.", _NOTHING),
     Reason("negative-indices", "The HTP miscomputes {op} if a run-time index is negative."),
     Reason("fp16-overflow", "{detail} can overflow fp16 on the HTP, which gives a finite, wrong answer."),
     Reason("extreme-mask", "A mask constant is so large that it overflows fp16 or spoils a range."),
@@ -77,6 +81,8 @@ CATALOGUE = {row.code: row for row in (
            "because a gate failed.", _NOTHING),
     Reason("lost-saturation", "The HTP can fold a rescale into the next op, and then no longer saturates. It now "
            "clamps explicitly, because a gate failed.", _NOTHING),
+    Reason("tiled-silu", "The HTP's u16 SiLU is wrong on some sizes of tile. It was spelled with a Tanh because a gate "
+           "failed.", _NOTHING),
     Reason("rank-5", "Some of the HTP's kernels are unreliable at rank 5. This {op} was given a lower rank because a "
            "gate failed.", _NOTHING),
     Reason("moved-rescale", "{op} only moves data, and the HTP may ignore that its output's encoding differs."),
@@ -123,6 +129,7 @@ CATALOGUE = {row.code: row for row in (
     Reason("unbuildable", "The {path} path cannot be built: {detail}.", "See the message.", THIS_RUN),
     Reason("diverged", "The {path} path was tried and failed a gate: {detail}.",
            _NOTHING_BUT_REPORT, THIS_RUN),
+    Reason("wrong-answer", "This {op} gave a wrong answer: {detail}.", LOWER, THIS_RUN),
     Reason("provider-failure", "The provider fails on this {op}: {detail}.", LOWER, THIS_RUN),
     Reason("provider-differs", "The provider gives this {op} another placement than the tables expect.",
            "Run `qdqsel lower`, whose gates follow the provider.", THIS_RUN),
@@ -134,7 +141,7 @@ UNQUANTIZED = names("not-quantized input-not-quantized output-not-quantized outp
 # The codes that, on a group marked as silently wrong, say why it is.
 SILENT_FAULTS = names(
     "miscomputed negative-indices fp16-overflow extreme-mask false-fusion shared-initializer signed-activation "
-    "moved-rescale ruined-encoding int64-narrowed gru-state-encoding"
+    "moved-rescale ruined-encoding int64-narrowed gru-state-encoding wrong-answer repeated-randomness padded-output"
 )
 
 

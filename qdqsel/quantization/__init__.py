@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Unpack
+from numbers import Real
+from typing import Any, Unpack
 
 from qdqsel.errors import QdqselError, public, unknown
 from qdqsel.files import StrPath, check_output
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.graph.values import is_float
 from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.pipeline.lower import save
 from qdqsel.quantization.calibration import METHODS
-from qdqsel.quantization.snr_target import reach_target
-from qdqsel.quantization.stages import ACTIVATIONS, finish, plan_quantization
+from qdqsel.quantization.held_out import hold_out
+from qdqsel.quantization.snr_target import Wanted, reach_goals
+from qdqsel.quantization.stages import ACTIVATIONS, plan_quantization
 from qdqsel.report.printable import Report
+from qdqsel.verify.measures import MOST_DB
+from qdqsel.verify.outputs import Kind, outputs_of
+from qdqsel.verify.quality import FLOOR_DB
 
 
 @public
@@ -27,9 +31,11 @@ def quantize(
     target_snr: float | None = None,
     snr_outputs: Sequence[str] | None = None,
     verify: bool = True,
+    min_snr: float = FLOOR_DB,
+    validation: Any = None,
     **options: Unpack[Options],
 ) -> Report:
-    """Quantize a float model on `data`, prove the result on the HTP, and write it to `output`."""
+    """Quantize a float model on `data`, prove on other samples that it still does its job, and write it to `output`."""
     path = check_output(output, model)
     if options.get("data") is None:
         raise QdqselError("Quantizing needs samples to calibrate on. Pass them with --data.")
@@ -37,22 +43,22 @@ def quantize(
         raise unknown("activation type", activations, ACTIVATIONS)
     if calibration not in METHODS:
         raise unknown("calibration method", calibration, METHODS)
-    if target_snr is not None and not 0 < target_snr < 200:
-        raise QdqselError(f"--target-snr is in decibels, such as 30, and cannot be {target_snr}.")
-    job = open_job(model, options)
+    if target_snr is not None and not (isinstance(target_snr, Real) and 0 < target_snr < MOST_DB):
+        raise QdqselError(f"--target-snr is in decibels, such as 30, and cannot be {target_snr!r}.")
+    if not (isinstance(min_snr, Real) and -MOST_DB < min_snr < MOST_DB):
+        raise QdqselError(f"--min-snr is in decibels, such as 20, and cannot be {min_snr!r}.")
+    job = hold_out(open_job(model, options), validation, options.get("freeze") or ())
     check_output(path, *job.sources)
-    outputs = _judged_outputs(job, snr_outputs, needed=target_snr is not None)
+    # Someone who asks for less than the floor has said what is enough.
+    floor = min_snr if target_snr is None or snr_outputs else min(min_snr, target_snr)
+    wanted = Wanted(floor, target_snr, _targeted(job, snr_outputs), may_clip=METHODS[calibration] > 0)
     plan, report = plan_quantization(job, activations, calibration, verify)
-    if target_snr is None:
-        return save(job, finish(job, plan, report, outputs, verify), path)
-    return save(job, reach_target(job, plan, report, outputs, verify, target_snr), path)
+    return save(job, reach_goals(job, plan, report, wanted, verify), path)
 
 
-def _judged_outputs(job: Job, named: Sequence[str] | None, needed: bool) -> list[str]:
-    floats = [value.name or "" for value in job.prepared.graph.outputs if is_float(value)]
+def _targeted(job: Job, named: Sequence[str] | None) -> list[str]:
+    outputs = [name for name, output in outputs_of(job.prepared).items() if output.kind is not Kind.EXACT]
     for name in named or ():
-        if name not in floats:
-            raise unknown("float output", name, floats)
-    if needed and not floats:
-        raise QdqselError("The model has no float output, so it has no SNR. Leave out --target-snr.")
-    return list(named or floats[:1])
+        if name not in outputs:
+            raise unknown("output", name, outputs)
+    return list(named or outputs)

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.graph.editing import Editor
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.patterns import MASK_LEVEL, mask_slots, softmaxes_masked_by
-from qdqsel.graph.values import op_of, operand, walk
+from qdqsel.graph.values import is_float, op_of, operand, walk
 from qdqsel.htp.bounds import Observed
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.observe import observe, values_of
 from qdqsel.runtime.cpu import watch
 
 METHODS = {"minmax": 0.0, "percentile": 1e-4}  # the share of values that may be cut off at either end
-_HEADROOM = {1: 1.0, 2: 1.5}  # by bytes: 16 bits can spare 0.6 of one for unseen data, and 8 bits cannot
-_STATE_HEADROOM = 1.5  # on top of that, since state drifts
+_STATE_HEADROOM = 1.5  # on top of any other, since state drifts
 _MASK_MARGIN = 20  # exp(-20) is below any 16-bit step
-_UNSEEN_SCORES = 50  # the spread assumed inside a body, where scores cannot be watched
+_UNSEEN_SCORES = 50  # the spread assumed inside a body or an Attention, where scores cannot be watched
 
 
 class Calibration(NamedTuple):
@@ -29,11 +29,33 @@ class Calibration(NamedTuple):
     warnings: list[str]
 
 
+def mask_inputs(job: Job) -> list[ir.Value]:
+    """The inputs that bring -inf, or another extreme level, to a Softmax."""
+    inputs = [value for value in job.prepared.graph.inputs if is_float(value) and softmaxes_masked_by(value)]
+    lowest = dict.fromkeys(inputs, 0.0)
+    for feed in job.samples if inputs and job.samples else ():
+        lowest = {value: feed[value.name or ""].min(initial=low) for value, low in lowest.items()}
+    return [value for value in inputs if lowest[value] <= MASK_LEVEL]
+
+
+def with_tamed_inputs(job: Job, level: float) -> Job:
+    """A Clip after each such input, which its encoding's saturation then does for nothing."""
+    names = {value.name for value in mask_inputs(job)}
+    if not names:
+        return job
+    editor = Editor(job.prepared.clone())
+    for value in (value for value in editor.model.graph.inputs if value.name in names):
+        tamed = editor.add("Clip", [value, editor.constant(np.float32(level))], editor.model.graph[0])
+        editor.replace(value, tamed, keep=list(filter(None, [tamed.producer()])))
+    return job.varied(editor.model)
+
+
 def mask_level(job: Job) -> float:
     """The mildest mask that still hides a score, given how far apart the scores lie."""
     masks = [node for node in walk(job.prepared.graph) if op_of(node) in ("Add", "Mul", "Where") and mask_slots(node)]
-    names = {operand(softmax).name or "" for node in masks for softmax in softmaxes_masked_by(node)}
-    spread = 0.0
+    sources = [*(node.outputs[0] for node in masks), *mask_inputs(job)]
+    names = {operand(softmax).name or "" for value in sources for softmax in softmaxes_masked_by(value)}
+    spread = float(_UNSEEN_SCORES if any(node.op_type == "Attention" for node in walk(job.prepared.graph)) else 0)
     for seen in watch(job.prepared, names, job.feeds(), job.state, only=True) if names else ():
         for name in names:
             scores = seen[name][seen[name] > MASK_LEVEL / 2] if name in seen else np.array([0, _UNSEEN_SCORES])
@@ -55,7 +77,7 @@ def _selecting_from(values: Sequence[ir.Value]) -> Iterator[str]:
             yield from (each.name or "" for each in copies)
 
 
-def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], activations: np.dtype, method: str) -> Calibration:
+def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -> Calibration:
     assert job.samples is not None
     values, clipped = values_of(nodes), METHODS[method]
     found = observe(flat, values, job.samples, len(job.samples), job.state, histogram=clipped > 0)
@@ -66,10 +88,7 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], activations: n
     for pair in job.state.items():
         if present := [intervals[name] for name in pair if name in intervals]:
             intervals.update(dict.fromkeys(pair, present[0].join(present[-1]).widen(_STATE_HEADROOM)))
-    headroom = _HEADROOM[activations.itemsize]
-    ranges = {
-        name: Observed(span.widen(headroom), name in found and found[name].whole) for name, span in intervals.items()
-    }
+    ranges = {name: Observed(span.widen(1), name in found and found[name].whole) for name, span in intervals.items()}
 
     def origins(chosen: Sequence[ir.Value]) -> str:
         names = dict.fromkeys(lineage(node).origin if (node := value.producer()) else value.name for value in chosen)

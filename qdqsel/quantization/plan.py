@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from qdqsel.htp.weights import INT16_WEIGHTS
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.decision import FLOAT
 
+HEADROOM = 1.5  # over the calibrated range: 16 bits can spare 0.6 of one for unseen data, and 8 bits cannot
 WEIGHTS, TENSOR = "weights", "tensor"
 WIDE_WEIGHTS, WIDE, IN_FLOAT = "16-bit weights", "u16", "float"
 _INDEX_ARITHMETIC = MOVERS | names("Add Sub Mul Div Neg Abs Floor Ceil Round Sign Clip Relu Min Max Where Concat")
@@ -88,6 +89,7 @@ class Plan:
     base: Precision
     promoted: dict[Unit, str] = field(default_factory=dict)
     shares: dict[Unit, float] = field(default_factory=dict)  # of each promoted unit, in the noise that it was ranked by
+    headroom: float = HEADROOM
     types: Mapping[str, np.dtype] = field(default_factory=dict)  # of the tensors that must not have the base's
 
     def __post_init__(self) -> None:
@@ -104,6 +106,14 @@ class Plan:
 
     def owner(self, unit: Unit) -> ir.Node:
         return next((node for node in self.touching[unit] if lineage(node).role == unit.role), self.touching[unit][0])
+
+    def describe(self, unit: Unit) -> str:
+        node = self.owner(unit)
+        if unit.kind == WEIGHTS:
+            return f"the weights of {lineage(node).origin!r}"
+        values = (value for each in self.touching[unit] for value in (*each.inputs, *each.outputs) if value)
+        tensor = next(value for value in values if not is_constant(value) and tensor_unit(value) == unit)
+        return f"the tensor {tensor.name!r}, at {lineage(node).origin!r}"
 
     def precisions(self) -> dict[str, Precision]:
         """By node. Those in float are absent."""
@@ -125,10 +135,25 @@ class Plan:
 
     def table(self) -> EncodingTable:
         chosen = self.precisions()
-        return choose({node: chosen[node.name] for node in self.nodes if node.name in chosen}, self.ranges)[0]
+        plan = {node: chosen[node.name] for node in self.nodes if node.name in chosen}
+        narrow = {value.name for node in plan if plan[node].activations != U16 for value in node.outputs}
+        narrow |= {
+            value.name
+            for value in self.flat.graph.inputs
+            for node in value.consumers()
+            if node in plan and plan[node].activations != U16
+        }
+        ranges = {
+            name: seen if name in narrow else seen._replace(interval=seen.interval.widen(self.headroom))
+            for name, seen in self.ranges.items()
+        }
+        return choose(plan, ranges)[0]
 
-    def encoded(self) -> ir.Model:
+    def encoded(self, showing: Iterable[str] = ()) -> ir.Model:
+        """`showing` names tensors that become further outputs, as their readers see them."""
         editor = Editor(self.flat.clone())
+        graph, shown = editor.model.graph, set(showing)
+        graph.outputs.extend(v for node in graph for v in node.outputs if v.name in shown and not v.is_graph_output())
         apply(editor, self.table())
         simplify(editor)
         return editor.model
@@ -136,4 +161,4 @@ class Plan:
     def fits_fp16(self, unit: Unit) -> bool:
         values = (value for node in self.touching[unit] for value in (*node.inputs, *node.outputs) if value)
         seen = (self.ranges.get(value.name or "") for value in values)
-        return all(each is None or each.interval.reach < FP16_MAX for each in seen)
+        return all(each is None or each.interval.reach * HEADROOM < FP16_MAX for each in seen)

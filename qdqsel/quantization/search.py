@@ -1,4 +1,7 @@
-"""Mixed precision: promote the largest sources of error, one at a time, until the noise is low enough."""
+"""Mixed precision: promote the largest sources of error until the noise is low enough.
+
+The number of trials is bounded, so the cost grows with the model's size and not with its square.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,27 @@ from qdqsel.quantization.plan import IN_FLOAT, WEIGHTS, WIDE, WIDE_WEIGHTS, Plan
 from qdqsel.quantization.simulation import Simulation
 from qdqsel.verify.measures import decibels
 
+_MOST_SPLITS = 48  # for one ranking. That singles out the worst few, and noise that is left is spread evenly
+_MOST_WITHDRAWALS = 16
 _SIXTEEN_BITS = 1 / 257  # of an 8-bit rounding error
 _LEFT_FOR_16_BITS = 0.5  # of the noise allowed, once floats are needed at all
 _MOST_IN_FLOAT = 0.25  # of all units: past that, the model is no longer a quantized one
 
 
+Setting = tuple[tuple[Unit, float], ...]
+
+
 class Search:
     def __init__(self, plan: Plan, simulation: Simulation, fp16: bool) -> None:
         self.plan, self.simulation, self.fp16 = plan, simulation, fp16
-        self._start = max(simulation.noise(self._dials(plan.promoted)), 1e-30)
-        self._known: dict[tuple[tuple[Unit, float], ...], float] = {}
+        self._known: dict[Setting, float] = {}
+        self._start = max(self._noise(self._dials(plan.promoted)), 1e-30)
+
+    def _noise(self, dials: Mapping[Unit, float]) -> float:
+        setting = tuple(item for item in dials.items() if item[1])
+        if setting not in self._known:
+            self._known[setting] = self.simulation.noise(dials)
+        return self._known[setting]
 
     def _dials(self, promoted: Mapping[Unit, str]) -> dict[Unit, float]:
         dial = {None: 1.0, WIDE: _SIXTEEN_BITS, WIDE_WEIGHTS: 0.0, IN_FLOAT: 0.0}
@@ -34,43 +48,48 @@ class Search:
 
     def ranked(self, dials: Mapping[Unit, float]) -> Iterator[tuple[Unit, float]]:
         """The units by their own noise, largest first. Noise adds up, so a quiet set need never be split."""
-        heap: list[tuple[float, int, tuple[tuple[Unit, float], ...]]] = []
-        order, parts = itertools.count(), [tuple(item for item in dials.items() if item[1])]
-        while True:
+        heap: list[tuple[float, int, Setting]] = []
+        order, parts, splits = itertools.count(), [tuple(item for item in dials.items() if item[1])], 0
+        while splits < _MOST_SPLITS:
             for part in filter(None, parts):
-                if part not in self._known:
-                    self._known[part] = self.simulation.noise(dict(part))
-                heapq.heappush(heap, (-self._known[part], next(order), part))
+                heapq.heappush(heap, (-self._noise(dict(part)), next(order), part))
             if not heap:
                 return
             noise, _, part = heapq.heappop(heap)
             parts = [part[: len(part) // 2], part[len(part) // 2 :]] if len(part) > 1 else []
+            splits += bool(parts)
             if not parts:
                 yield part[0][0], -noise
+        sets = [*(part for _, _, part in heap), *parts]
+        shared = [(unit, self._noise(dict(part)) / len(part)) for part in sets for unit, _ in part]
+        yield from sorted(shared, key=lambda each: -each[1])
 
     def _promote(self, offers: Mapping[Unit, str], assumed: Mapping[Unit, str], allowed: float, most: int) -> None:
         """Take offers until the noise is allowed, reckoning with the `assumed` promotions as if they were made."""
         promoted = self.plan.promoted
         dials = self._dials({**assumed, **promoted})
         ranking = itertools.islice(self.ranked({unit: dials[unit] for unit in offers}), most)
-        while self.simulation.noise(self._dials({**assumed, **promoted})) > allowed:
-            unit, noise = next(ranking, (None, 0.0))
-            if unit is None or noise < allowed / (4 * len(offers)):  # all the rest together would not matter
-                return
-            promoted[unit], self.plan.shares[unit] = offers[unit], min(noise / self._start, 1.0)
+        while (left := self._noise(self._dials({**assumed, **promoted}))) > allowed:
+            enough = max(left / 2, min(allowed, 0.95 * left))  # noises only roughly add up, so measure again by then
+            while left > enough:
+                unit, noise = next(ranking, (None, 0.0))
+                if unit is None or noise < allowed / (4 * len(offers)):  # all the rest together would not matter
+                    return
+                promoted[unit], self.plan.shares[unit] = offers[unit], min(noise / self._start, 1.0)
+                left -= noise
 
     def _withdraw_floats(self, assumed: Mapping[Unit, str], allowed: float) -> None:
         """An earlier float may have been made needless by a later one."""
         promoted = self.plan.promoted
-        for unit in [unit for unit, level in promoted.items() if level == IN_FLOAT][-2::-1]:
+        for unit in [unit for unit, level in promoted.items() if level == IN_FLOAT][-2::-1][:_MOST_WITHDRAWALS]:
             others = {each: level for each, level in promoted.items() if each != unit}
-            if self.simulation.noise(self._dials({**assumed, **others})) <= allowed:
+            if self._noise(self._dials({**assumed, **others})) <= allowed:
                 del promoted[unit]
 
-    def reach(self, snr_db: float) -> None:
-        """Floats come last: only as many as it takes for the integer promotions to be able to do the rest."""
-        allowed, integer, promoted = 10 ** (-snr_db / 10), self._integer_promotions(), self.plan.promoted
-        if self.fp16 and self.simulation.noise(self._dials({**integer, **promoted})) > allowed:
+    def reach(self, margin_db: float) -> None:
+        """Beat the goals by this much. Floats come last, and only as many as leave the rest to integers."""
+        allowed, integer, promoted = 10 ** (-margin_db / 10), self._integer_promotions(), self.plan.promoted
+        if self.fp16 and self._noise(self._dials({**integer, **promoted})) > allowed:
             tensors = (
                 unit for unit in self.simulation.units if unit.kind != WEIGHTS and promoted.get(unit) != IN_FLOAT
             )
@@ -82,8 +101,8 @@ class Search:
         self._promote(offers, {}, allowed, len(offers))
 
     @property
-    def snr_db(self) -> float:
-        return decibels(self.simulation.noise(self._dials(self.plan.promoted)))
+    def margin_db(self) -> float:
+        return decibels(self._noise(self._dials(self.plan.promoted)))
 
     def largest_left(self) -> tuple[Unit, float] | None:
         return next(self.ranked(self._dials(self.plan.promoted)), None)

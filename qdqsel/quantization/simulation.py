@@ -12,30 +12,23 @@ from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.encodings import carried_encoding, constant
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
-from qdqsel.graph.parts import showing
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import is_constant, made_by, operand
+from qdqsel.quantization.goals import Goal, excess_noise
 from qdqsel.quantization.plan import WEIGHTS, Plan, Unit, tensor_unit
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu
 from qdqsel.runtime.feeds import Feed, State, stream
-from qdqsel.verify.measures import joined, noise_ratio
 
-_RUINED = 1e30  # stands in for infinite noise, so that shares of it can be taken
 Dials = Mapping[Unit, float]  # 1 is the unit's whole error; one that is absent has none
-
-
-def worst_noise(truth: Sequence[Feed], got: Sequence[Feed], outputs: Sequence[str]) -> float:
-    """The noise ratio of the worst of these outputs."""
-    return min(max(noise_ratio(joined(truth, name), joined(got, name)) for name in outputs), _RUINED)
 
 
 class Simulation:
     """Each Q → DQ becomes x + dial · (DQ(Q(x)) - x), and each 8-bit weight an input that is fed rounded or exact."""
 
-    def __init__(self, plan: Plan, feeds: Sequence[Feed], state: State, outputs: Sequence[str]) -> None:
-        self._feeds, self._state, self._outputs = feeds, state, outputs
-        self._editor = Editor(showing(plan.encoded(), outputs))
+    def __init__(self, plan: Plan, feeds: Sequence[Feed], state: State, goals: Sequence[Goal]) -> None:
+        self._feeds, self._state, self._goals = feeds, state, goals
+        self._editor = Editor(plan.encoded(showing=[goal.part.output for goal in goals]))
         self._dials: dict[Unit, ir.Value] = {}
         self._weights: dict[str, tuple[Unit, np.ndarray, np.ndarray]] = {}
         self._expose_weights({node.name: node for node in plan.nodes})
@@ -100,4 +93,5 @@ class Simulation:
         return list(stream(lambda feed: self._run(feed | settings), self._feeds, self._state))
 
     def noise(self, dials: Dials) -> float:
-        return worst_noise(self._truth, self._results(dials), self._outputs)
+        """As a multiple of what the goals allow."""
+        return excess_noise(self._goals, self._truth, self._results(dials))

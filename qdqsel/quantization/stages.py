@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qdqsel.graph.encodings import U8, U16
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.values import walk
+from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.weights import INT8_WEIGHTS
 from qdqsel.pipeline.findings import findings_for, node_list
@@ -18,21 +19,21 @@ from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.lower import Lowered, lower_job
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
 from qdqsel.policy.reasons import UNQUANTIZED
-from qdqsel.quantization.calibration import calibrate, mask_level
-from qdqsel.quantization.plan import Plan, quantizable
-from qdqsel.quantization.simulation import worst_noise
-from qdqsel.report.findings import Finding
+from qdqsel.quantization.calibration import calibrate, mask_level, with_tamed_inputs
+from qdqsel.quantization.plan import HEADROOM, Plan, quantizable
+from qdqsel.report.findings import Finding, Promotion
 from qdqsel.report.printable import Report
-from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.verify.measures import decibels
+from qdqsel.runtime.feeds import Feed
+from qdqsel.verify.outputs import outputs_of
+from qdqsel.verify.quality import parts_of
 
 ACTIVATIONS = {"u8": U8, "u16": U16}
-_POOR_DB = 15  # the noise is then a sixth of the signal
 
 
 def flatten(job: Job, verify: bool) -> tuple[Lowered, list[ir.Node]]:
     """The model lowered in float, as if it were quantized already, and the nodes of it that will be."""
-    flat = lower_job(job.retried(quantizing=True, mask_level=mask_level(job)), verify, on_htp=False)
+    level = mask_level(job)
+    flat = lower_job(with_tamed_inputs(job, level).retried(quantizing=True, mask_level=level), verify, on_htp=False)
     return flat, quantizable(flat.rewritten, {name for name, op in node_list(job.original) if op == "Cast"})
 
 
@@ -43,11 +44,11 @@ def base_precision(job: Job, activations: np.dtype) -> Precision:
 def plan_quantization(job: Job, activations: str, method: str, verify: bool) -> tuple[Plan, Report]:
     """Everything up to the choice of precisions."""
     (flat, nodes), dtype = flatten(job, verify), ACTIVATIONS[activations]
-    ranges, warnings = calibrate(job, flat.model, nodes, dtype, method)
+    ranges, warnings = calibrate(job, flat.model, nodes, method)
     as_given = findings_for(job.prepared, node_list(job.original), job.settings, job.attempt)
     for row, stock in zip(flat.report.groups, as_given):
         row.stock, row.silently_wrong = stock.stock, stock.silently_wrong
-    flat.report.warnings += warnings
+    flat.report.warnings[:0] = warnings
     return Plan(flat.model, nodes, ranges, base_precision(job, dtype)), flat.report
 
 
@@ -55,23 +56,35 @@ def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
     """The quantized model is lowered like any user's."""
     for node in walk(encoded.graph):
         set_lineage(node, None)
-    return job.varied(original=encoded, prepared=encoded)
+    return job.varied(original=encoded, prepared=encoded, float_model=job.original, notes=())
 
 
-def finish(job: Job, plan: Plan, floats: Report, outputs: Sequence[str], verify: bool) -> Lowered:
+def finish(job: Job, plan: Plan, floats: Report, verify: bool) -> Lowered:
     encoded = plan.encoded()
     origins = {node.name: lineage(node).origin for node in walk(encoded.graph)}
-    lowered = lower_job(job_for_encoded(job, encoded), verify, float_model=job.original)
+    lowered = lower_job(job_for_encoded(job, encoded), verify)
     report = lowered.report
     report.groups = _in_users_terms(floats.groups, report.groups, origins)
     report.warnings = [*floats.warnings, *report.warnings]
-    if lowered.verdict and outputs:
-        truth = run_on_cpu(job.original, lowered.verdict.feeds, job.state)
-        snr = decibels(worst_noise(truth, lowered.verdict.outcome.outputs, outputs))
-        report.result |= {"snr_db": snr, "snr_on": f"{', '.join(outputs)}, on the {report.result['ran_on']}"}
-        if snr < _POOR_DB:
-            report.warnings.append(f"Quantizing leaves only {snr:.0f} dB of SNR. Pass --target-snr 30.")
+    report.promotions = [
+        Promotion(lineage(plan.owner(unit)).origin, plan.owner(unit).op_type, level, plan.shares[unit])
+        for unit, level in plan.promoted.items()
+    ]
     return lowered
+
+
+def keep_parts_apart(job: Job, plan: Plan, truth: Sequence[Feed]) -> Plan:
+    """Where an output joins boxes and scores, each keeps its own encoding, and they are joined in float.
+
+    A chip without floats, or values beyond fp16, leave u16 as the best that can hold both.
+    """
+    mixing: list[ir.Node] = []
+    for output in outputs_of(plan.flat).values():
+        mixing += output.mixing_nodes(parts_of([output], truth)) if output.joins else []
+    ranges = (plan.ranges.get(node.outputs[0].name or "") for node in mixing)
+    if job.settings.target.fp16 and all(not seen or seen.interval.reach * HEADROOM < FP16_MAX for seen in ranges):
+        return replace(plan, nodes=[node for node in plan.nodes if node not in mixing])
+    return replace(plan, types={node.outputs[0].name or "": U16 for node in mixing})
 
 
 def _in_users_terms(

@@ -64,6 +64,8 @@ class Promotion(NamedTuple):
 
 def finite(value: Any) -> Any:
     """JSON has no infinity."""
+    if isinstance(value, list | dict):
+        return list(map(finite, value)) if isinstance(value, list) else {key: finite(value[key]) for key in value}
     return value if not isinstance(value, float) else float(value) if math.isfinite(value) else None
 
 
@@ -81,6 +83,8 @@ class ReportData:
     result: dict[str, Any] = field(default_factory=dict)  # figures about the model that was made
     promotions: list[Promotion] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    compared: str = ""  # in an audit: the samples on which the untouched model's answers were checked, if any
+    refused: bool = False  # nothing was written, whatever the gates said
 
     def counted(self) -> Iterator[Finding]:
         """The groups that do work. A stray Q or DQ counts only where it is in the way."""
@@ -98,6 +102,7 @@ class ReportData:
             "silently_wrong": sum(row.silently_wrong for row in rows),
             "evidence": self.evidence,
             "failure": self.failure or None,
+            "compared_on": self.compared or None,
         }
 
     def trips(self, level: str) -> bool:

@@ -13,17 +13,17 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from qdqsel.policy.reasons import asks_for_action
+from qdqsel.errors import printable
+from qdqsel.policy.reasons import MEASURED, SEEN, asks_for_action
 from qdqsel.report.findings import ReportData
-from qdqsel.report.wording import Topic, count, sweep_verdict, tally, topics, verdict
+from qdqsel.report.wording import Topic, count, figures, some, sweep_verdict, tally, topics, verdict
 
-_TOPICS, _NAMES, _ROWS = 12, 3, 30  # what fits a screen or two; --json has all
+_TOPICS, _ROWS = 12, 30  # what fits a screen or two; --json has all
 _WIDTH = 110  # when the output is not a terminal
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Control characters in a node's name could otherwise drive the terminal."""
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text)), style)
+    return Text(printable(text), style)
 
 
 def _columns(*rows: tuple[object, ...], styles: tuple[str, ...] = ("dim",)) -> Padding:
@@ -40,8 +40,9 @@ def _topic(topic: Topic, advise: bool) -> Iterator[RenderableType]:
     moves = Counter(f"{row.stock} → {row.plan} ({row.after})" for row in rows)
     heading = plain(topic.reason.code, "bold") + plain(f"  {count(len(rows), 'group')}  {', '.join(moves)}", "cyan")
     yield heading + plain("  WRONG ON STOCK", "bold red") if topic.silently_wrong else heading
-    more = f" and {len(rows) - _NAMES:,} more" if len(rows) > _NAMES else ""
-    lines = [("why", topic.reason.message), ("nodes", ", ".join(row.node for row in rows[:_NAMES]) + more)]
+    lines = [("why", topic.reason.message), ("nodes", some([row.node for row in rows]))]
+    if topic.silently_wrong and topic.reason.evidence == MEASURED:
+        lines.insert(1, ("seen", SEEN))
     if advise or asks_for_action(topic.reason):
         lines.append(("fix", topic.reason.remedy))
     yield _columns(*lines)
@@ -65,16 +66,17 @@ def _outcome(report: ReportData) -> Iterator[RenderableType]:
         yield Text()
         yield plain(f"{count(len(report.promotions), 'promotion')}", "bold")
         rows = [(each.node, each.op, each.to, f"{each.share:.1%} of the error") for each in report.promotions]
-        yield _columns(*rows, styles=())
+        yield _columns(*rows[:_ROWS], styles=())
     if report.gates:
         marks = {True: plain("pass", "green"), False: plain("FAIL", "bold red")}
         yield Text()
         yield plain("Gates", "bold")
         yield _columns(*((marks[gate.passed], gate.name, gate.detail) for gate in report.gates), styles=())
     result = report.result
-    if "snr_db" in result:
+    if result.get("accuracy"):
         yield Text()
-        yield plain(f"SNR against the float model: {result['snr_db']:.1f} dB ({result['snr_on']}).")
+        yield plain(f"Against the float model, on {result['measured_on']}", "bold")
+        yield _columns(*((each["part"], figures(each)) for each in result["accuracy"][:_ROWS]), styles=())
     if result.get("estimated_us") is not None:
         caveat = f", too low: {count(result['uncosted_ops'], 'op')} uncosted" if result["uncosted_ops"] else ""
         yield plain(f"Latency: {result['estimated_us']:,} µs, estimated by the compiler{caveat}.")
@@ -91,6 +93,8 @@ def render(report: ReportData) -> Iterator[RenderableType]:
         ("stock", f"{tally(summary['stock'])} (from {report.evidence})"),
         ("plan", tally(summary["after"])),
     ]
+    if not report.result and not report.gates:
+        lines.append(("values", f"compared on {report.compared}" if report.compared else "not compared"))
     yield _columns(*lines, *([("wrote", report.result["path"])] if "path" in report.result else []))
     found = topics(report)
     for topic in found[:_TOPICS]:

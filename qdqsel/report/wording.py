@@ -28,6 +28,15 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def figures(score: Mapping[str, Any]) -> str:
+    forms = {"snr_db": "{:.1f} dB", "cosine": "cosine {:.4f}", "agreement": "{:.1%} agree"}
+    return ", ".join(form.format(score[key]) for key, form in forms.items() if score[key] is not None)
+
+
 def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{number:,} {_WHERE[where]}" for where, number in counts.items() if number) or "nothing to run"
 
@@ -35,12 +44,19 @@ def tally(counts: Mapping[str, int]) -> str:
 def verdict(report: ReportData) -> tuple[str, bool]:
     """One sentence, and whether it is good news."""
     summary, result = report.summary, report.result
-    if any(not gate.passed for gate in report.gates):
+    if report.refused or any(not gate.passed for gate in report.gates):
         return "Refused: the result could not be shown right.", False
     if "partitions" in result:
         parts = [count(result["partitions"], "HTP partition"), count(result["cpu_nodes"], "CPU node")]
         parts.append(f"{result['integer_ops']:,} of {result['integer_ops'] + result['float_ops']:,} ops in integers")
-        return f"Verified on the {result['ran_on']}: {', '.join(parts)}.", not result["cpu_nodes"]
+        partitions, place = result["partitions"], result["ran_on"]
+        if partitions != 1:
+            return (
+                f"Right on the {place}, but {'split up' if partitions else 'not on the HTP'}: {', '.join(parts)}.",
+                False,
+            )
+        but = f", with {count(len(report.warnings), 'warning')}" if report.warnings else ""
+        return f"Verified on the {place}{but}: {', '.join(parts)}.", not (result["cpu_nodes"] or but)
     if result:
         return "Written, but not verified.", False
     if summary["stock"]["fails"]:
@@ -50,7 +66,8 @@ def verdict(report: ReportData) -> tuple[str, bool]:
     if summary["stock"]["cpu"] or summary["stock"]["float"]:
         off = {where: summary["stock"][where] for where in ("cpu", "float")}
         return f"Of {count(summary['groups'], 'group')}, the stock provider leaves {tally(off)}.", False
-    return "The stock provider runs this model on the HTP, in integers.", True
+    unchecked = "" if report.compared else " Its answers were not checked."
+    return f"The stock provider runs this model on the HTP, in integers.{unchecked}", True
 
 
 def sweep_verdict(rows: Sequence[Mapping[str, Any]]) -> tuple[str, bool]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -15,15 +15,19 @@ from typing import Any
 import onnx_ir as ir
 
 from qdqsel import limits
+from qdqsel.errors import InternalError, QdqselError
 from qdqsel.files import scratch
 from qdqsel.graph import io
-from qdqsel.graph.ops import QDQ
+from qdqsel.graph.ops import QDQ, RANDOM
+from qdqsel.graph.values import op_of
 from qdqsel.htp.targets import Target
 from qdqsel.runtime import provider
 from qdqsel.runtime.feeds import Feed, State, load_feed, save_feed
-from qdqsel.runtime.tags import Tags, write_tagged
+from qdqsel.runtime.tags import Tags, unseed, write_tagged
 
 Runner = Callable[[Path], None]  # runs the job in a folder, and leaves outcome.json and the outputs there
+_KILLED = (9, 15)  # SIGKILL and SIGTERM come from outside: a crash of its own gives another signal
+_LEAST_FREE_BYTES = 1 << 20
 _CONVERSIONS = ("Quantize", "Dequantize")
 _MOVES_DATA = ("Cast", "Reshape", "Transpose", "StridedSlice", "Concat", "Split", "Gather")
 
@@ -45,14 +49,38 @@ class Outcome:
     on_device: bool = False
     chip: str = ""
     versions: dict[str, str] = field(default_factory=dict)
+    sample_seconds: float = 0.0  # how long this machine took for one, which says nothing about a device
+    types_unknown: bool = False  # a partition's dump is missing, so its ops only seem to be in integers
+
+    @property
+    def seen(self) -> str:
+        """To end a message about a fault with. Empty if the backend did not run."""
+        place = "this device" if self.on_device else "the emulator"
+        return f", on {place} with onnxruntime-qnn {self.versions['onnxruntime-qnn']}" if self.versions else ""
 
 
-def record_failure(folder: Path, failure: str) -> None:
-    (folder / "outcome.json").write_text(json.dumps({"failure": failure}), encoding="utf-8")
+def record_failure(folder: Path, failure: str, kind: str = "failure") -> None:
+    """A `failure` is the model's, and `trouble` the machine's."""
+    (folder / "outcome.json").write_text(json.dumps({kind: failure}), encoding="utf-8")
 
 
 def run_here(folder: Path, timeout: float = limits.BACKEND_SECONDS) -> None:
-    """In a child process, with the libraries' noise kept in a log."""
+    """In a child process. One that dies gets a second try, so that only a crash that repeats is the model's fault."""
+    for _ in range(2):
+        status = _run_child(folder, timeout)
+        if status is None:
+            return record_failure(folder, f"the backend gave no answer in {timeout:.0f} s")
+        if not status and (folder / "outcome.json").exists():
+            return None
+    if -(status or 0) in _KILLED:
+        return record_failure(folder, "its process was killed twice. Check that memory is not running out", "trouble")
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        return record_failure(folder, f"the disk of {folder.parent} is full. Free some space, or set TMPDIR", "trouble")
+    return record_failure(folder, f"the backend crashed (status {status})")
+
+
+def _run_child(folder: Path, timeout: float) -> int | None:
+    """Its exit status, or None if time ran out. The libraries' noise is kept in a log."""
     package_root = str(Path(__file__).parents[2])
     start = f"import sys; sys.path.append({package_root!r}); from qdqsel.runtime.worker import *; main(Path.cwd())"
     with (folder / "log.txt").open("wb") as log:
@@ -61,15 +89,11 @@ def run_here(folder: Path, timeout: float = limits.BACKEND_SECONDS) -> None:
         )
     with child:
         try:
-            status = child.wait(timeout)
+            return child.wait(timeout)
         except subprocess.TimeoutExpired:
-            record_failure(folder, f"the backend gave no answer in {timeout:.0f} s")
-            return
+            return None
         finally:
             child.kill()
-    if status or not (folder / "outcome.json").exists():
-        how = f"signal {-status}" if status < 0 and os.name == "posix" else f"status {status}"
-        record_failure(folder, f"the backend crashed ({how})")
 
 
 def ask(
@@ -84,15 +108,16 @@ def ask(
     context: Path | None = None,
     extra: Mapping[str, str] | None = None,
     sharing: Sequence[tuple[Path, ir.Model]] = (),
+    seconds: float | None = None,
 ) -> Outcome:
     """Load the model on the HTP and run the feeds. A crash is an outcome like any other.
+
+    Once the samples have taken `seconds`, the rest are left out, and there are fewer outputs.
 
     With `context`, the model is compiled to that path, and the feeds run on what is loaded back from there.
     The models in `sharing` are compiled to their paths too, into one binary with one copy of equal weights.
     """
     provider.warn_if_untested()
-    for stale in context.parent.iterdir() if context else ():  # ONNX Runtime will not overwrite an earlier attempt
-        stale.unlink()
     with scratch() as folder:
         shared = [
             (str(io.write(other, folder / f"shared-{n}.onnx")), str(path)) for n, (path, other) in enumerate(sharing)
@@ -109,6 +134,7 @@ def ask(
             # The provider's op trace crashes on an absent output.
             "trace": all(value.name for node in tags.nodes for value in node.outputs),
             "timed": timed,
+            "seconds": seconds,
             "context": context and str(context.absolute()),
             "provider_options": dict(extra or {}),
             "domains": list(model.opset_imports),
@@ -117,7 +143,9 @@ def ask(
         runner(folder)
         outcome = _interpret(json.loads((folder / "outcome.json").read_text("utf-8")), tags)
         if not outcome.failure:
-            outcome.outputs = [load_feed(folder / f"out-{n}.npz") for n in range(len(feeds))]
+            outcome.outputs = [load_feed(folder / f"out-{n}.npz") for n in range(len(list(folder.glob("out-*.npz"))))]
+    if context and not outcome.failure and any(op_of(node) in RANDOM for node in tags.nodes):
+        unseed(context)
     return outcome
 
 
@@ -128,6 +156,10 @@ def estimate(model: ir.Model, target: Target) -> dict[str, int | None]:
 
 
 def _interpret(raw: dict[str, Any], tags: Tags) -> Outcome:
+    if "trouble" in raw:
+        raise QdqselError(f"The backend could not do its work: {raw['trouble']}. This is no fault of the model.")
+    if "bug" in raw:
+        raise InternalError(f"in the backend's process, {raw['bug']}")
     assigned, kernels = raw.pop("assigned", []), raw.pop("kernels", [])
     outcome = Outcome(**raw)
     outcome.failure, outcome.named = tags.read(outcome.failure)

@@ -1,6 +1,6 @@
 """Nodes go to ONNX Runtime under numbered names, so that whatever it says of one leads back to that node.
 
-Its optimiser decorates names, but keeps them as a part.
+Its optimiser decorates names, but keeps them as a part. Random ops also get a seed, so that two runs can be compared.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.graph import io
-from qdqsel.graph.values import walk
+from qdqsel.graph.ops import RANDOM
+from qdqsel.graph.values import attribute, walk
 
 _TAG = re.compile(r"qdqsel(\d+)n")
+_SEED = 7_340_033.0  # any that users will not have chosen
 
 
 class Complaint(NamedTuple):
@@ -37,11 +39,25 @@ class Tags(NamedTuple):
 def write_tagged(model: ir.Model, path: Path) -> Tags:
     nodes = list(walk(model.graph))
     given = [node.name for node in nodes]
+    unseeded = [node for node in nodes if node.op_type in RANDOM and "seed" not in node.attributes]
     try:
+        for node in unseeded:
+            node.attributes["seed"] = ir.AttrFloat32("seed", _SEED)
         for number, node in enumerate(nodes):
             node.name = f"qdqsel{number}n"
         io.write(model, path, inline_bytes=io.SCRATCH_INLINE_BYTES)
     finally:
         for node, name in zip(nodes, given):
             node.name = name
+        for node in unseeded:
+            node.attributes.pop("seed", None)
     return Tags(nodes)
+
+
+def unseed(compiled: Path) -> None:
+    """A context keeps the nodes that run on the CPU, and must not keep our seed."""
+    model = ir.load(compiled)
+    for node in walk(model.graph):
+        if attribute(node, "seed") == _SEED:
+            del node.attributes["seed"]
+    ir.save(model, compiled)

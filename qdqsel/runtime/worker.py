@@ -13,17 +13,32 @@ import statistics
 import sys
 import threading
 import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
-from qdqsel.errors import gist
+from qdqsel.errors import QdqselError, gist
 from qdqsel.runtime import provider
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
 
 _FLOAT_TYPES = {0x216, 0x232}  # QNN's codes for fp16 and fp32
 _TIMED_RUNS = 20  # the median of these outlasts the first, slow runs
+
+
+class _BackendFailure(Exception):
+    """The job's result, rather than a fault of this process."""
+
+
+@contextmanager
+def _by_the_backend() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise _BackendFailure(gist(error)) from None
 
 
 def _open(model: Path, job: dict[str, Any], extra: dict[str, str], config: dict[str, str]) -> ort.InferenceSession:
@@ -32,7 +47,8 @@ def _open(model: Path, job: dict[str, Any], extra: dict[str, str], config: dict[
         options.add_session_config_entry(key, value)
     provider.add_custom_ops(options, job["domains"])
     provider.add_to(options, job["soc_model"], extra | job["provider_options"])
-    return ort.InferenceSession(model, options, enable_fallback=0)
+    with _by_the_backend():
+        return ort.InferenceSession(model, options, enable_fallback=0)
 
 
 def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
@@ -42,6 +58,8 @@ def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
     if job["estimate"]:
         extra |= {"profiling_level": "basic", "profiling_file_path": str(folder / "profile.csv")}
     if job["context"]:
+        for stale in Path(job["context"]).parent.iterdir():  # ONNX Runtime will not overwrite an earlier attempt
+            stale.unlink()
         config |= {"ep.context_enable": "1", "ep.context_embed_mode": "0", "ep.context_file_path": job["context"]}
     for model, context in job["sharing"]:
         config |= {"ep.share_ep_contexts": "1"}
@@ -92,6 +110,7 @@ def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
         for node in part.get_nodes()
     ]
     outcome["kernels"] = _kernels(folder)
+    outcome["types_unknown"] = len(list(folder.glob("QNN*.json"))) < outcome["partitions"]
     if (folder / "profile.csv").exists():
         outcome.update(_estimate(folder / "profile.csv"))
     if job["context"] and job["samples"]:
@@ -100,11 +119,17 @@ def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
     inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
 
     def run(feed: Feed) -> Feed:
-        return dict(zip(outputs, session.run(None, {name: feed[name] for name in inputs})))
+        given = {name: feed[name] for name in inputs}
+        with _by_the_backend():
+            return dict(zip(outputs, session.run(None, given)))
 
     feeds = (load_feed(folder / f"in-{n}.npz") for n in range(job["samples"]))
+    began = time.perf_counter()
     for n, result in enumerate(stream(run, feeds, job["state"])):
         save_feed(folder / f"out-{n}.npz", result)
+        outcome["sample_seconds"] = (time.perf_counter() - began) / (n + 1)
+        if job.get("seconds") is not None and outcome["sample_seconds"] * (n + 2) > job["seconds"]:
+            break
     if job["timed"] and outcome["on_device"] and job["samples"]:
         feed, times = load_feed(folder / "in-0.npz"), []
         for _ in range(_TIMED_RUNS):
@@ -128,8 +153,12 @@ def main(folder: Path) -> None:
     outcome: dict[str, Any] = {}
     try:
         _work(folder, json.loads((folder / "job.json").read_text("utf-8")), outcome)
-    except Exception as error:  # whatever the backend raises is the job's result
-        outcome["failure"] = gist(error)
+    except _BackendFailure as failure:
+        outcome["failure"] = str(failure)
+    except (OSError, MemoryError, QdqselError, json.JSONDecodeError) as error:  # a full disk also cuts a dump short
+        outcome["trouble"] = gist(error).rstrip(".") or "memory ran out"
+    except Exception:
+        outcome["bug"] = gist(traceback.format_exc(), 1000)
     (folder / "outcome.json").write_text(json.dumps(outcome), encoding="utf-8")
     os._exit(0)  # the backend's own teardown can crash
 

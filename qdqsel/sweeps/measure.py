@@ -11,7 +11,7 @@ import onnx
 from qdqsel.errors import QdqselError, public
 from qdqsel.files import fingerprint
 from qdqsel.pipeline.job import Job, open_job
-from qdqsel.pipeline.lower import observer_for
+from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
 from qdqsel.policy.decision import DEGRADED, NATIVE
 from qdqsel.policy.settings import Settings
@@ -102,19 +102,22 @@ def run_task(task: Task) -> Row:
 
 def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outcome: Outcome) -> Row:
     case, settings, target = task.case, task.settings, task.settings.target
-    bound = rewritten.allowance(settings.tolerance) if isinstance(case, UserModel) else settings.tolerance
+    bounds = rewritten.allowances(job.prepared, settings.tolerance)
+    if isinstance(case, Case):
+        bounds = dict.fromkeys(bounds, settings.tolerance)
     source = "--tolerance"
     column = target.arch if outcome.on_device else "emulator"
     known = lookup(settings.table, case.op, case.path, case.type, column) if isinstance(case, Case) else None
-    if known and known.bound and known.bound >= bound:
-        bound, source = known.bound, known.source
-    errors = Judge(job.original, feeds, job.state, flat_model=job.prepared).compare(outcome.outputs, bound)
+    if known and known.bound and known.bound >= settings.tolerance:
+        bounds, source = dict.fromkeys(bounds, known.bound), known.source
+    errors = Judge(job.original, feeds, job.state, flat_model=job.prepared).compare(outcome.outputs, bounds)
     worst = max(errors, key=lambda each: (not each.passed, each.error))
     faults = [] if worst.passed else [f"over the bound: {gates.describe(errors)}"]
     faults += [
         f"{node.name} was planned otherwise, and ran {real}"
         for node, real in gates.misplaced(rewritten.expected, outcome).items()
     ][:1]
+    faults += ["the provider wrote no dump of its graph"] * outcome.types_unknown
     if isinstance(case, Case):
         taken = {decision.plan for decision in rewritten.tried.values()}
         faults += [f"the {case.path} path is not open on {target.arch}"] * (case.path not in taken)
@@ -139,7 +142,7 @@ def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outco
         partitions=outcome.partitions,
         cpu_nodes=outcome.on_cpu.total(),
         types={"integer": dict(outcome.in_integer), "float": dict(outcome.in_float)},
-        bound=bound,
+        bound=bounds[worst.name],
         bound_source=source,
         ran_on="device" if outcome.on_device else "emulator",
         host=task.place.partition(":")[2] or platform.node(),

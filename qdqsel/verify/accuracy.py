@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -18,17 +18,21 @@ from qdqsel.runtime.cpu import CpuError, run_on_cpu
 from qdqsel.runtime.feeds import Feed, State
 from qdqsel.verify import references
 from qdqsel.verify.measures import cosine, joined, snr_db
+from qdqsel.verify.outputs import Kind, Part, outputs_of
 
 NOISE_FACTOR = 2  # two runs that round apart differ by √2 times the noise of one
 _LEAST_SPAN = 1e-4  # the provider's own tests take no range as narrower
+CLEARLY_OFF = 5  # times the tolerance: for values inside the graph, whose steps can be coarse, and odd inputs
 _PEAK_FACTOR = 4  # on the worst element, so that a few wrong ones cannot hide in a mean
 _FEWEST_STEPS = 8  # over an output's range, for one of them to count as rounding
+_FLIPS = 0.02  # the share of labels that rounding may flip in any case, since near ties are that common
+_AS_GOOD_AS_INFINITE = 6e4  # the HTP has no infinity, and gives the end of its range for one
 _NUDGES = [(sign, seed) for seed in (None, 1, 2) for sign in (1, -1)]
 
 
 @dataclass
 class OutputError:
-    """Errors are shares of the output's range."""
+    """Errors are shares of the range of the output, or of its worst part."""
 
     name: str
     error: float  # the worst element's, beyond the QDQ model's own
@@ -40,10 +44,12 @@ class OutputError:
     snr_db: float | None = None
     cosine: float | None = None
     undefined: bool = False  # the original itself gives NaN or infinity
+    part: str = ""  # the one that the errors are of, if the output joins parts of unlike size
+    own_snr_db: float | None = None  # of the original model, against itself without rounding
     excused: bool = False  # it is over the tolerance, and passes for the cause that `note` gives
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key not in ("undefined", "excused")}
+        return {key: value for key, value in asdict(self).items() if key not in ("undefined", "excused", "own_snr_db")}
 
 
 def _shapes(results: Sequence[Feed], name: str) -> list[object]:
@@ -57,124 +63,198 @@ def _encoding(output: ir.Value) -> Encoding | None:
     return encoding if encoding and encoding.per_tensor else None
 
 
+@dataclass
 class Judge:
     """Holds a model's answers on some samples, and judges other answers by them."""
 
-    def __init__(
-        self,
-        model: ir.Model,
-        feeds: Sequence[Feed],
-        state: State | None = None,
-        *,
-        float_model: ir.Model | None = None,
-        flat_model: ir.Model | None = None,
-    ) -> None:
-        """`flat_model` is an equal model with known shapes, for noise and ties. `float_model` is the truth."""
-        self._run = functools.partial(run_on_cpu, feeds=feeds, state=state)
-        self._flat = flat_model or model
-        self._encodings = {value.name: _encoding(value) for value in model.graph.outputs}
-        self.expected = self._run(model)
-        unrounded = float_model or references.without_rounding(model)
-        self.truth = self._try(unrounded) or self.expected
+    model: ir.Model
+    feeds: Sequence[Feed]
+    state: State = field(default_factory=dict)
+    _: KW_ONLY
+    float_model: ir.Model | None = None  # the truth. By default, `model` without its rounding
+    flat_model: ir.Model | None = None  # an equal model with known shapes, for parts, noise and ties
+    neighbours: Sequence[Feed] = ()  # a feed very near each: what the model itself makes of that gap counts as noise
+    fp16_excuses: bool = True
+    answers: Sequence[Feed] = ()  # the model's, if they are known already
 
-    def _try(self, model: ir.Model | None) -> list[Feed] | None:
+    def __post_init__(self) -> None:
+        self._flat = self.flat_model or self.model
+        self.encodings = {value.name: _encoding(value) for value in self.model.graph.outputs}
+        self.outputs = outputs_of(self._flat)
+        self.expected = self.answers or run_on_cpu(self.model, self.feeds, self.state)
+
+    def _try(self, model: ir.Model | None, feeds: Sequence[Feed] = ()) -> list[Feed] | None:
         """A copy may take another branch, and fail or give other shapes there. It then excuses nothing."""
+        if model is None:
+            return None
         try:
-            results = None if model is None else self._run(model)
+            results = run_on_cpu(model, feeds or self.feeds, self.state)
         except CpuError:
             return None
-        if results is None:
-            return None
         results = [expected | result for expected, result in zip(self.expected, results)]  # it may lack an added output
-        return (
-            results
-            if all(_shapes(results, name) == _shapes(self.expected, name) for name in self.expected[0])
-            else None
-        )
+        alike = all(_shapes(results, name) == _shapes(self.expected, name) for name in self.expected[0])
+        return results if alike else None
 
     @functools.cached_property
-    def _fp16_pair(self) -> tuple[list[Feed], list[Feed]] | None:
+    def truth(self) -> Sequence[Feed]:
+        return self._try(self.float_model or references.without_rounding(self.model)) or self.expected
+
+    @functools.cached_property
+    def noise_pairs(self) -> list[tuple[Sequence[Feed], Sequence[Feed]]]:
+        """Runs that differ only by noise which no backend can avoid."""
         exact = references.without_rounding(self._flat) or self._flat
-        pair = self._try(exact), self._try(references.in_fp16(exact))
-        return (pair[0], pair[1]) if pair[0] and pair[1] else None
+        pairs = [(self._try(exact), self._try(references.in_fp16(exact)))] if self.fp16_excuses else []
+        pairs += [(list(self.expected), self._try(self.model, self.neighbours))] if self.neighbours else []
+        return [(one, other) for one, other in pairs if one and other]
 
     @functools.cached_property
-    def _nudged(self) -> list[list[Feed]]:
+    def nudged(self) -> list[list[Feed]]:
         return list(filter(None, (self._try(references.nudged(self._flat, sign, seed)) for sign, seed in _NUDGES)))
 
-    def compare(self, got: Sequence[Feed], tolerance: float) -> list[OutputError]:
-        with np.errstate(all="ignore"):
-            return [self._compare(got, name, tolerance) for name in self.expected[0]]
+    def numbers(self, results: Sequence[Feed], name: str) -> np.ndarray:
+        """An output of these samples, end to end. Quantized integers count as the reals that they stand for."""
+        array, encoding = joined(results, name), self.encodings.get(name)
+        return encoding.dequantize(array).astype(float) if encoding and array.dtype.kind in "iu" else array
 
-    def _compare(self, results: Sequence[Feed], name: str, tolerance: float) -> OutputError:
-        if _shapes(results, name) != _shapes(self.expected, name):
+    def spans(self) -> dict[str, float]:
+        """The range of each real output."""
+        arrays = {name: self.numbers(self.expected, name) for name in self.expected[0]}
+        return {name: _span(array[np.isfinite(array)]) for name, array in arrays.items() if array.dtype.kind == "f"}
+
+    def compare(
+        self,
+        got: Sequence[Feed],
+        tolerance: float | Mapping[str, float],
+        start: int = 0,
+        least_spans: Mapping[str, float] | None = None,
+    ) -> list[OutputError]:
+        """`got` holds the answers to some of the samples, from `start` on. `tolerance` may differ by output."""
+        rows, spans = slice(start, start + len(got)), least_spans or {}
+        with np.errstate(all="ignore"):
+            return [
+                _Comparison(self, name, rows, tolerance[name] if isinstance(tolerance, Mapping) else tolerance).of(
+                    got, spans.get(name, 0)
+                )
+                for name in self.expected[0]
+            ]
+
+
+def _span(numbers: np.ndarray) -> float:
+    return max(float(numbers.max(initial=0) - numbers.min(initial=0)), _LEAST_SPAN)
+
+
+class _Comparison(NamedTuple):
+    """Of one output, on some of a judge's samples."""
+
+    judge: Judge
+    name: str
+    rows: slice
+    tolerance: float
+
+    def numbers(self, results: Sequence[Feed]) -> np.ndarray:
+        return self.judge.numbers(results[self.rows], self.name)
+
+    def of(self, results: Sequence[Feed], least_span: float) -> OutputError:
+        judge, name = self.judge, self.name
+        if _shapes(results, name) != _shapes(judge.expected[self.rows], name):
             return OutputError(name, math.inf, False, "its shape or type differs")
-        got, expected, truth = (joined(side, name) for side in (results, self.expected, self.truth))
-        if (
-            carried := self._encodings.get(name)
-        ) and expected.dtype.kind in "iu":  # judged as the numbers it stands for
-            got, expected, truth = (carried.dequantize(side).astype(float) for side in (got, expected, truth))
+        got, expected, output = judge.numbers(results, name), self.numbers(judge.expected), judge.outputs[name]
         if expected.dtype.kind != "f":
-            return self._compare_exactly(name, got, expected, truth)
+            return self._integers(got, expected, output.kind)
         defined = np.isfinite(expected)
-        if not defined.all() and (not defined.any() or np.isfinite(got[~defined]).any()):
+        matches = ~np.isfinite(got) | (np.isinf(expected) & (got * np.sign(expected) > _AS_GOOD_AS_INFINITE))
+        if not defined.all() and not (defined.any() and matches[~defined].all()):
             note = "the original gives NaN or infinity on these samples"
             return OutputError(name, math.inf, False, note, undefined=True)
         if not np.isfinite(got[defined]).all():
             return OutputError(name, math.inf, False, "it holds NaN or infinity")
         if not got.size:
             return OutputError(name, 0, True, "", 0, 0, 0)
-        got, expected, truth = got[defined], expected[defined], np.where(np.isfinite(truth), truth, expected)[defined]
-        span = max(max(truth.max(), 0) - min(truth.min(), 0), _LEAST_SPAN)
-        off, own = abs(got - truth), abs(expected - truth)
+        truth = self.numbers(judge.truth)
+        truth = np.where(np.isfinite(truth), truth, expected)
+        parts = [Part(name, name)] if least_span else output.parts(truth)
+        chosen = ((part, part.of(np.arange(got.size))[part.of(defined)]) for part in parts)
+        errors = [self._reals(part, where, got, expected, truth, least_span) for part, where in chosen if where.size]
+        worst = max(errors, key=lambda each: (not each.passed, each.error))
+        poorest = min(errors, key=lambda each: each.snr_db or 0)
+        own = min(each.own_snr_db or 0 for each in errors)
+        return replace(worst, snr_db=poorest.snr_db, cosine=poorest.cosine, own_snr_db=own)
+
+    def _reals(
+        self, part: Part, where: np.ndarray, got: np.ndarray, expected: np.ndarray, truth: np.ndarray, least_span: float
+    ) -> OutputError:
+        got, expected, truth = got[where], expected[where], truth[where]
+        span, off, own = max(_span(truth), least_span), abs(got - truth), abs(expected - truth)
         excess = np.maximum(off - own, 0)
-        result = OutputError(name, excess.max() / span, True, "", off.max() / span, abs(got - expected).max() / span)
-        result.differing = float(np.mean(abs(got - expected) > tolerance * span))
-        result.snr_db, result.cosine = snr_db(truth, got), cosine(truth, got)
-        # Made-up samples may fill only a part of the output's encoding. One step of it is rounding, never a fault.
-        allowed = max(tolerance * span, 1.001 * carried.step if carried and carried.step < span / _FEWEST_STEPS else 0)
-        if result.error <= tolerance:
+        result = OutputError(
+            self.name, excess.max() / span, True, "", off.max() / span, abs(got - expected).max() / span
+        )
+        result.differing = float(np.mean(abs(got - expected) > self.tolerance * span))
+        result.snr_db, result.cosine, result.own_snr_db = (
+            snr_db(truth, got),
+            cosine(truth, got),
+            snr_db(truth, expected),
+        )
+        result.part = "" if part.where is None else part.name
+        if result.error <= self.tolerance:
             return result
+        # Made-up samples may fill only a part of the output's encoding. One step of it is rounding, never a fault.
+        encoding = self.judge.encodings.get(self.name)
+        step = encoding.step if encoding and encoding.step < span / _FEWEST_STEPS else 0
+        allowed = max(self.tolerance * span, 1.001 * step)
         if excess.max() <= allowed:
             result.note = "within one step of its encoding"
         elif _within_noise(off, own):
             result.note = "within twice its own quantization noise"
-        elif self._fp16_pair and _within_noise(off, own + self._fp16_noise(name)[defined]):
+        elif _within_noise(off, own + self._other_noise()[where]):
             result.note = "within twice its own fp16 noise"
         else:
-            ties = self._ties(name, allowed)[defined]
+            ties = self._ties(allowed)[where]
             result.passed = bool(ties.any() and (excess[~ties] <= allowed).all())
             result.note = f"apart from {ties.mean():.0%} of it that hinges on a tie" if result.passed else ""
         result.excused = result.passed
         return result
 
-    def _fp16_noise(self, name: str) -> np.ndarray:
-        assert self._fp16_pair is not None
-        exact, rounded = (joined(side, name) for side in self._fp16_pair)
-        return np.nan_to_num(abs(exact - rounded), posinf=0) if exact.dtype.kind == "f" else np.zeros(exact.shape)
+    def _other_noise(self) -> np.ndarray:
+        """An overflow is a fault, and never counts."""
+        noise = np.zeros(self.numbers(self.judge.expected).shape)
+        for one, other in self.judge.noise_pairs:
+            noise += np.nan_to_num(abs(self.numbers(one).astype(float) - self.numbers(other)), posinf=0)
+        return noise
 
-    def _ties(self, name: str, allowed: float) -> np.ndarray:
+    def _ties(self, allowed: float) -> np.ndarray:
         """Elements that jump when a comparison's or rounding's input moves by a hair. At most half may be excused."""
-        expected = joined(self.expected, name)
+        expected = self.numbers(self.judge.expected)
         ties = np.zeros(expected.shape, bool)
-        for results in self._nudged:
-            other = joined(results, name)
+        for other in map(self.numbers, self.judge.nudged):
             ties |= abs(other - expected) > allowed / 2 if expected.dtype.kind == "f" else other != expected
         return ties if ties.mean() <= 0.5 else ties & False
 
-    def _compare_exactly(self, name: str, got: np.ndarray, expected: np.ndarray, truth: np.ndarray) -> OutputError:
+    def _integers(self, got: np.ndarray, expected: np.ndarray, kind: Kind) -> OutputError:
+        truth = self.numbers(self.judge.truth)
         wrong = (got != expected) & (got != truth)
         share = float(wrong.mean()) if wrong.size else 0.0
-        result = OutputError(name, share, True, "", float(np.mean(got != truth) if got.size else 0), share, share)
+        result = OutputError(self.name, share, True, "", float(np.mean(got != truth) if got.size else 0), share, share)
         if not share:
             return result
-        if wrong.sum() <= NOISE_FACTOR * (expected != truth).sum() and share < 0.5:
+        flipped = int((expected != truth).sum())
+        if kind is Kind.IMAGE and self._within_steps(got, expected, truth):
+            result.note = "within its rounding to whole numbers"
+        elif wrong.sum() <= NOISE_FACTOR * flipped and share < 0.5:
             result.note = "within twice its own quantization noise"
+        elif kind is Kind.LABELS and share < min(_FLIPS + NOISE_FACTOR * np.mean(self._other_noise() > 0), 0.5):
+            result.note = f"{1 - share:.1%} agree"
         else:
-            result.passed = not (wrong & ~self._ties(name, 0)).any()
+            result.passed = not (wrong & ~self._ties(0)).any()
             result.note = "apart from ties" if result.passed else f"{wrong.sum()} of {wrong.size} values differ"
         result.excused = result.passed
         return result
+
+    def _within_steps(self, got: np.ndarray, expected: np.ndarray, truth: np.ndarray) -> bool:
+        """The rule for reals, and one step more for the cast."""
+        off, own = (abs(each.astype(float) - truth) for each in (got, expected))
+        beyond = np.maximum(off - 1, 0)
+        return (beyond - own).max() <= self.tolerance * _span(truth.astype(float)) or _within_noise(beyond, own)
 
 
 def _within_noise(off: np.ndarray, noise: np.ndarray) -> bool:

@@ -1,10 +1,13 @@
-"""Finding the first group at which things go wrong."""
+"""Finding the groups at which things go wrong, in few runs of the backend."""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,15 +17,24 @@ from qdqsel.files import make_folder, staged
 from qdqsel.graph import io
 from qdqsel.graph.group import Group
 from qdqsel.graph.ops import DEQUANTIZE, QDQ
-from qdqsel.graph.parts import part, showing
-from qdqsel.graph.values import fed_inputs, is_constant, is_used, op_of
-from qdqsel.runtime.backend import ask
+from qdqsel.graph.parts import part, sever, showing
+from qdqsel.graph.values import attributes, fed_inputs, is_constant, is_used, op_of, static_shape
+from qdqsel.runtime.backend import Outcome
 from qdqsel.runtime.cpu import CpuError, run_on_cpu, watch
 from qdqsel.runtime.feeds import Feed
 from qdqsel.selectors import select
-from qdqsel.verify.accuracy import Judge, OutputError
+from qdqsel.verify.accuracy import CLEARLY_OFF, Judge, OutputError
+from qdqsel.verify.bench import Bench
 
-_CLEARLY_OFF = 5  # times the tolerance, for a value inside the graph, where rounding steps can be coarse
+SEGMENT = 12  # groups. A fault that needs several fused seldom straddles a cut, and a segment runs in a moment
+_LONGEST_FUSION = 3  # ops. A longer stretch goes wrong only by adding up its rounding
+_MOST_SEARCHED = 3  # segments, in one attempt
+_SEARCH_SECONDS = 5  # for the samples of one run
+
+
+class Fault(NamedTuple):
+    stretch: list[ir.Node]  # the shortest run of ops that goes wrong
+    error: float  # of that run alone; infinite if it does not load
 
 
 def groups_of(model: ir.Model) -> list[Group]:
@@ -44,26 +56,86 @@ def _inputs_for(model: ir.Model, piece: ir.Model, feeds: Sequence[Feed]) -> list
     return [{name: seen[name] for name in names} for seen in (feeds if at_hand else watch(model, names, feeds, {}))]
 
 
-def faulty_stretch(model: ir.Model, soc_model: int | None, feeds: Sequence[Feed], tolerance: float) -> list[ir.Node]:
-    """The shortest run of ops that goes wrong on the HTP, of those that end first. With no feeds, only loading counts.
+def few(suspects: Sequence[Feed], outcome: Outcome) -> list[Feed]:
+    """As many as a search has time for."""
+    return list(suspects[: max(int(_SEARCH_SECONDS / max(outcome.sample_seconds, 1e-3)), 1)])
+
+
+def find_faults(bench: Bench, model: ir.Model, feeds: Sequence[Feed], tolerance: float) -> list[Fault]:
+    """The worst first. With no feeds, only loading counts. None is found if error only adds up over a deep model."""
+    groups = groups_of(model)
+    with progress.step("Looking for the groups that go wrong"):
+        if len(groups) <= 2 * SEGMENT or not feeds:
+            return [_shortest(bench, model, groups, feeds, tolerance)]
+        found: list[Fault] = []
+        for segment in _faulty_segments(bench, model, groups, feeds, tolerance):
+            known = {likeness(group) for fault in found for group in groups if group.node is fault.stretch[-1]}
+            if len(found) < _MOST_SEARCHED and known.isdisjoint(map(likeness, segment)):
+                found.append(_shortest(bench, model, segment, feeds, tolerance))
+        return found
+
+
+def is_rounding(fault: Fault, groups: Mapping[ir.Node, Group], tolerance: float) -> bool:
+    """Whether it is only the HTP's ordinary fp16 error, in a model so deep that moving one op would not help."""
+    deep = len(groups) > 2 * SEGMENT
+    in_float = all(groups[node].precision == "float" for node in fault.stretch)
+    many = len(fault.stretch) > _LONGEST_FUSION
+    return fault.error <= CLEARLY_OFF * tolerance and ((deep and (in_float or many)) or (in_float and many))
+
+
+def likeness(group: Group) -> tuple[object, ...]:
+    """Equal for groups that get the same kernel, and so the same faults."""
+    shapes = (port and static_shape(port.value) for port in group.inputs)
+    return group.op, group.precision, repr(sorted(attributes(group.node).items())), *shapes
+
+
+def _faulty_segments(
+    bench: Bench, model: ir.Model, groups: Sequence[Group], feeds: Sequence[Feed], tolerance: float
+) -> list[Sequence[Group]]:
+    """All segments run side by side, each on the inputs that the CPU gives it. A second run cuts at other places."""
+    for offset in (0, SEGMENT // 2):
+        segments = [groups[max(start, 0) : start + SEGMENT] for start in range(-offset, len(groups), SEGMENT)]
+        apart = sever(model, [[node for group in segment for node in group.members()] for segment in segments])
+        seen = watch(model, apart.sources.values(), feeds, {})
+        inputs = [
+            feed | {name: values[source] for name, source in apart.sources.items()} for feed, values in zip(feeds, seen)
+        ]
+        bench.budget.check()
+        outcome = bench.run(apart.model, inputs)
+        if outcome.failure:  # the provider does not take some tensor as an input or output
+            return [groups]
+        errors = Judge(apart.model, inputs).compare(outcome.outputs, tolerance)
+        failing = sorted((each for each in errors if not each.passed), key=lambda each: -each.error)
+        if failing:
+            return [segments[n] for n in dict.fromkeys(apart.segment_of[each.name] for each in failing)]
+    return []
+
+
+def _shortest(bench: Bench, model: ir.Model, groups: Sequence[Group], feeds: Sequence[Feed], tolerance: float) -> Fault:
+    """Of the runs of ops that go wrong, and of those that end first.
 
     It is longer than one op if the provider fuses them wrongly, or if the last only magnifies the first one's error.
     """
-    groups = groups_of(model)
+    whole = part(model, _with_conversions(groups))
+    feeds, originals, groups = _inputs_for(model, whole, feeds), {g.node.name: g.node for g in groups}, groups_of(whole)
 
-    def goes_wrong(first: int, last: int) -> bool:
-        piece = part(model, _with_conversions(groups[first : last + 1]))
-        inputs = _inputs_for(model, piece, feeds)
-        outcome = ask(piece, soc_model, inputs)
+    @functools.cache
+    def error(first: int, last: int) -> float:
+        """Zero if it passes."""
+        bench.budget.check()
+        piece = part(whole, _with_conversions(groups[first : last + 1]))
+        inputs = _inputs_for(whole, piece, feeds)
+        outcome = bench.run(piece, inputs)
         if outcome.failure or not feeds:
-            return bool(outcome.failure)
-        return not all(each.passed for each in Judge(piece, inputs).compare(outcome.outputs, tolerance))
+            return math.inf if outcome.failure else 0
+        errors = Judge(piece, inputs).compare(outcome.outputs, tolerance)
+        return max((each.error for each in errors if not each.passed), default=0)
 
-    with progress.step("Looking for the first group that goes wrong"):
-        last = first = bisect.bisect_left(range(len(groups) - 1), True, key=lambda last: goes_wrong(0, last))
-        if last and not goes_wrong(last, last):
-            first = bisect.bisect_left(range(1, last), True, key=lambda first: not goes_wrong(first, last))
-    return [group.node for group in groups[first : last + 1]]
+    last = first = bisect.bisect_left(range(len(groups) - 1), True, key=lambda last: error(0, last) > 0)
+    if last and not error(last, last):
+        first = bisect.bisect_left(range(1, last), True, key=lambda first: not error(first, last))
+    stretch = [originals[group.node.name] for group in groups[first : last + 1] if group.node.name in originals]
+    return Fault(stretch or list(originals.values())[-1:], error(first, last) if groups else math.inf)
 
 
 def results_of(group: Group) -> list[str]:
@@ -90,21 +162,27 @@ def first_fault_on_cpu(before: ir.Model, after: ir.Model, feeds: Sequence[Feed],
     except CpuError:
         return None
     failed = [each for each in errors if not each.passed]
-    clear = [each for each in failed if each.error > _CLEARLY_OFF * tolerance]
+    clear = [each for each in failed if each.error > CLEARLY_OFF * tolerance]
     return owners[(clear or failed)[0].name] if failed else None
 
 
-def errors_along(
-    model: ir.Model, soc_model: int | None, feeds: Sequence[Feed], tolerance: float
-) -> dict[str, OutputError]:
+def errors_along(bench: Bench, model: ir.Model, feeds: Sequence[Feed], tolerance: float) -> dict[str, OutputError]:
     """Each group's worst output on the HTP, with the error of all before it included. Empty if it cannot run."""
     owners = {name: group.node.name or "" for group in groups_of(model) for name in results_of(group)}
     if not owners:
         return {}
     shown = showing(model, owners, only=True)
-    outcome = ask(shown, soc_model, feeds)
+    outcome = bench.run(shown, feeds)
     errors = [] if outcome.failure else Judge(shown, feeds).compare(outcome.outputs, tolerance)
     return {owners[each.name]: each for each in sorted(errors, key=lambda each: (not each.passed, each.error))}
+
+
+def first_fault_on_htp(bench: Bench, model: ir.Model, feeds: Sequence[Feed], tolerance: float) -> ir.Node | None:
+    """In one run, and so without telling a fault from the noise that an op magnifies."""
+    errors = errors_along(bench, model, feeds, tolerance)
+    ranked = [(node, errors[node.name]) for node in model.graph if node.name in errors]
+    failed = next((node for node, error in ranked if not error.passed), None)
+    return failed or next((node for node, error in ranked if error.error > tolerance), None)
 
 
 def save_reproducer(model: ir.Model, node: ir.Node, feeds: Sequence[Feed], folder: Path, stem: str) -> Path:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -15,42 +16,44 @@ from qdqsel.files import scratch
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.graph.values import walk
 from qdqsel.policy.decision import CPU, FLOAT, INTEGER
-from qdqsel.policy.settings import Settings
 from qdqsel.report.findings import Gate
 from qdqsel.report.wording import count
-from qdqsel.runtime.backend import Outcome, ask
+from qdqsel.runtime.backend import Outcome
 from qdqsel.runtime.cpu import CpuError, run_on_cpu
-from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.tags import Complaint, write_tagged
-from qdqsel.verify.accuracy import Judge, OutputError
+from qdqsel.verify.accuracy import CLEARLY_OFF, Judge, OutputError
+from qdqsel.verify.bench import Bench
+from qdqsel.verify.measures import MOST_DB
+from qdqsel.verify.quality import FLOOR_DB
+from qdqsel.verify.screening import change
+from qdqsel.verify.stress import Stress
+from qdqsel.verify.stressing import StressTest
 
 CHECKER, PLACEMENT, ON_CPU, ON_HTP = "ONNX checker", "placement", "equal on the CPU", "right on the HTP"
 
 
-@dataclass
-class Bench:
-    """What a result is judged against, and where it runs."""
+class Break(NamedTuple):
+    """A stress sample on which the result is clearly wrong."""
 
-    original: ir.Model
-    prepared: ir.Model  # the same, with known shapes
-    feeds: Callable[[], list[Feed]]
-    has_users_samples: bool
-    state: State
-    settings: Settings
-    float_model: ir.Model | None = None  # the truth, if `original` was quantized from it
-    context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
-    provider_options: Mapping[str, str] = field(default_factory=dict)
+    sample: Stress
+    gate: str
+    error: OutputError
 
 
 @dataclass
 class Verdict:
+    tolerance: float = 0.0
     gates: list[Gate] = field(default_factory=list)
-    feeds: list[Feed] = field(default_factory=list)
+    feeds: list[Feed] = field(default_factory=list)  # those that `errors` and `outcome` are about
     outcome: Outcome = field(default_factory=Outcome)
     errors: list[OutputError] = field(default_factory=list)
     misplaced: dict[ir.Node, str] = field(default_factory=dict)
-    tolerance: float = 0.0
     named: Sequence[str] = ()  # the nodes that the checker or the CPU provider refused
+    suspects: list[Feed] = field(default_factory=list)  # to look for a fault with: the worst first, with their state
+    breaks: list[Break] = field(default_factory=list)
+    coverage: str = ""  # which samples the HTP ran
+    spread: bool = False  # the last gate passed only because no op is at fault
 
     @property
     def failed(self) -> Gate | None:
@@ -60,9 +63,33 @@ class Verdict:
     def differing(self) -> float:
         return sum(each.differing for each in self.errors)
 
+    @property
+    def snr_db(self) -> float:
+        """Of the poorest part of any real output."""
+        return min((each.snr_db for each in self.errors if each.snr_db is not None), default=MOST_DB)
+
     def add(self, name: str, passed: bool, detail: str) -> bool:
         self.gates.append(Gate(name, passed, detail))
+        if not passed:
+            progress.note(f'The gate "{name}" failed: {detail}')
         return passed
+
+    def could_be_spread(self) -> bool:
+        """Whether the last gate may pass after all, if no op is at fault."""
+        return self.gates[-1].name == ON_HTP and bool(self.errors) and still_usable(self.errors)
+
+    def accept_as_spread(self) -> None:
+        for each in self.errors:
+            each.note, each.excused = (each.note, each.excused) if each.passed else ("no one op is at fault", True)
+            each.passed = True
+        self.gates[-1], self.spread = Gate(ON_HTP, True, f"{describe(self.errors)}, {self.coverage}"), True
+
+    def failing_on(self, broken: Break) -> Verdict:
+        """As if that sample had been an ordinary one."""
+        gates = [Gate(broken.gate, False, f"{describe([broken.error])}, on {broken.sample.name}")]
+        return replace(
+            self, gates=gates, errors=[], suspects=[broken.sample.feed], tolerance=CLEARLY_OFF * self.tolerance
+        )
 
 
 def checker_fault(model: ir.Model) -> Complaint:
@@ -75,10 +102,14 @@ def checker_fault(model: ir.Model) -> Complaint:
     return Complaint("", [])
 
 
+def still_usable(errors: Sequence[OutputError]) -> bool:
+    return all(each.passed or (each.snr_db is not None and each.snr_db >= FLOOR_DB) for each in errors)
+
+
 def describe(errors: Sequence[OutputError]) -> str:
     worst = max(errors, key=lambda each: (not each.passed, each.error))
     figures = f"worst error {worst.error:.3%}" + (f", cosine {worst.cosine:.6f}" if worst.cosine is not None else "")
-    return f"{figures} ({worst.name}{'; ' + worst.note if worst.note else ''})"
+    return f"{figures} ({worst.part or worst.name}{'; ' + worst.note if worst.note else ''})"
 
 
 def _within_trip_limit(bench: Bench, model: ir.Model, feeds: list[Feed]) -> list[Feed]:
@@ -87,7 +118,7 @@ def _within_trip_limit(bench: Bench, model: ir.Model, feeds: list[Feed]) -> list
         return feeds
     results = run_on_cpu(model, feeds, bench.state)
     kept = [feed for feed, result in zip(feeds, results) if not result[TRIP_LIMIT_HIT]]
-    if not kept or (bench.has_users_samples and len(kept) < len(feeds)):
+    if not kept or (bench.samples and len(kept) < len(feeds)):
         raise GateError(f"A loop needs more than {bench.settings.max_trips} trips on the samples. Raise --max-trips.")
     return kept
 
@@ -99,35 +130,72 @@ def misplaced(expected: Mapping[ir.Node, str], outcome: Outcome) -> dict[ir.Node
 
 
 def verify(
-    bench: Bench, model: ir.Model, expected: Mapping[ir.Node, str], tolerance: float, on_htp: bool = True
+    bench: Bench, model: ir.Model, expected: Mapping[ir.Node, str], tolerances: Mapping[str, float], on_htp: bool = True
 ) -> Verdict:
     """Stops at the first gate that fails. The cheap CPU gate goes before the two that need the backend."""
-    settings, verdict = bench.settings, Verdict(tolerance=tolerance)
+    verdict = Verdict(max(tolerances.values()))
     fault, verdict.named = checker_fault(model)
-    if not verdict.add(CHECKER, not fault, fault or f"{sum(1 for _ in walk(model.graph)):,} nodes"):
+    if not verdict.add(CHECKER, not fault, fault or count(sum(1 for _ in walk(model.graph)), "node")):
         return verdict
     with progress.step("Checking on the CPU"):
-        feeds = verdict.feeds = _within_trip_limit(bench, model, bench.feeds())
-        judge = Judge(bench.original, feeds, bench.state, float_model=bench.float_model, flat_model=bench.prepared)
         try:
-            verdict.errors = judge.compare(run_on_cpu(model, feeds, bench.state), verdict.tolerance)
+            feeds = verdict.feeds = verdict.suspects = _within_trip_limit(bench, model, bench.feeds_for(model))
+            answers = run_on_cpu(model, feeds, bench.state)
         except CpuError as error:
-            verdict.add(ON_CPU, False, error.cause)
+            run_on_cpu(bench.original, bench.feeds(), bench.state)  # if that fails too, it is the user's to mend
             verdict.named = error.nodes
+            verdict.add(ON_CPU, False, error.cause)
             return verdict
-    samples = count(len(feeds), "sample") + ("" if bench.has_users_samples else ", seeded")
-    if not verdict.add(ON_CPU, all(each.passed for each in verdict.errors), describe(verdict.errors)) or not on_htp:
+        judge = Judge(bench.original, feeds, bench.state, float_model=bench.float_model, flat_model=bench.prepared)
+        if not _judged(verdict, ON_CPU, judge, answers, tolerances):
+            return verdict
+        stress = StressTest(bench, judge, verdict.tolerance)
+        verdict.breaks = [Break(sample, ON_CPU, error) for sample, error in stress.on_cpu(model)]
+    if not on_htp:
         return verdict
+    feeds = feeds[: bench.sample_count]
     with progress.step("Running on the HTP"):
-        outcome = ask(
-            model, settings.target.soc_model, feeds, bench.state, context=bench.context, extra=bench.provider_options
-        )
-    verdict.outcome = outcome
-    verdict.misplaced = misplaced(expected, outcome)
-    strays = "; ".join(f"{node.name} runs {real}" for node, real in list(verdict.misplaced.items())[:3])
-    if verdict.add(
-        PLACEMENT, not (outcome.failure or strays), outcome.failure or strays or "loads, with the planned types"
-    ):
-        verdict.errors = judge.compare(outcome.outputs, verdict.tolerance)
-        verdict.add(ON_HTP, all(each.passed for each in verdict.errors), f"{describe(verdict.errors)}, {samples}")
+        outcome = verdict.outcome = bench.run(model, [*feeds, *stress.feeds], whole=True)
+    if not _placed(verdict, expected):
+        return verdict
+    outcome.outputs, stressed = outcome.outputs[: len(feeds)], outcome.outputs[len(feeds) :]
+    verdict.feeds = feeds[: len(outcome.outputs)]
+    verdict.coverage = _coverage(bench, len(verdict.feeds), len(stressed))
+    if not verdict.breaks:
+        verdict.breaks = [Break(sample, ON_HTP, error) for sample, error in stress.broken_by(stressed)]
+    _judged(verdict, ON_HTP, judge, outcome.outputs, tolerances)
     return verdict
+
+
+def _judged(verdict: Verdict, gate: str, judge: Judge, got: Sequence[Feed], tolerances: Mapping[str, float]) -> bool:
+    verdict.errors = judge.compare(got, tolerances)
+    if not (passed := all(each.passed for each in verdict.errors)):
+        verdict.suspects = worst_first(judge, got)
+    return verdict.add(gate, passed, ", ".join(filter(None, [describe(verdict.errors), verdict.coverage])))
+
+
+def worst_first(judge: Judge, got: Sequence[Feed]) -> list[Feed]:
+    """The samples behind these answers, each with the state that it met."""
+    states = [{}, *({name: answer[source] for name, source in judge.state.items()} for answer in judge.expected)]
+    changes = [change(expected, answer) for expected, answer in zip(judge.expected, got)]
+    return [judge.feeds[n] | states[n] for n in np.argsort(np.negative(changes), kind="stable")]
+
+
+def _placed(verdict: Verdict, expected: Mapping[ir.Node, str]) -> bool:
+    outcome = verdict.outcome
+    verdict.misplaced = misplaced(expected, outcome)
+    fault = outcome.failure or "; ".join(
+        f"{node.name} runs {real}" for node, real in list(verdict.misplaced.items())[:3]
+    )
+    if not fault and outcome.types_unknown:
+        fault = "the provider wrote no dump of its graph, so nothing shows in which types it runs"
+    return verdict.add(PLACEMENT, not fault, fault or "loads, with the planned types")
+
+
+def _coverage(bench: Bench, ran: int, stressed: int) -> str:
+    if bench.samples is None:
+        usual = count(ran, "seeded sample")
+    else:
+        given = len(bench.samples) + len(bench.held_out)
+        usual = count(ran, "sample") if ran >= given else f"{ran} of {given:,} samples"
+    return f"{usual} and {count(stressed, 'stress sample')}" if stressed else usual

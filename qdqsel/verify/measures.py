@@ -32,6 +32,8 @@ def snr_db(truth: np.ndarray, got: np.ndarray) -> float:
 
 
 def cosine(a: np.ndarray, b: np.ndarray) -> float:
+    if not np.isfinite(b).all():
+        return 0.0
     lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
     return float(a @ b) / lengths if lengths else float(np.array_equal(a, b))
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.encodings import carried_encoding, encoding_of
-from qdqsel.graph.ops import DEQUANTIZE, MOVERS, ORDERINGS, QDQ, QUANTIZE, names
+from qdqsel.graph.ops import DEQUANTIZE, ORDERINGS, QDQ, QUANTIZE, names
 from qdqsel.graph.values import (
     is_constant,
     is_float,
@@ -18,6 +18,7 @@ from qdqsel.graph.values import (
     walk,
 )
 from qdqsel.htp.kernels import FP16_MAX
+from qdqsel.verify.outputs import is_computed
 
 _JUMPING = ORDERINGS | names("Floor Ceil Round Sign ArgMax ArgMin TopK Hardmax Cast ThresholdedRelu Shrink Mod")
 _FLOAT_NUDGE = 2**-9  # of each value: a few roundings in fp16
@@ -69,13 +70,6 @@ def in_fp16(model: ir.Model) -> ir.Model:
     return editor.model
 
 
-def _is_computed(value: ir.Value) -> bool:
-    """Otherwise both providers see the very same numbers, and have no excuse for deciding differently."""
-    while (node := value.producer()) is not None and (node.op_type in QDQ or node.op_type in MOVERS):
-        value = operand(node)
-    return node is not None and not is_constant(value)
-
-
 def nudged(model: ir.Model, sign: int, seed: int | None) -> ir.Model | None:
     """Every op that can jump sees its computed input a little off: all one way, or with a seed, this way and that."""
     editor, changed, rng = Editor(model.clone()), False, np.random.default_rng(seed)
@@ -83,7 +77,7 @@ def nudged(model: ir.Model, sign: int, seed: int | None) -> ir.Model | None:
         if op_of(node) not in _JUMPING or (node.op_type == "Cast" and is_float(node.outputs[0])):
             continue
         slots = (0, 1) if node.op_type in ORDERINGS else (0,)
-        slot = next((n for n in slots if is_float(node.inputs[n]) and _is_computed(operand(node, n))), None)
+        slot = next((n for n in slots if is_float(node.inputs[n]) and is_computed(operand(node, n))), None)
         if slot is None or (value := operand(node, slot)).dtype != ir.DataType.FLOAT:
             continue
         shape, carried = static_shape(value), carried_encoding(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import shutil
 import tempfile
@@ -55,6 +56,12 @@ class Samples:
     def __iter__(self) -> Iterator[Feed]:
         return (self._checked(where, feed) for where, feed in self._read())
 
+    def subset(self, chosen: Collection[int]) -> Samples:
+        """Those with these numbers."""
+        part, whole, kept = copy.copy(self), self, set(chosen)  # `whole` keeps any spooled files alive
+        part._read, part._count = lambda: (each for n, each in enumerate(whole._read()) if n in kept), len(kept)
+        return part
+
     def pick(self, count: int, consecutive: bool = False) -> list[Feed]:
         """Up to `count` samples, spread evenly unless they must follow each other."""
         count = min(count, len(self))
@@ -96,8 +103,8 @@ class Samples:
             raise QdqselError(f"{subject} holds {array.dtype} values. Give {dtype}.")
         with np.errstate(all="ignore"):
             converted = np.asarray(array, dtype, order="C")
-        if not np.isfinite(array).all() or not np.isfinite(converted).all():
-            raise QdqselError(f"{subject} holds NaN, an infinity or a value beyond {dtype}. Remove that sample.")
+        if not (np.isfinite(converted) | (array == -np.inf)).all():  # -inf is how masks hide a score
+            raise QdqselError(f"{subject} holds NaN, +inf or a value beyond {dtype}. Remove that sample.")
         if dtype.kind != "f" and not np.array_equal(converted, array):
             raise QdqselError(f"{subject} holds values that {dtype} cannot represent. Correct them.")
         return converted

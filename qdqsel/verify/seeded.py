@@ -19,7 +19,7 @@ from qdqsel.runtime.feeds import Feed
 _NEED_POSITIVE = ("Log", "Sqrt", "Reciprocal")
 
 
-def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+def readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     """The nodes that compute with the value, looking through those that only move it."""
     queue, seen = [value], {value}
     while queue:
@@ -31,12 +31,12 @@ def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
                 yield node, slot
 
 
-def _real_range(value: ir.Value, within: Interval | None = None) -> Interval:
+def real_range(value: ir.Value, within: Interval | None = None) -> Interval:
     """Its encoding's range or else ±1, cut down to where the ops that read it are defined."""
     found = within or Interval(-1, 1)
-    for node, slot in _readers(value):
+    for node, slot in readers(value):
         if node.op_type == QUANTIZE and within is None and (encoding := encoding_of(node)) and encoding.interval.finite:
-            ranges = (_real_range(each.outputs[0], encoding.interval) for each in node.successors())
+            ranges = (real_range(each.outputs[0], encoding.interval) for each in node.successors())
             return functools.reduce(Interval.clamp, ranges, encoding.interval)
         if node.op_type == "Acosh":
             found = Interval(1, max(found.high, 2))
@@ -45,10 +45,10 @@ def _real_range(value: ir.Value, within: Interval | None = None) -> Interval:
     return found
 
 
-def _integer_range(value: ir.Value) -> tuple[int, int]:
-    """Both ends included."""
+def integer_range(value: ir.Value) -> tuple[int, int] | None:
+    """What the ops that read it allow, both ends included. None if a wide type leaves that open."""
     ranges = []
-    for node, slot in _readers(value):
+    for node, slot in readers(value):
         op, shape = node.op_type, static_shape(operand(node)) if node.inputs[0] else None
         if INDEX_SLOTS.get(op) == slot == 1 and shape:
             addressed = (static_shape(operand(node, 1)) or (1,))[-1]
@@ -62,7 +62,7 @@ def _integer_range(value: ir.Value) -> tuple[int, int]:
             ranges.append((0, 3))
     limit = np.iinfo(numpy_type(value))
     if not ranges:
-        return (int(limit.min), int(limit.max)) if limit.bits <= 16 else (0, 1)
+        return (int(limit.min), int(limit.max)) if limit.bits <= 16 else None
     low = max(limit.min, *(low for low, _ in ranges))
     return low, max(low, min(limit.max, *(high for _, high in ranges)))
 
@@ -79,7 +79,9 @@ def seeded_samples(model: ir.Model, count: int, seed: int = 0) -> list[Feed]:
         if math.prod(shape) * 8 * count > limits.SAMPLE_BYTES:
             raise QdqselError(f"The input {name!r} is too large to make up samples for: {list(shape)}. Pass --data.")
         dtype = numpy_type(value)
-        low, high = _real_range(value) if dtype.kind == "f" else (0, 1) if dtype.kind == "b" else _integer_range(value)
+        low, high = (
+            real_range(value) if dtype.kind == "f" else (0, 1) if dtype.kind == "b" else integer_range(value) or (0, 1)
+        )
         for n, feed in enumerate(feeds):
             if dtype.kind == "f":
                 start, end = [(low, high), (low, high), (low / 4, high / 4), (max(low, high / 4), high)][n % 4]

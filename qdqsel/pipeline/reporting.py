@@ -1,0 +1,105 @@
+"""The report on an attempt: what became of each group, the gates, and all that the user should act on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from qdqsel.pipeline.findings import findings_for, node_list
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.recovery import broken_node
+from qdqsel.pipeline.rewrite import Rewritten
+from qdqsel.policy.decision import CPU, FLOAT, INTEGER, OFF_INTEGERS, PLANS
+from qdqsel.policy.reasons import UNQUANTIZED
+from qdqsel.report.findings import Finding
+from qdqsel.report.printable import Report
+from qdqsel.report.wording import count, some
+from qdqsel.runtime.backend import Outcome
+from qdqsel.verify.gates import ON_CPU, Verdict, describe
+
+_RUINED_DB = 10  # of a model's own rounding. Its noise is then a third of its signal
+
+
+def report_on(job: Job, rewritten: Rewritten, verdict: Verdict | None) -> Report:
+    findings = findings_for(
+        job.prepared, node_list(job.original), job.settings, replace(job.attempt, refinements=frozenset())
+    )
+    _record(findings, rewritten)
+    report = Report(job.label, job.settings.target.arch, findings, warnings=list(job.notes))
+    if verdict is None:
+        report.result["verified"] = False
+        return report
+    report.gates, report.outputs = verdict.gates, [each.to_json() for each in verdict.errors]
+    if verdict.failed is None:
+        report.result.update(_figures(verdict.outcome), samples=len(verdict.feeds))
+        report.warnings += _accuracy_warnings(job, rewritten, verdict)
+    return report
+
+
+def _accuracy_warnings(job: Job, rewritten: Rewritten, verdict: Verdict) -> Iterator[str]:
+    if verdict.spread and job.float_model is None:
+        yield (
+            f"The result has {verdict.snr_db:.0f} dB{verdict.outcome.seen}, which is outside the tolerance. "
+            "No one op is at fault: the HTP's rounding adds up over the model. Check that this is enough."
+        )
+    for broken in verdict.breaks[:1]:
+        node = broken_node(job, rewritten, verdict, broken)
+        seen = ", on the CPU" if broken.gate == ON_CPU else verdict.outcome.seen
+        yield (
+            f"The result is wrong on {broken.sample.name}{f', from the node {node!r} on' if node else ''}: "
+            f"{describe([broken.error])}{seen}. "
+            "If such inputs can come, pass some with --data, and the gates will mend or refuse it."
+        )
+    for each in verdict.errors if job.samples and job.float_model is None else ():
+        if each.own_snr_db is not None and each.own_snr_db < _RUINED_DB:
+            yield (
+                f"The model that you gave loses {each.part or each.name!r} to its own rounding "
+                f"({each.own_snr_db:.0f} dB on your samples), and the result is no better. "
+                "Quantize the float model with `qdqsel quantize`."
+            )
+
+
+def placement_warnings(report: Report) -> Iterator[str]:
+    """For the finished report, in the user's own nodes."""
+    for stock, after in (((INTEGER, FLOAT), CPU), ((INTEGER,), FLOAT)):
+        if rows := [row for row in report.counted() if row.stock in stock and row.after == after]:
+            why = ", ".join(
+                dict.fromkeys(each.code for row in rows for each in row.reasons if each.code not in UNQUANTIZED)
+            )
+            moved = (
+                "run on the CPU, where stock uses the HTP"
+                if after == CPU
+                else "run in float, where stock uses integers"
+            )
+            yield f"{count(len(rows), 'group')} will {moved} ({why}): {some([row.node for row in rows])}."
+    partitions = report.result.get("partitions", 1)
+    if partitions != 1:
+        split = f"The model is split into {partitions} partitions, and each switch to the CPU costs time"
+        yield f"{split if partitions else 'Nothing runs on the HTP'}. See the reasons of the groups on the CPU."
+
+
+def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
+    """Bring the findings' plans up to what was really built."""
+    for row in findings:
+        decision = rewritten.tried.get(row.node)
+        if decision is None or row.folded or (row.parent and row.plan == CPU):
+            continue
+        setbacks = rewritten.setbacks.get(row.node, [])
+        built = max([decision.plan, *(plan for plan, _ in setbacks)], key=PLANS.index)
+        if built != row.plan:
+            row.plan, row.after = built, OFF_INTEGERS.get(built, decision.after)
+        # Q/DQ nodes that we put beside a float op are no news about the user's model.
+        met = (*decision.reasons, *(each for _, each in setbacks))
+        row.reasons = tuple(dict.fromkeys((*row.reasons, *(each for each in met if each.code not in UNQUANTIZED))))
+
+
+def _figures(outcome: Outcome) -> dict[str, object]:
+    return {
+        "verified": True,
+        "ran_on": "device" if outcome.on_device else "emulator",
+        "partitions": outcome.partitions,
+        "cpu_nodes": outcome.on_cpu.total(),
+        "integer_ops": outcome.in_integer.total(),
+        "float_ops": outcome.in_float.total(),
+        **outcome.versions,
+    }

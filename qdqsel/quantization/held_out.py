@@ -1,0 +1,36 @@
+"""The samples that only judge: --validation, or else a share of --data that calibration and the search never see."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from qdqsel.pipeline.job import Job
+from qdqsel.report.wording import count
+from qdqsel.verify.samples import Samples
+
+_ONE_IN = 5  # samples is held back, which leaves calibration most of the range
+_FEWEST = 3  # with fewer, calibration needs them all
+MOST_JUDGED = 32  # enough to know an SNR to within a decibel
+
+
+def hold_out(job: Job, validation: Any, frozen: Collection[str]) -> Job:
+    samples = job.samples
+    assert samples is not None
+    if validation is not None:
+        given = Samples(validation, job.original, frozen, job.state)
+        return job.varied(held_out=given.pick(MOST_JUDGED, bool(job.state)), sources=[*job.sources, validation])
+    total = len(samples)
+    held = min(max(total // _ONE_IN, 1), MOST_JUDGED)
+    if total < _FEWEST:
+        note = (
+            f"With {count(total, 'sample')}, none can be held back, so the figures are from the calibration data and "
+            f"may flatter. Give {_FEWEST} or more, or pass --validation."
+        )
+        return job.varied(notes=[*job.notes, note])
+    # A stream gives its end. Otherwise they are spread evenly, since files are often sorted by kind.
+    numbers = range(total - held, total) if job.state else ((np.arange(held) + 0.5) * total / held).astype(int).tolist()
+    rest = samples.subset(set(range(total)).difference(numbers))
+    return job.varied(samples=rest, held_out=list(samples.subset(numbers)))

@@ -1,0 +1,149 @@
+"""What each output of a model is, read from the graph: reals, labels or an image, and the parts that it joins."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.graph.ops import MOVERS, ORDERINGS, QDQ, QUANTIZE, RESHAPES, names
+from qdqsel.graph.values import (
+    attribute,
+    is_constant,
+    is_float,
+    made_by,
+    op_of,
+    operand,
+    rank_of,
+    shape_of,
+    static_shape,
+)
+
+_UNLIKE = 8  # a part this much smaller than the largest would have only 32 steps of a u8 encoding that they share
+_DEEPEST = 16  # nodes between an output and the tensors that it joins
+_KEEP_ELEMENTS = RESHAPES | QDQ | {"Cast"}
+_DECIDING = ORDERINGS | names("ArgMax ArgMin TopK")
+
+
+class Kind(Enum):
+    REAL = auto()
+    LABELS = auto()  # integers or flags chosen by comparing computed reals: judged by agreement
+    IMAGE = auto()  # computed reals cast to integers: judged by steps
+    EXACT = auto()  # anything else
+
+
+class Part(NamedTuple):
+    """Elements of like size, which are judged by their own range."""
+
+    output: str
+    name: str
+    members: frozenset[int] = frozenset()  # its pieces; none for a whole output
+    where: np.ndarray | None = None  # its elements, in one flattened sample
+
+    def of(self, samples: np.ndarray) -> np.ndarray:
+        """From the output of several samples, end to end."""
+        return samples if self.where is None else samples.reshape(-1, self.where.size)[:, self.where].ravel()
+
+
+class Output:
+    """For a value with inferred shapes."""
+
+    def __init__(self, value: ir.Value) -> None:
+        self.name = value.name or ""
+        self.kind, self.source = _kind(value)  # `source` is the real tensor behind labels or an image
+        self.is_scores = self.kind is Kind.REAL and _looks_like_scores(value)
+        self.pieces: list[ir.Value] = []  # the tensors that it joins
+        self.joins: dict[ir.Node, range] = {}  # the nodes on the way, with the pieces that each holds
+        joined = self.kind is Kind.REAL and made_by(behind(value, _KEEP_ELEMENTS | {"Transpose"}), "Concat")
+        self._piece_of = self._trace(value, _DEEPEST).ravel() if joined and static_shape(value) else None
+
+    def _trace(self, value: ir.Value, depth: int) -> np.ndarray:
+        """For each element, the number of the piece that it comes from."""
+        node, first = value.producer(), len(self.pieces)
+        sources = node.inputs[: None if node.op_type == "Concat" else 1] if node else ()
+        follow = op_of(node) in {*_KEEP_ELEMENTS, "Transpose", "Concat"} and depth and not is_constant(value)
+        if node is None or not follow or any(each is None or static_shape(each) is None for each in sources):
+            self.pieces.append(value)
+            return np.broadcast_to(np.int32(first), shape_of(value))
+        traced = [self._trace(each, depth - 1) for each in sources if each]
+        self.joins[node] = range(first, len(self.pieces))
+        if node.op_type == "Concat":
+            return np.concatenate(traced, attribute(node, "axis"))
+        moved = traced[0].transpose(attribute(node, "perm")) if node.op_type == "Transpose" else traced[0]
+        return moved.reshape(shape_of(value))
+
+    def parts(self, truth: np.ndarray) -> list[Part]:
+        """Its pieces, grouped by their size in `truth`, largest first."""
+        if self._piece_of is None or not truth.size:
+            return [Part(self.name, self.name)]
+        sizes = np.zeros(len(self.pieces))
+        np.maximum.at(
+            sizes, self._piece_of, np.where(np.isfinite(truth), abs(truth), 0).reshape(-1, self._piece_of.size).max(0)
+        )
+        sizes[(sizes == 0) | [is_constant(each) for each in self.pieces]] = sizes.max()  # no range of their own
+        groups: list[list[int]] = []
+        for piece in np.argsort(-sizes, kind="stable").tolist():
+            if not groups or sizes[piece] * _UNLIKE < sizes[groups[-1][0]]:
+                groups.append([])
+            groups[-1].append(piece)
+        if len(groups) == 1:
+            return [Part(self.name, self.name)]
+        return [
+            Part(
+                self.name,
+                f"{self.name}, from {self.pieces[group[0]].name}",
+                frozenset(group),
+                np.isin(self._piece_of, group),
+            )
+            for group in groups
+        ]
+
+    def mixing_nodes(self, parts: Sequence[Part]) -> list[ir.Node]:
+        """Those that hold parts of unlike size, which no one encoding suits."""
+        return [
+            node for node, held in self.joins.items() if sum(not part.members.isdisjoint(held) for part in parts) > 1
+        ]
+
+
+def outputs_of(model: ir.Model) -> dict[str, Output]:
+    return {value.name or "": Output(value) for value in model.graph.outputs}
+
+
+def behind(value: ir.Value, ops: Container[str]) -> ir.Value:
+    """The value that these ops made this one from."""
+    while (node := value.producer()) is not None and op_of(node) in ops:
+        value = operand(node)
+    return value
+
+
+def is_computed(value: ir.Value) -> bool:
+    """Otherwise both providers see the very same numbers, and have no excuse for deciding differently."""
+    source = behind(value, QDQ | MOVERS)
+    return source.producer() is not None and not is_constant(source)
+
+
+def _kind(output: ir.Value) -> tuple[Kind, str]:
+    """Integers are traced back to the nearest op that makes them of computed reals."""
+    if is_float(output) or made_by(output, QUANTIZE):
+        return Kind.REAL, ""
+    queue, seen = [output], {output}
+    for value in queue:
+        node = value.producer()
+        reals = [each for each in node.inputs if each and is_float(each) and is_computed(each)] if node else []
+        if node and reals and (node.op_type in _DECIDING or node.op_type == "Cast"):
+            is_image = node.op_type == "Cast" and value.dtype != ir.DataType.BOOL
+            return Kind.IMAGE if is_image else Kind.LABELS, reals[0].name or ""
+        fresh = [each for each in node.inputs if each and each not in seen and not is_float(each)] if node else []
+        queue += fresh
+        seen.update(fresh)
+    return Kind.EXACT, ""
+
+
+def _looks_like_scores(value: ir.Value) -> bool:
+    """Whether users will take the largest along its last axis."""
+    squash = made_by(behind(value, _KEEP_ELEMENTS), "Softmax", "LogSoftmax")
+    over_last = squash is not None and attribute(squash, "axis", -1) in (-1, rank_of(squash.outputs[0]) - 1)
+    return over_last or "logit" in (value.name or "").lower()

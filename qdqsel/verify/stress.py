@@ -1,0 +1,150 @@
+"""Samples that try to break a result: zeros, the ends of each range, one peak, a masked row, and a ladder of sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.graph.encodings import Encoding, Interval, encoding_of, interval_of, scalar
+from qdqsel.graph.ops import QUANTIZE, names
+from qdqsel.graph.values import fed_inputs, is_float, op_of, walk
+from qdqsel.runtime.cpu import CpuError, open_on_cpu
+from qdqsel.runtime.feeds import Feed
+from qdqsel.verify.measures import joined
+from qdqsel.verify.seeded import integer_range, readers, real_range
+
+LADDER = (10, 100, 1000)  # pixels, box sides and time steps all come in these sizes
+_QUIET = 1 / 8  # of an encoding: three of its bits are never used
+_PERIODIC = names("Sin Cos Tan")
+_FINEST_JITTER = 2.0**-12  # of an encoded input's range: about what fp16 moves it by
+_FLOAT_JITTER = 2.0**-10  # of each value: one step of fp16
+
+
+class Stress(NamedTuple):
+    name: str  # completes "wrong on ..."
+    feed: Feed
+    allowed: bool  # the model's own encodings and types say that such an input can come
+
+
+def _input_encoding(value: ir.Value) -> Encoding | None:
+    found = (encoding_of(node) for node, slot in readers(value) if node.op_type == QUANTIZE and slot == 0)
+    return next((each for each in found if each and each.per_tensor and each.interval.finite), None)
+
+
+def is_mask(value: ir.Value) -> bool:
+    """Its values are flags, or the levels that hide a score, so no other size means anything."""
+    if value.dtype == ir.DataType.BOOL or "mask" in (value.name or "").lower():
+        return True
+    as_flags = any(node.op_type == "Cast" and node.outputs[0].dtype == ir.DataType.BOOL for node in value.consumers())
+    return as_flags or any(
+        node.op_type == "Sub" and slot and scalar(node.inputs[0]) == 1 for node, slot in readers(value)
+    )
+
+
+def has_periodic_op(model: ir.Model) -> bool:
+    """A sine of a large number is lost in fp16. That is a fault of the result, however well rounding explains it."""
+    return any(op_of(node) in _PERIODIC for node in walk(model.graph))
+
+
+def stress_samples(model: ir.Model, usual: Sequence[Feed], ladder: bool, seed: int = 1) -> list[Stress]:
+    """Variations of the first of the `usual` feeds. With `ladder`, the inputs that nothing bounds grow to 1,000."""
+    if any(op_of(node) == "Loop" for node in walk(model.graph)):  # on an odd input it may never end
+        return []
+    rng, base = np.random.default_rng(seed), usual[0]
+    inputs = {value.name or "": value for value in fed_inputs(model.graph) if base[value.name or ""].size}
+    masks = [name for name, value in inputs.items() if is_mask(value)]
+    reals = {name: value for name, value in inputs.items() if is_float(value) and name not in masks}
+    unbounded = [name for name, value in reals.items() if _input_encoding(value) is None]
+    ranges = {name: _seen(usual, name) if name in unbounded else real_range(value) for name, value in reals.items()}
+
+    def varied(
+        label: str, changed: Iterable[str], make: Callable[[str, tuple[int, ...]], Any], allowed: bool
+    ) -> Stress:
+        feed = {name: np.asarray(make(name, base[name].shape), base[name].dtype) for name in changed}
+        return Stress(label, base | feed, allowed)
+
+    def peaked(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """The rest are quiet, so that a norm makes the most of it."""
+        low, high = ranges[name]
+        array = np.clip(rng.uniform(low, high, shape) / 16, low, high).reshape(-1, *shape[-1:])
+        array[..., rng.integers(array.shape[-1])] = high if high >= -low else low
+        return array.reshape(shape)
+
+    def grown(size: int, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.uniform(size * real_range(inputs[name]).low if name in reals else 0, size, shape)
+
+    makers: dict[str, Callable[[str, tuple[int, ...]], Any]] = {
+        "an input of zeros": lambda name, shape: np.clip(np.zeros(shape), *ranges[name]),
+        "an input at the ends of its range": lambda name, shape: rng.choice(ranges[name], shape),
+        "an input with one peak": peaked,
+        "an input spread over its range": lambda name, shape: rng.uniform(*ranges[name], shape),
+    }
+    found = [varied(label, reals, make, not unbounded) for label, make in makers.items() if reals]
+    if rows := [name for name in masks if base[name].ndim > 1 and min(base[name].shape[-2:]) > 1]:
+        found.append(varied("a row that is masked throughout", rows, lambda name, _: _masked(base[name]), True))
+    whole = (name for name, value in inputs.items() if base[name].dtype.kind in "iu" and name not in masks)
+    growing = unbounded + [name for name in whole if integer_range(inputs[name]) is None]
+    for size in LADDER if ladder and growing else ():
+        found.append(varied(f"inputs as large as {size:,}", growing, functools.partial(grown, size), False))
+    return found
+
+
+def _seen(feeds: Sequence[Feed], name: str) -> Interval:
+    numbers = joined(feeds, name)
+    return interval_of(numbers[np.isfinite(numbers)])
+
+
+def _masked(mask: np.ndarray) -> np.ndarray:
+    hidden = mask.copy()
+    hidden[..., -1, :] = min(mask.min(), 0)
+    return hidden
+
+
+def jittered(model: ir.Model, feed: Feed) -> Feed:
+    """The feed with each real input moved by about its own rounding."""
+    rng, moved = np.random.default_rng(0), dict(feed)
+    for value in (value for value in fed_inputs(model.graph) if is_float(value) and not is_mask(value)):
+        array, encoding = feed[value.name or ""], _input_encoding(value)
+        if encoding:
+            size = max(encoding.step, _FINEST_JITTER * (encoding.interval.high - encoding.interval.low))
+        elif has_periodic_op(model):
+            continue
+        else:
+            size = np.nan_to_num(abs(array), posinf=0) * _FLOAT_JITTER
+        moved[value.name or ""] = np.asarray(array + size * rng.choice([-1, 1], array.shape), array.dtype)
+    return moved
+
+
+def answered(model: ir.Model, samples: Sequence[Stress]) -> Iterator[tuple[Stress, Feed]]:
+    """Those for which the model itself has a finite answer, with that answer."""
+    if not samples:
+        return
+    with open_on_cpu(model) as run:
+        for sample in samples:
+            try:
+                answer = run(sample.feed)
+            except CpuError:  # such as a division by zero
+                continue
+            arrays = (joined([answer], name) for name in answer)
+            if all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
+                yield sample, answer
+
+
+def _encoded_inputs(model: ir.Model) -> dict[str, Interval]:
+    values = (value for value in fed_inputs(model.graph) if is_float(value) and not is_mask(value))
+    return {value.name or "": real_range(value) for value in values if _input_encoding(value)}
+
+
+def are_quiet(model: ir.Model, feeds: Sequence[Feed]) -> bool:
+    """Whether they fill so little of the inputs' encodings that their outputs give no range to judge by."""
+    ranges = _encoded_inputs(model)
+    return bool(ranges) and all(_seen(feeds, name).reach < _QUIET * span.reach for name, span in ranges.items())
+
+
+def widely_spread(model: ir.Model, feed: Feed) -> Feed:
+    rng, ranges = np.random.default_rng(0), _encoded_inputs(model)
+    return feed | {name: rng.uniform(*span, feed[name].shape).astype(feed[name].dtype) for name, span in ranges.items()}
