@@ -159,11 +159,12 @@ class _TargetSearch:
             report.result |= {"snr_db": min(judged)[0], "snr_on": f"{min(judged)[1]}, on the {place}"}
         for each in scores:
             output = self.outputs[each.output]
-            if (output.is_scores or output.kind is Kind.LABELS) and (each.agreement or 0) < _POOR_AGREEMENT:
-                report.warnings += [
+            chooses = output.is_scores or output.kind is Kind.LABELS
+            if chooses and each.agreement is not None and each.agreement < _POOR_AGREEMENT:
+                report.warnings.append(
                     f"Only {each.agreement:.0%} of the top choices in {each.part!r} are the float model's, "
                     f"on {samples}. If that matters, raise --min-snr."
-                ] * (each.agreement is not None)
+                )
 
     def refusal(self, shortfall: Shortfall, report: Report | None) -> GateError:
         """It names the part that falls short, and the tensor that holds it back."""
