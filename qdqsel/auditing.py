@@ -10,9 +10,10 @@ from qdqsel.errors import QdqselError, public
 from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.prepare import prepare
+from qdqsel.graph.annotations import IMPORTED_FROM
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
-from qdqsel.pipeline.findings import findings_for, node_list
+from qdqsel.pipeline.findings import findings_for, merge_imported, node_list
 from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.policy.decision import CPU, FAILS, FLOAT, INTEGER
 from qdqsel.policy.reasons import reason
@@ -21,6 +22,7 @@ from qdqsel.report.printable import Report
 from qdqsel.report.wording import count
 from qdqsel.runtime import provider
 from qdqsel.runtime.backend import Outcome
+from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.verify import diagnose
 from qdqsel.verify.accuracy import Judge
 from qdqsel.verify.gates import describe, still_usable, worst_first
@@ -37,8 +39,15 @@ def audit(
     job = open_job(model, options)
     page = None if html is None else check_output(html, *job.sources)
     nodes, asking = node_list(job.original), not static and provider.is_installed()
-    prepared = job.prepared if asking else prepare(job.original).model  # only the provider needs the original
-    report = Report(job.label, job.settings.target.arch, findings_for(prepared, nodes, job.settings, job.attempt))
+    prepared = (
+        job.prepared if asking else prepare(job.original, infer_foreign).model
+    )  # only the provider needs the original
+    report = Report(
+        job.label,
+        job.settings.target.arch,
+        merge_imported(findings_for(prepared, nodes, job.settings, job.attempt)),
+        warnings=list(job.notes),
+    )
     if asking:
         _consult_provider(job, report)
     elif not static:
@@ -71,7 +80,7 @@ def _consult_provider(job: Job, report: Report) -> None:
 
 def _judge(job: Job, report: Report) -> Judge | None:
     try:
-        return Judge(job.original, job.feeds(), job.state, flat_model=job.prepared)
+        return Judge(job.reference, job.feeds(), job.state, flat_model=job.prepared)
     except QdqselError as error:
         report.warnings.append(f"The answers were not checked. {error}")
         return None
@@ -80,9 +89,9 @@ def _judge(job: Job, report: Report) -> Judge | None:
 def _measure_groups(job: Job, report: Report) -> None:
     with progress.step("Measuring each group's error"):
         errors = diagnose.errors_along(job.bench(), job.prepared, job.feeds()[:_ERROR_SAMPLES], job.settings.tolerance)
-    diverged = False
+    diverged, last_part = False, {IMPORTED_FROM.get(node): node.name or "" for node in job.prepared.graph}
     for row in report.groups:
-        if (error := errors.get(row.node)) is not None:
+        if (error := errors.get(row.node) or errors.get(last_part.get(row.node, ""))) is not None:
             row.error, row.diverges = error.error, not error.passed and not diverged
             diverged |= row.diverges
 
@@ -105,7 +114,7 @@ def _check_answers(job: Job, report: Report, judge: Judge, outcome: Outcome) -> 
     if still_usable(errors) and all(diagnose.is_rounding(fault, groups, tolerance) for fault in faults):
         report.warnings.append(f"The HTP's rounding adds up over the model, with no one op at fault: {detail}.")
         return
-    blamed = {lineage(fault.stretch[-1]).origin for fault in faults}
+    blamed = {IMPORTED_FROM.get(fault.stretch[-1]) or lineage(fault.stretch[-1]).origin for fault in faults}
     for row in [row for row in report.groups if row.node in blamed] or list(report.counted())[-1:]:
         row.silently_wrong = True
         row.reasons += (reason("wrong-answer", op=row.op, detail=detail),)

@@ -48,7 +48,7 @@ def write_context(job: Job, path: Path, verify: bool) -> Lowered:
             cause = outcome.failure or "no node runs on the HTP"
             raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", lowered.report)
         contexts.write_manifest(draft, job.settings.target, outcome.versions, list(lowered.model.opset_imports))
-    written(lowered.report, path)
+    written(job, lowered, path)
     return lowered
 
 

@@ -192,7 +192,7 @@ def _lowered(
             # ONNX Runtime would look for the new weights in the user's data folder.
             path, report = (
                 io.write(lowered.model, Path(folder, "model.onnx"), embed=bool(data_folder)),
-                written(lowered.report, None),
+                written(job, lowered, None),
             )
     provider.add_custom_ops(session_options, domains)
     session.qdqsel_report, session._qdqsel_soc_model = report, target.soc_model

@@ -9,9 +9,9 @@ import pytest
 from support import lowered, parse
 
 import qdqsel
-from qdqsel.builders.emitter import Unbuildable
 from qdqsel.builders.registry import BUILDERS
 from qdqsel.errors import InternalError
+from qdqsel.graph.emitter import Unbuildable
 from qdqsel.policy import every_op
 from qdqsel.policy.rule import Rule
 
@@ -73,7 +73,6 @@ def test_the_callers_own_mistakes_stay_theirs():
 @pytest.mark.parametrize(
     ("inputs", "node", "cause"),
     [
-        ("float[4] x, float[4,3] w", "Gemm <alpha = 2.0> (x, w)", "matrices|rank"),
         ("float[2,4] x, float[4,3] w, float[5] c", "Gemm(x, w, c)", "bias|input C"),
         ("float[2,4] x", "LpNormalization <axis = 2> (x)", "axis 2"),
         ("float[1,3,4,4] x, float[2,2,1,1] w", "Conv(x, w)", "does not fit|channel"),

@@ -26,7 +26,7 @@ SIGNATURES = {
     "compile": "model output verify options",
     "install": "",
     "lower": "model output verify reproducer options",
-    "quantize": "model output activations calibration target_snr snr_outputs verify min_snr validation options",
+    "quantize": "model output activations calibration target_snr snr_outputs verify min_snr validation encodings options",
     "register": "session_options options",
     "sweep": "models out k on jobs timeout dask executor options",
     "InferenceSession": "model sess_options provider_options options",

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.builders.inlining import copy_node
 from qdqsel.builders.registry import builds
-from qdqsel.graph.folding import bare_proto
-from qdqsel.graph.inference import schema, type_proto
+from qdqsel.graph.definitions import function_body
+from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.lineage import PINNED, set_lineage
 from qdqsel.graph.ops import DEQUANTIZE, RECURRENT
 from qdqsel.graph.ranges import known_range
@@ -77,35 +75,9 @@ def pin_to_cpu(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term | None]:
     return [by_slot.get(slot) for slot in range(len(old.outputs))]
 
 
-@builds("function_body")
-def function_body(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term | None]:
-    """The op as ONNX itself defines it."""
-    function, given = _definition(e.node, e.editor.opset)
-    scope: dict[str, Term | None] = dict(zip(function.input, inputs))
-    for proto in function.node:
-        attributes = {}
-        for attribute in proto.attribute:
-            found = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-            if found is not None and found.HasField("g"):
-                raise Unbuildable("ONNX defines it with control flow")
-            if found is not None:
-                attributes[attribute.name] = ir.serde.deserialize_attribute(found).value
-        results = e.ops(proto.op_type, [scope.get(name) for name in proto.input], len(proto.output), **attributes)
-        scope.update(zip(filter(None, proto.output), results))
-    return [scope.get(name) for name in function.output]
+builds("function_body")(function_body)
 
 
-def _definition(node: ir.Node, opset: int) -> tuple[onnx.FunctionProto, dict[str, onnx.AttributeProto]]:
-    rules: Any = schema(node.op_type, opset)
-    proto = bare_proto(node, [value is not None for value in node.inputs])
-    given = {name: each.default_value for name, each in rules.attributes.items() if each.default_value.name}
-    given.update({attribute.name: attribute for attribute in proto.attribute})
-    if rules.has_context_dependent_function:
-        version = max(each for each in rules.context_dependent_function_opset_versions if each <= opset)
-        types = [(type_proto(value) if value else onnx.TypeProto()).SerializeToString() for value in node.inputs]
-        raw = rules.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), types)
-    else:
-        raw = rules.get_function_with_opset_version(
-            max(each for each in rules.function_opset_versions if each <= opset)
-        )
-    return onnx.FunctionProto.FromString(raw), given
+@builds("with_float_weights")
+def with_float_weights(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term]:
+    return e.again(*_with_float_constants(inputs))

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.inlining import Inliner
 from qdqsel.builders.registry import builds
 from qdqsel.graph.editing import all_values
+from qdqsel.graph.emitter import Emitter, Term
 
 
 @builds("If")

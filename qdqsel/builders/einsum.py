@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
 
 
 class Labelled(NamedTuple):

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
 from qdqsel.graph import patterns
+from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.htp.kernels import EXP_FLOOR
 
 _LOG_OF_LEAST = -12.0  # log(2^-17): no 16-bit argument is smaller without being zero
@@ -157,6 +157,13 @@ def acosh(_: Emitter, x: Term) -> Term:
 @builds("Atanh")
 def atanh(_: Emitter, x: Term) -> Term:
     return (log(1 + x) - log(1 - x)) * 0.5
+
+
+@builds("IsInf")
+def is_inf(e: Emitter, x: Term, *, detect_negative: int = 1, detect_positive: int = 1) -> Term:
+    """The HTP turns infinity into the end of its range, and does the same to the constants that it is compared with."""
+    sides = [x >= math.inf] * detect_positive + [x.apply("LessOrEqual", -math.inf)] * detect_negative
+    return functools.reduce(operator.or_, sides) if sides else e.const(np.zeros(x.shape, bool))
 
 
 @builds("Reciprocal")

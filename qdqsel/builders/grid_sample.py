@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.integers import modulo, truncated
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
 
 _A = -0.75  # the cubic coefficient that ONNX prescribes
 # A tap's weight is a polynomial in the position between two pixels. Rows are powers, highest first; columns are taps.

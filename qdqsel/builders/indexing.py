@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term, Unbuildable
+from qdqsel.builders.integers import modulo
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
+from qdqsel.htp.kernels import MOST_COMPARISONS
 
 _COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 _MASK_ELEMENTS = 1 << 24  # 32 MB in fp16, several times the HTP's own memory
@@ -79,6 +81,8 @@ def _scatter(x: Term, rows: Term, updates: Term, reduction: str) -> Term:
         raise Unbuildable(f"it has no exact form with the reduction {reduction!r}")
     if rows.is_constant:
         return _scatter_known(x, rows.array, updates, reduction)
+    if reduction == "none" and x.shape[0] * rows.size <= MOST_COMPARISONS:
+        return _scatter_by_lookup(x, rows, updates)
     if reduction not in ("min", "max"):
         return x.apply("ScatterND", rows.unsqueeze(1).cast(np.int64), updates, reduction=reduction)
     if x.size * rows.size > _MASK_ELEMENTS:
@@ -86,6 +90,16 @@ def _scatter(x: Term, rows: Term, updates: Term, reduction: str) -> Term:
     hit = rows.reshape(1, -1, 1).equals(np.arange(x.shape[0]).reshape(-1, 1, 1))
     candidates = x.e.where(hit, updates.unsqueeze(0), x.unsqueeze(1))
     return x.apply(_COMBINE[reduction], candidates.reduce(f"Reduce{_COMBINE[reduction]}", [1], keepdims=0))
+
+
+def _scatter_by_lookup(x: Term, rows: Term, updates: Term) -> Term:
+    """Each row finds the last update that names it, or keeps itself. The data is only moved, so it stays integer."""
+    e, count = x.e, rows.size
+    named = rows.reshape(1, count).equals(np.arange(x.shape[0])[:, None])
+    if count == 1:
+        return e.where(named, updates, x)
+    last = e.where(named, e.const(np.arange(1, count + 1), np.int32), 0).reduce("ReduceMax", [1])
+    return e.where(last > 0, updates.take((last.reshape(-1) - 1).apply("Max", 0)), x)
 
 
 def _scatter_known(x: Term, rows: np.ndarray, updates: Term, reduction: str) -> Term:
@@ -117,6 +131,31 @@ def _rows_of(first: Term, second: Term, sources: np.ndarray) -> Term:
         return first.e.concat([first, second], 0).take(sources)
     located = [(first, run) if run[0] < count else (second, run - count) for run in runs]
     return first.e.concat([source.slice(0, int(run[0]), int(run[-1]) + 1) for source, run in located], 0)
+
+
+@builds("TensorScatter")
+def tensor_scatter(
+    e: Emitter, cache: Term, update: Term, starts: Term | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Term:
+    """Each place of the cache takes the token that falls on it, if any."""
+    axis %= cache.rank
+    batch, room, tokens = cache.shape[0], cache.shape[axis], update.shape[axis]
+    heads = math.prod(cache.shape[1:axis])
+    slots = np.arange(room) - (
+        starts.cast(np.int32).reshape(batch, 1) if starts else e.const(np.zeros((batch, 1)), np.int32)
+    )
+    slots = modulo(slots, room) if mode == "circular" else slots
+    rows = slots.clip(0, tokens - 1).unsqueeze(1) + np.arange(batch * heads).reshape(batch, heads, 1) * tokens
+    placed = (
+        update.reshape(batch, heads, 1, -1) if tokens == 1 else update.reshape(batch * heads * tokens, -1).take(rows)
+    )
+    written = ((slots >= 0) & (slots < tokens)).reshape(batch, 1, room, 1)
+    return e.where(written, placed, cache.reshape(batch, heads, room, -1)).reshape(*cache.shape)
+
+
+@builds("EyeLike")
+def eye_like(e: Emitter, x: Term, *, k: int = 0, **_: Any) -> Term:
+    return e.const(np.eye(x.shape[0], x.shape[1], k), e.result.dtype)
 
 
 def _positions(shape: tuple[int, ...], axis: int) -> np.ndarray:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.annotations import INVALID
 from qdqsel.graph.editing import Editor, all_values
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.ops import DEQUANTIZE, INDEX_SLOTS
 from qdqsel.graph.patterns import is_non_negative

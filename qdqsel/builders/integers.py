@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.values import attributes, operand
 
 _ALL_WHOLE = 2.0**23  # every float32 from here up is a whole number
@@ -80,7 +80,7 @@ def cast_before_moving(e: Emitter, x: Term, *, matched: Sequence[ir.Node], **_: 
     results = [x.value, *map(operand, matched)]
     whole = truncated(e.term(results.pop()))
     for mover, result in zip(matched[::-1], results[::-1]):
-        parameters = (value and e.term(value) for value in mover.inputs[1:])
+        parameters = e.terms(mover.inputs[1:])
         whole = e.ops(mover.op_type, [whole, *parameters], len(mover.outputs), **attributes(mover))[result.index() or 0]
     return whole.cast(e.result.dtype)
 

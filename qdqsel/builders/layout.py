@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
 
 
 @builds("Pad")

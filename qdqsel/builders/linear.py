@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.builders.rank import along
 from qdqsel.builders.registry import builds
 from qdqsel.graph.annotations import CARRIED_ENCODING
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import carried_encoding
+from qdqsel.graph.windows import windows
 
 
 @builds("Gemm")
@@ -53,11 +54,15 @@ def convolution(
     return e.again(x, _encoded_like(w, spread), bias, dilations=None, kernel_shape=kernel)
 
 
-@builds("dense_convolution")
-def dense_convolution(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) -> list[Term]:
-    """A depthwise convolution is a dense one with zeros off its diagonal."""
-    diagonal = np.eye(w.shape[0], dtype=w.dtype).reshape(w.shape[0], w.shape[0], *[1] * (w.rank - 2))
-    return e.again(x, _encoded_like(w, w.array * diagonal), bias, group=None)
+@builds("unstrided")
+def unstrided(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) -> Term:
+    """At stride 1, of which every so many results are kept."""
+    axes = windows(e.node)
+    pads = [*(each.before for each in axes), *(each.after for each in axes)]
+    (y,) = e.again(x, w, bias, strides=None, auto_pad=None, pads=pads)
+    for each in axes:
+        y = y.slice(each.axis, 0, each.number * each.stride, each.stride)
+    return y
 
 
 @builds("as_convolution")

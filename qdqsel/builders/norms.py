@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from qdqsel.builders.elementwise import exp, log, sqrt
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.linear import mix_along
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
+from qdqsel.graph.ops import RMS_OPSET
 from qdqsel.graph.patterns import Norm
 from qdqsel.graph.values import attributes, input_at, is_constant, made_by, only_consumer, operand
-
-_RMS_OPSET = 23
 
 
 def _standardized(x: Term, axis: int, epsilon: float, op: str = "LayerNormalization") -> Term:
@@ -30,7 +29,7 @@ def _per_channel(parameter: Term, rank: int) -> Term:
 @builds("fuse_norm")
 def fuse_norm(e: Emitter, *_: Term, matched: Norm) -> Term:
     if not matched.centred:
-        e.editor.model.opset_imports[""] = max(e.editor.opset, _RMS_OPSET)  # opsets 22 and 23 only add ops and types
+        e.editor.raise_opset(RMS_OPSET)
     op = "LayerNormalization" if matched.centred else "RMSNormalization"
     return _standardized(e.term(matched.x), matched.axis, matched.epsilon, op)
 

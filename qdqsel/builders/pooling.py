@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.builders.linear import mix_along
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.windows import Windows, windows
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.ops import BROADCASTING, PER_CHANNEL, REDUCTIONS, RESHAPES, UNARY
 from qdqsel.htp.kernels import MAX_RANK
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.encodings import I32, Interval, carried_encoding
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.recurrent import Activation, activations

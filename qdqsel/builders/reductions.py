@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qdqsel.builders.elementwise import exp, log, sqrt
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.linear import mix_along
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
 
 _LEAST = 2.0**-14  # the smallest normal fp16
 _MATRIX_LENGTH = 1024  # its triangle is then a million weights
@@ -69,20 +69,20 @@ def log_softmax(_: Emitter, x: Term, *, axis: int = -1) -> Term:
     return (x - _log_sum_exp(x, [axis])).within(-math.inf, 0)
 
 
-@builds("CumSum")
-def cumulative_sum(e: Emitter, x: Term, along: Term, *, exclusive: int = 0, reverse: int = 0) -> Term:
-    """One triangular product; or for integers and long axes, log n shifted additions."""
+@builds("CumSum", "CumProd")
+def cumulative(e: Emitter, x: Term, along: Term, *, exclusive: int = 0, reverse: int = 0) -> Term:
+    """One triangular product; or for integers and long axes, log n shifted additions or products."""
     axis = along.array.item() % x.rank
-    size = x.shape[axis]
-    if x.dtype.kind == "f" and size <= _MATRIX_LENGTH:
+    size, multiplies = x.shape[axis], e.node.op_type == "CumProd"
+    if x.dtype.kind == "f" and not multiplies and size <= _MATRIX_LENGTH:
         earlier = np.tri(size, k=-exclusive)
         return mix_along(x, axis, earlier.T if reverse else earlier)
 
     def shifted(y: Term, by: int) -> Term:
-        zeros = e.const(np.zeros([by if n == axis else each for n, each in enumerate(y.shape)], y.dtype))
-        return e.concat([y.slice(axis, by, size), zeros] if reverse else [zeros, y.slice(axis, 0, size - by)], axis)
+        fill = e.const(np.full([by if n == axis else each for n, each in enumerate(y.shape)], multiplies, y.dtype))
+        return e.concat([y.slice(axis, by, size), fill] if reverse else [fill, y.slice(axis, 0, size - by)], axis)
 
     x = shifted(x, 1) if exclusive else x
     for power in range((size - 1).bit_length()):
-        x += shifted(x, 1 << power)
+        x = x.apply("Mul" if multiplies else "Add", shifted(x, 1 << power))
     return x

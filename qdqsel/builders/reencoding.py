@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from qdqsel.builders.emitter import Emitter, Term
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.encodings import U16, Interval
 from qdqsel.graph.ranges import known_range
 from qdqsel.htp.activations import FLAT_BEYOND, PREFERRED, covering, wide_enough_for_softmax
@@ -21,7 +21,7 @@ def reencode(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term]:
 def rescale(e: Emitter, x: Term, **_: Any) -> list[Term]:
     """DQ → Q becomes DQ → Mul by 1 → Q, which no optimiser merges away."""
     scaled = e.op("Mul", x, 1.0)
-    quantized = e.again(scaled, *(None if value is None else e.term(value) for value in e.node.inputs[1:]))
+    quantized = e.again(scaled, *e.terms(e.node.inputs[1:]))
     e.verbatim(quantized)
     return quantized
 

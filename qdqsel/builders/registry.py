@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
-from qdqsel.builders.emitter import Term
+from qdqsel.graph.emitter import Formula
 
-Builder = Callable[..., Term | Sequence[Term | None]]
-_B = TypeVar("_B", bound=Builder)
-BUILDERS: dict[str, Builder] = {}
+_B = TypeVar("_B", bound=Formula)
+BUILDERS: dict[str, Formula] = {}
 
 
 def builds(*names: str) -> Callable[[_B], _B]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.builders.linear import mix_along
 from qdqsel.builders.registry import builds
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 
 _ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),

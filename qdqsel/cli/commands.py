@@ -115,13 +115,14 @@ def quantize(
     validation: Annotated[
         Path | None, typer.Option(metavar="SAMPLES", help="Judge on these, instead of holding back a fifth of --data.")
     ] = None,
+    encodings: Annotated[Path | None, typer.Option(metavar="FILE", help="AIMET's encodings for this model.")] = None,
     verify: Verify = True,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Turn a float model into one accurate HTP partition, calibrated on --data."""
     options |= {"activations": activations, "calibration": calibration, "target_snr": target_snr}
-    options |= {"min_snr": min_snr, "validation": validation}
+    options |= {"min_snr": min_snr, "validation": validation, "encodings": encodings}
     _report(lambda: qdqsel.quantize(model, output, snr_outputs=snr_outputs, verify=verify, **options), as_json)
 
 

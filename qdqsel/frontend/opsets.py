@@ -155,7 +155,7 @@ def outdated_nodes(model: ir.Model) -> dict[ir.Node, Upgrade]:
     changed = {op: upgrade for op, (since, upgrade) in _UPGRADES.items() if opset < since}
     pending = {}
     for node in walk(model.graph) if changed or "com.microsoft" in model.opset_imports else ():
-        if node.domain == "com.microsoft" and (node.op_type in QDQ or node.op_type == "Gelu"):
+        if node.domain == "com.microsoft" and node.op_type in QDQ:
             node.domain = ""
         elif not node.domain and node.op_type in changed:
             pending[node] = changed[node.op_type]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import Encoding, encoding_of
+from qdqsel.graph.encodings import encoding_of
 from qdqsel.graph.inference import InvalidNode
 from qdqsel.graph.ops import NORMS, QDQ, RECURRENT, names
 from qdqsel.graph.values import attribute, attributes, input_at, operand, static_shape, stored
@@ -61,22 +61,11 @@ def _scale(node: ir.Node) -> str | None:
     encoding = encoding_of(node)
     if encoding is None:
         return None
+    shape = None if encoding.per_tensor else static_shape(operand(node))
     usable = 0 < abs(encoding.scale.item()) < math.inf if encoding.per_tensor else np.isfinite(encoding.scale).all()
-    if usable and encoding.scale.size == encoding.zero_point.size and _spans_its_axis(node, encoding):
+    if usable and encoding.scale.size == encoding.zero_point.size and (shape is None or encoding.spans(shape)):
         return None
     return "it has a scale that is zero, not finite or of the wrong size"
-
-
-def _spans_its_axis(node: ir.Node, encoding: Encoding) -> bool:
-    if encoding.per_tensor or (shape := static_shape(operand(node))) is None:
-        return True
-    if not -len(shape) <= encoding.axis < len(shape):
-        return False
-    expected = [shape[encoding.axis]]
-    if encoding.block_size > 0:
-        expected = list(shape)
-        expected[encoding.axis] = -(-shape[encoding.axis] // encoding.block_size)
-    return list(encoding.scale.shape) == expected
 
 
 def _shapes(node: ir.Node, count: int) -> list[tuple[int, ...] | None]:
@@ -98,9 +87,13 @@ def _gemm(node: ir.Node) -> str | None:
     (a, b, bias), result = _shapes(node, 3), static_shape(node.outputs[0])
     if a is None or b is None or result is None:
         return None
-    if len(a) != 2 or len(b) != 2:
-        return f"it multiplies {list(a)} by {list(b)}, and both must be matrices"
-    return None if bias is None or _broadcasts(bias, result) else f"its bias {list(bias)} does not fit {list(result)}"
+    if not a or len(b) != 2:
+        return f"it multiplies {list(a)} by {list(b)}, which is no matrix"
+    return (
+        None
+        if bias is None or not attribute(node, "beta", 1) or _broadcasts(bias, result)
+        else f"its bias {list(bias)} does not fit {list(result)}"
+    )
 
 
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:

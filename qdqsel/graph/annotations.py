@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     import numpy as np
 
+    from qdqsel.graph.dialect import Dialect
     from qdqsel.graph.encodings import Encoding, Interval
     from qdqsel.graph.lineage import Lineage
 
@@ -44,6 +45,12 @@ IS_BODY: Annotation[bool] = Annotation("is_body")
 LINEAGE: Annotation[Lineage] = Annotation("lineage")
 # On a node in a body: why it could not run. That is no error, since its branch may never be taken.
 INVALID: Annotation[str] = Annotation("invalid")
+# On a node that an importer made: the name of the user's node that it is a part of.
+IMPORTED_FROM: Annotation[str] = Annotation("imported_from")
+# On a node of a dialect: why it was left as it is.
+NOT_IMPORTED: Annotation[str] = Annotation("not_imported")
+# On a model: the dialects that it was imported from.
+DIALECTS: Annotation[frozenset[Dialect]] = Annotation("dialects")
 # On a folded constant: the encoding of the weight that it was made from, on whose steps it still lies.
 CARRIED_ENCODING: Annotation[Encoding] = Annotation("carried_encoding")
 # On a builder's result: a bound that the builder knows, and interval arithmetic would not find.

@@ -44,6 +44,10 @@ class Editor:
     def opset(self) -> int:
         return self.model.opset_imports[""]
 
+    def raise_opset(self, least: int) -> None:
+        """For an op that a later opset brought. Opsets 22 and 23 only add ops and types."""
+        self.model.opset_imports[""] = max(self.opset, least)
+
     def name(self, stem: str) -> str:
         if not self._taken:
             graph = self.model.graph

@@ -155,6 +155,16 @@ class Encoding:
         """Whether the encoding represents the array to within float32's own rounding."""
         return bool(np.allclose(self.dequantize(self.quantize(real)), real, rtol=3e-7, atol=0))
 
+    def spans(self, shape: tuple[int, ...]) -> bool:
+        """Whether it has a scale for each channel or block of a tensor of this shape."""
+        if not -len(shape) <= self.axis < len(shape):
+            return False
+        expected = [shape[self.axis]]
+        if self.block_size > 0:
+            expected = list(shape)
+            expected[self.axis] = -(-shape[self.axis] // self.block_size)
+        return list(self.scale.shape) == expected
+
     def _spread(self, shape: tuple[int, ...]) -> list[np.ndarray]:
         parts = (self.scale, self.zero_point)
         if self.per_tensor:

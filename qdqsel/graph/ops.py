@@ -43,10 +43,12 @@ EVERY = range(1 << 30)
 _DATA_INPUTS: dict[str, Container[int]] = {
     **dict.fromkeys(MOVERS | REDUCTIONS | QDQ, (0,)),
     **dict.fromkeys(names("Clip Resize TopK CumSum CumProd Trilu Dropout CastLike Compress CenterCropPad"), (0,)),
-    **dict.fromkeys(names("ReverseSequence Col2Im AffineGrid MaxUnpool"), (0,)),
+    **dict.fromkeys(names("ReverseSequence Col2Im AffineGrid MaxUnpool DFT"), (0,)),
     **dict.fromkeys(names("ScatterND ScatterElements"), (0, 2)),
     **dict.fromkeys(names("OneHot ConstantOfShape Range If"), ()),
     **dict.fromkeys(RECURRENT, (0, 1, 2, 3, 5, 6, 7)),
+    "STFT": (0, 2),
+    "TensorScatter": (0, 1),
     "Where": (1, 2),
     "RoiAlign": (0, 1),
     "RotaryEmbedding": (0, 1, 2),
@@ -60,10 +62,12 @@ _DATA_OUTPUTS: dict[str, Container[int]] = {
 INDEX_SLOTS = dict.fromkeys(names("Gather GatherElements GatherND ScatterND ScatterElements"), 1) | {"OneHot": 0}
 # Inputs that are not data, and yet may vary from run to run.
 _SELECTING_INPUTS = INDEX_SLOTS | dict.fromkeys(RECURRENT, 4) | {"Where": 0, "RoiAlign": 2, "RotaryEmbedding": 3}
+_SELECTING_INPUTS |= {"TensorScatter": 2, "MaxUnpool": 1}
 
 # Ops whose second input, if constant, is a weight and whose third is a bias.
 PRODUCTS = names("Conv ConvTranspose Gemm MatMul")
 NORMS = names("LayerNormalization InstanceNormalization BatchNormalization GroupNormalization RMSNormalization")
+RMS_OPSET = 23  # the first with RMSNormalization
 WEIGHTED = PRODUCTS | NORMS
 
 

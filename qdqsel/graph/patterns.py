@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import constant, scalar
+from qdqsel.graph.encodings import Encoding, carried_encoding, constant, encoding_of, scalar
 from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.values import (
     attribute,
@@ -19,6 +19,7 @@ from qdqsel.graph.values import (
     only_consumer,
     op_of,
     operand,
+    rank_of,
     static_shape,
 )
 
@@ -206,3 +207,22 @@ def moved_on(value: ir.Value) -> Iterator[ir.Node]:
             if slot == 0 and (op_of(node) in QDQ or op_of(node) in MOVERS):
                 queue += node.outputs
                 yield node
+
+
+def before_reshapes(value: ir.Value, max_rank: float) -> tuple[ir.Value, list[Encoding]]:
+    """The value that this one is a reshape of, and the encodings that it passes through above `max_rank`."""
+    encodings: list[Encoding] = []
+    while True:
+        reshape, dequantize = made_by(value, *RESHAPES), made_by(value, DEQUANTIZE)
+        quantize = dequantize and rank_of(value) > max_rank and made_by(dequantize.inputs[0], QUANTIZE)
+        if reshape and static_shape(operand(reshape)) is not None:
+            value = operand(reshape)
+        elif (
+            quantize
+            and (carried := carried_encoding(value))
+            and carried.per_tensor
+            and carried == encoding_of(quantize)
+        ):
+            value, encodings = operand(quantize), [carried, *encodings]
+        else:
+            return value, encodings

@@ -26,7 +26,11 @@ from qdqsel.graph.values import (
 def qdq_nodes(editor: Editor, value: ir.Value, encoding: Encoding, parent: Lineage) -> list[ir.Node]:
     """The nodes that pass `value` through an encoding: Q and DQ, or for a constant its integers and a DQ."""
     parameters = [editor.constant(encoding.scale), editor.constant(encoding.zero_point)]
-    layout = {} if encoding.per_tensor else {"axis": encoding.axis}
+    layout = (
+        {}
+        if encoding.per_tensor
+        else {"axis": encoding.axis} | ({"block_size": encoding.block_size} if encoding.block_size else {})
+    )
     nodes, array = [], constant(value)
     if array is None:
         nodes.append(editor.node(QUANTIZE, [value, *parameters], parent.origin, **layout))

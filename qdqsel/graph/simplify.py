@@ -14,13 +14,14 @@ from qdqsel.graph.annotations import INVALID
 from qdqsel.graph.editing import Editor, detach, remove_dead
 from qdqsel.graph.encodings import encoding_of, scalar
 from qdqsel.graph.folding import Typed, fold
-from qdqsel.graph.inference import InvalidNode, check_schema, infer
+from qdqsel.graph.inference import InvalidNode, check_schema, infer, schema
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, QUANTIZE
 from qdqsel.graph.trips import outline
 from qdqsel.graph.values import bodies, is_constant, made_by, op_of, operand, static_shape
 
 Upgrade = Callable[[Editor, ir.Node], None]
+Inference = Callable[[ir.Node, Mapping[str, int]], list[Typed] | None]  # for a node and the model's opsets
 _NEUTRAL = {"Max": -math.inf, "Min": math.inf}
 
 
@@ -29,6 +30,8 @@ class Intake(NamedTuple):
 
     upgrades: Mapping[ir.Node, Upgrade]
     check: Callable[[ir.Node], None]  # raises InvalidNode
+    import_node: Callable[[Editor, ir.Node], list[ir.Node] | None]  # the standard nodes that it put in the node's place
+    infer_foreign: Inference | None
 
 
 def simplify(editor: Editor, intake: Intake | None = None) -> None:
@@ -70,8 +73,8 @@ def _visit(editor: Editor, node: ir.Node, intake: Intake | None) -> None:
         results = infer(node, inputs, opset)
         for value, (kind, shape) in zip(outputs, results):
             _assign(value, kind, shape)
-        if intake:
-            intake.check(node)
+        if intake and _taken_in(editor, node, intake):
+            return
     if op == DEQUANTIZE:
         return
     if op in _NEUTRAL and (kept := _beside_neutral(node)) is not None:
@@ -92,11 +95,24 @@ def _visit(editor: Editor, node: ir.Node, intake: Intake | None) -> None:
         detach(node)
 
 
+def _taken_in(editor: Editor, node: ir.Node, intake: Intake) -> bool:
+    """Check one of the user's nodes, and say whether other nodes have taken its place."""
+    intake.check(node)
+    if (imported := intake.import_node(editor, node)) is not None:
+        for each in imported:
+            _visit(editor, each, None)
+        return True
+    if intake.infer_foreign and (node.domain or schema(node.op_type, editor.opset) is None):
+        for value, (kind, shape) in zip(node.outputs, intake.infer_foreign(node, editor.model.opset_imports) or ()):
+            _assign(value, kind, shape)
+    return False
+
+
 def _visit_control_flow(editor: Editor, node: ir.Node, intake: Intake | None) -> None:
     if intake:
         check_schema(node, editor.opset)
         intake.check(node)
-    if intake and any(inner in intake.upgrades for body in bodies(node) for inner in body):
+    if intake and any(inner in intake.upgrades or inner.domain for body in bodies(node) for inner in body):
         _sweep_bodies(editor, node, intake)  # following the trips needs today's form of every op
         intake = intake._replace(upgrades={})
     found = outline(node, editor.opset, limits.UNROLLED_NODES)

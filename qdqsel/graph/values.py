@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,11 @@ def numpy_type(value: ir.Value) -> np.dtype:
     return value.dtype.numpy()
 
 
+def feed_type(value: ir.Value) -> np.dtype:
+    """The type of its samples. NumPy has no bf16 of its own."""
+    return np.dtype(np.float32) if value.dtype == ir.DataType.BFLOAT16 else numpy_type(value)
+
+
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor behind an initializer or a Constant node."""
     if value is None or value.const_value is not None:
@@ -162,3 +167,10 @@ def constant_value(array: np.ndarray | np.generic | ir.TensorProtocol, name: str
     return ir.Value(
         name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
     )
+
+
+def behind(value: ir.Value, ops: Container[str]) -> ir.Value:
+    """The value that these ops made this one from."""
+    while (node := value.producer()) is not None and op_of(node) in ops:
+        value = operand(node)
+    return value

@@ -1,4 +1,4 @@
-"""Where a pooling op's windows lie."""
+"""Where the windows of a pooling op or a Conv lie."""
 
 from __future__ import annotations
 
@@ -33,13 +33,16 @@ class Windows(NamedTuple):
         return np.arange(self.number)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.before
 
 
-def windows(pool: ir.Node) -> list[Windows]:
+def windows(node: ir.Node) -> list[Windows]:
     """For a node with static shapes."""
-    kernels, auto_pad = attribute(pool, "kernel_shape"), attribute(pool, "auto_pad", "NOTSET")
+    kernels, auto_pad = (
+        attribute(node, "kernel_shape") or shape_of(operand(node, 1))[2:],
+        attribute(node, "auto_pad", "NOTSET"),
+    )
     spatial = len(kernels)
-    strides, dilations = (attribute(pool, name) or [1] * spatial for name in ("strides", "dilations"))
-    pads, found = attribute(pool, "pads") or [0] * 2 * spatial, []
-    for n, (size, count) in enumerate(zip(shape_of(operand(pool))[2:], shape_of(pool.outputs[0])[2:])):
+    strides, dilations = (attribute(node, name) or [1] * spatial for name in ("strides", "dilations"))
+    pads, found = attribute(node, "pads") or [0] * 2 * spatial, []
+    for n, (size, count) in enumerate(zip(shape_of(operand(node))[2:], shape_of(node.outputs[0])[2:])):
         before, after = pads[n::spatial]
         if auto_pad.startswith("SAME"):
             total = max((count - 1) * strides[n] + (kernels[n] - 1) * dilations[n] + 1 - size, 0)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from qdqsel.graph.annotations import DIALECTS, IMPORTED_FROM
 from qdqsel.graph.encodings import scalar
 from qdqsel.graph.group import REQUANTIZE
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import attribute, op_of, walk
+from qdqsel.htp.kernels import TAKEN_AS_IT_IS
 from qdqsel.policy import decide
-from qdqsel.policy.decision import CPU, FLOAT, INTEGER, NATIVE, REWRITTEN
-from qdqsel.policy.reasons import reason
+from qdqsel.policy.decision import CPU, FLOAT, INTEGER, NATIVE, PLACEMENTS, PLANS, REWRITTEN
+from qdqsel.policy.reasons import UNQUANTIZED, reason
 from qdqsel.policy.settings import Attempt, Settings
 from qdqsel.report.findings import Finding
 from qdqsel.selectors import select
+from qdqsel.selectors.unfinished import unfinished
 
 
 class NodeName(NamedTuple):
@@ -64,12 +70,44 @@ def findings_for(prepared: ir.Model, nodes: Sequence[NodeName], settings: Settin
     """In the order of `nodes`, the model's nodes from before it was prepared."""
     found = {finding.node: finding for finding in _in_graph(prepared.graph, settings, attempt, None)}
     folded_in = {member for finding in found.values() for member in finding.members}
-    rows = []
+    for node in unfinished(prepared.graph) if attempt.completing else ():
+        if (row := found.get(node.name or "")) and row.after == FLOAT:
+            kept = (each for each in row.reasons if each.code not in UNQUANTIZED)
+            row.plan, row.after, row.reasons = REWRITTEN, INTEGER, (reason("half-quantized"), *kept)
+    parts = defaultdict(list)
+    for node in walk(prepared.graph) if DIALECTS.get(prepared) else ():
+        if node.name in found:
+            parts[IMPORTED_FROM.get(node)].append(found[node.name or ""])
+    rows, users = [], {name for name, _ in nodes}
+    for row in found.values() if parts else ():
+        row.members = tuple(member for member in row.members if member in users)
     for name, op in nodes:
-        if name in found:
+        if name in parts:
+            rows += [replace(row, part_of=(name, op)) for row in parts[name]]
+        elif name in found:
             rows.append(found[name])
         elif name not in folded_in and op in QDQ:
             rows.append(Finding(name, op, INTEGER, NATIVE, INTEGER))
         elif name not in folded_in:
             rows.append(Finding(name, op, INTEGER, REWRITTEN, INTEGER, (reason("constant-folded"),), folded=True))
     return rows
+
+
+def merge_imported(rows: Sequence[Finding]) -> list[Finding]:
+    """One finding for each imported node, with the worst that becomes of its parts."""
+    merged = []
+    for source, run in itertools.groupby(rows, lambda row: row.part_of):
+        parts = list(run)
+        if source is None:
+            merged += parts
+            continue
+        name, op = source
+        reasons = (reason("imported", op=op), *(each for part in parts for each in part.reasons))
+        plan = max([REWRITTEN, *(part.plan for part in parts)], key=PLANS.index)
+        after = max((part.after for part in parts), key=PLACEMENTS.index)
+        stock = TAKEN_AS_IT_IS.get(op, CPU)
+        members = tuple(dict.fromkeys(member for part in parts for member in part.members))
+        merged.append(
+            Finding(name, op, stock, plan, after, tuple(dict.fromkeys(reasons)), False, members, parent=parts[0].parent)
+        )
+    return merged

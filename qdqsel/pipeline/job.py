@@ -19,12 +19,15 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.opsets import WORKING
 from qdqsel.frontend.prepare import prepare
 from qdqsel.frontend.structure import normalize
+from qdqsel.graph.annotations import DIALECTS
+from qdqsel.graph.dialect import JUDGED_AS_IMPORTED, Dialect
 from qdqsel.graph.values import fed_inputs
 from qdqsel.htp.targets import find_target
 from qdqsel.policy import tolerances
 from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.settings import DEFAULT_TOLERANCE, POLICIES, Attempt, Settings
 from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.verify.bench import Bench, Budget
 from qdqsel.verify.samples import Samples
 
@@ -66,7 +69,21 @@ class Job:
 
     @functools.cached_property
     def prepared(self) -> ir.Model:
-        return prepare(self.original.clone()).model
+        return prepare(self.original.clone(), infer_foreign).model
+
+    @property
+    def dialects(self) -> frozenset[Dialect]:
+        return DIALECTS.get(self.prepared) or frozenset()
+
+    @property
+    def reference(self) -> ir.Model:
+        """What the model means: the user's own file, unless its dialect rounds in ways that are not kept."""
+        return self.prepared if self.dialects & JUDGED_AS_IMPORTED else self.original
+
+    @property
+    def truth(self) -> ir.Model:
+        """What a quantized result should come close to."""
+        return self.float_model or self.reference
 
     def varied(self, prepared: ir.Model | None = None, **changes: Any) -> Job:
         job = replace(self, **changes)
@@ -78,7 +95,7 @@ class Job:
 
     def bench(self) -> Bench:
         return Bench(
-            self.original, self.prepared, self.settings, self.samples, self.state, self.budget, self.held_out,
+            self.reference, self.prepared, self.settings, self.samples, self.state, self.budget, self.held_out,
             self.float_model, self.context, self.provider_options,
         )  # fmt: skip
 
@@ -114,7 +131,7 @@ def read_settings(options: Options) -> Settings:
     return Settings(
         find_target(options.get("arch"), options.get("soc")),
         policy,
-        DEFAULT_TOLERANCE if tolerance is None else tolerances.parse_share(tolerance),
+        DEFAULT_TOLERANCE if tolerance is None else tolerances.parse_tolerance(tolerance),
         tolerances.load(options.get("tolerances")),
         _whole(options, "max_trips", 1, limits.NODES),
         _whole(options, "node_budget", 1, limits.NODES) or limits.UNROLLED_NODES,
@@ -160,4 +177,14 @@ def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrP
     attempt = Attempt(opset=max(model.opset_imports.get("", 0), WORKING))
     sources = [source, data, options.get("tolerances"), *loading.data_files(model)]
     label = "the model" if isinstance(source, ir.Model) else loading.label(source)
-    return Job(label, model, settings, samples, state, sources, attempt=attempt, budget=budget)
+    return Job(
+        label,
+        model,
+        settings,
+        samples,
+        state,
+        sources,
+        notes=samples.notes if samples else (),
+        attempt=attempt,
+        budget=budget,
+    )

@@ -15,10 +15,11 @@ from qdqsel.errors import GateError, public
 from qdqsel.files import StrPath, check_output
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
+from qdqsel.pipeline.findings import merge_imported
 from qdqsel.pipeline.job import Job, Options, open_job
 from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.recovery import recover, with_inputs_through_u16
-from qdqsel.pipeline.reporting import placement_warnings, report_on
+from qdqsel.pipeline.reporting import import_warnings, placement_warnings, report_on
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
 from qdqsel.report.printable import Report
 from qdqsel.verify import gates
@@ -64,11 +65,14 @@ def lower(
 def save(job: Job, lowered: Lowered, path: Path) -> Report:
     check_output(path.with_name(f"{path.name}.data"), *job.sources)
     io.save(lowered.model, path)
-    return written(lowered.report, path)
+    return written(job, lowered, path)
 
 
-def written(report: Report, path: Path | None) -> Report:
+def written(job: Job, lowered: Lowered, path: Path | None) -> Report:
     """The last word on a model that the user gets."""
+    report = lowered.report
+    report.warnings += list(import_warnings(job, lowered.model, lowered.verdict is not None))
+    report.groups = merge_imported(report.groups)
     report.warnings += list(placement_warnings(report))
     report.result |= {"path": str(path)} if path else {}
     return report

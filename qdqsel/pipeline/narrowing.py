@@ -37,7 +37,7 @@ def observer_for(job: Job) -> Observer | None:
 
 def _wide_feeds(job: Job) -> list[Feed]:
     made = stress_samples(job.prepared, job.feeds(), ladder=True, seed=2)  # the gates draw others
-    return [sample.feed for sample, _ in answered(job.original, made)]
+    return [sample.feed for sample, _ in answered(job.reference, made)]
 
 
 def _is_encoded(value: ir.Value) -> bool:

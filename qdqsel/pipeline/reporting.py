@@ -5,6 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import onnx_ir as ir
+
+from qdqsel.graph import io
+from qdqsel.graph.dialect import JUDGED_AS_IMPORTED
+from qdqsel.graph.ops import DEQUANTIZE
+from qdqsel.graph.values import op_of, stored_tensor, walk
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.recovery import broken_node
@@ -15,9 +21,13 @@ from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
 from qdqsel.report.wording import count, some
 from qdqsel.runtime.backend import Outcome
+from qdqsel.runtime.cpu import CpuError, run_on_cpu
 from qdqsel.verify.gates import ON_CPU, Verdict, describe
+from qdqsel.verify.measures import decibels
+from qdqsel.verify.screening import change
 
 _RUINED_DB = 10  # of a model's own rounding. Its noise is then a third of its signal
+_IMPORT_SAMPLES = 4
 
 
 def report_on(job: Job, rewritten: Rewritten, verdict: Verdict | None) -> Report:
@@ -50,13 +60,40 @@ def _accuracy_warnings(job: Job, rewritten: Rewritten, verdict: Verdict) -> Iter
             f"{describe([broken.error])}{seen}. "
             "If such inputs can come, pass some with --data, and the gates will mend or refuse it."
         )
-    for each in verdict.errors if job.samples and job.float_model is None else ():
-        if each.own_snr_db is not None and each.own_snr_db < _RUINED_DB:
+    for own_db, part in (each.own for each in verdict.errors if job.samples and job.float_model is None):
+        if own_db < _RUINED_DB:
             yield (
-                f"The model that you gave loses {each.part or each.name!r} to its own rounding "
-                f"({each.own_snr_db:.0f} dB on your samples), and the result is no better. "
+                f"The model that you gave loses {part!r} to its own rounding "
+                f"({own_db:.0f} dB on your samples), and the result is no better. "
                 "Quantize the float model with `qdqsel quantize`."
             )
+
+
+def import_warnings(job: Job, result: ir.Model, verified: bool) -> Iterator[str]:
+    if (narrow := _narrow_weights(job.prepared)) > (kept := _narrow_weights(result)):
+        yield (
+            f"{count(narrow - kept, 'weight')} of 4 bits or fewer had to be widened, since the HTP's kernels do not "
+            f"take their scales. The model's weights now take {io.weight_bytes(result) / 1e6:,.1f} MB."
+        )
+    if not verified or job.reference is job.original:
+        return
+    feeds, forms = job.feeds()[:_IMPORT_SAMPLES], " and ".join(sorted(job.dialects & JUDGED_AS_IMPORTED))
+    try:
+        own = run_on_cpu(job.original, feeds, job.state)
+    except CpuError:
+        yield f"ONNX Runtime cannot run your file ({forms}) on the CPU, so it was judged only as it was imported."
+        return
+    alike = decibels(max(map(change, run_on_cpu(job.reference, feeds, job.state), own)))
+    if alike < _RUINED_DB:
+        yield (
+            f"Without the rounding of {forms}, the model's answers are only {alike:.0f} dB from your file's, and the "
+            "result follows the former. Check it against the float model that your file came from."
+        )
+
+
+def _narrow_weights(model: ir.Model) -> int:
+    tensors = [stored_tensor(node.inputs[0]) for node in walk(model.graph) if op_of(node) == DEQUANTIZE]
+    return sum(tensor.size for tensor in tensors if tensor is not None and tensor.dtype.bitwidth < 8)
 
 
 def placement_warnings(report: Report) -> Iterator[str]:

@@ -11,16 +11,21 @@ import onnx_ir as ir
 
 from qdqsel import limits
 from qdqsel.builders import build
-from qdqsel.builders.emitter import Emitter, Term, Unbuildable
 from qdqsel.errors import InternalError, gist
-from qdqsel.graph.annotations import HAS_USERS_NAME
+from qdqsel.frontend.dialects.half import store_in_fp16
+from qdqsel.graph.annotations import DIALECTS, HAS_USERS_NAME
+from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.editing import Editor, detach, remove_dead, return_constants_to_bodies
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
+from qdqsel.graph.encodings import U16
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED, TRIP_LIMIT_HIT, lineage
 from qdqsel.graph.simplify import simplify
 from qdqsel.graph.values import bodies, is_used, reads, walk
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.encoder import choose
+from qdqsel.htp.high_ranks import keep_qdq_off_high_ranks
+from qdqsel.htp.kernels import MAX_RANK
 from qdqsel.htp.precision import Precision, precision_for
 from qdqsel.htp.table import apply
 from qdqsel.policy import decide
@@ -28,6 +33,7 @@ from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import Attempt, Settings
 from qdqsel.selectors import select
+from qdqsel.selectors.unfinished import unfinished
 
 Observer = Callable[[ir.Model, Sequence[ir.Node]], Mapping[str, Observed]]
 
@@ -53,22 +59,31 @@ def rewrite(prepared: ir.Model, settings: Settings, attempt: Attempt, observer: 
     """`prepared` is left as it is. `observer` measures the ranges of new nodes, if there is data."""
     driver = _Driver(Editor(prepared.clone()), settings, attempt)
     editor, result = driver.editor, driver.result
+    if attempt.completing and (nodes := [node for node in unfinished(editor.model.graph) if driver.can_quantize(node)]):
+        _encode(driver, dict.fromkeys(nodes, Precision(U16, wide_products=settings.target.wide_products)), observer)
     for _ in range(limits.ROUNDS):
         driver.start_round()
         driver.visit(editor.model.graph)
         if not driver.built:
+            keep_qdq_off_high_ranks(editor)
+            result.expected = {node: where for node, where in result.expected.items() if node.graph is not None}
+            if Dialect.HALF in (DIALECTS.get(prepared) or ()) and not attempt.quantizing:
+                store_in_fp16(editor)
             return_constants_to_bodies(editor)
             return result
         remove_dead(editor.model.graph)
-        planned = {node: precision for node, precision in driver.planned.items() if node.graph is not None}
-        observed = observer(editor.model, list(planned)) if observer and planned else {}
-        table, unbounded = choose(planned, observed)
-        apply(editor, table)
-        for node in unbounded:
-            driver.leave_in_float(node)
-        simplify(editor)
+        _encode(driver, {node: each for node, each in driver.planned.items() if node.graph is not None}, observer)
     names = ", ".join(sorted(driver.built)[:3])
     raise InternalError(f"{names} is rebuilt over and over")
+
+
+def _encode(driver: _Driver, planned: Mapping[ir.Node, Precision], observer: Observer | None) -> None:
+    editor = driver.editor
+    table, unbounded = choose(planned, observer(editor.model, list(planned)) if observer and planned else {})
+    apply(editor, table)
+    for node in unbounded:
+        driver.leave_in_float(node)
+    simplify(editor)
 
 
 class _Driver:
@@ -82,6 +97,10 @@ class _Driver:
     def start_round(self) -> None:
         self.built, self.planned, self.result.expected = set(), {}, {}
         self.attempt = replace(self.attempt, opset=self.editor.opset)
+
+    def can_quantize(self, node: ir.Node) -> bool:
+        group = select(node)
+        return group is None or decide(group, self.settings, self.attempt).plan != CPU
 
     def set_back(self, node: ir.Node, plan: str, reasons: Sequence[Reason]) -> None:
         self.result.setbacks.setdefault(lineage(node).origin, []).extend((plan, each) for each in reasons)
@@ -114,7 +133,7 @@ class _Driver:
     def _carry_out(self, group: Group) -> Decision:
         while (decision := decide(group, self.settings, self.attempt)).builder:
             # The node budget is met by an estimate. Twice that only stops one that was far off.
-            e = Emitter(self.editor, group.node, max(2 * self.settings.node_budget, limits.UNROLLED_NODES))
+            e = Emitter(self.editor, group.node, max(2 * self.settings.node_budget, limits.UNROLLED_NODES), MAX_RANK)
             try:
                 results = build(e, group, decision.builder, decision.options, decision.matched)
             except Unbuildable as refusal:

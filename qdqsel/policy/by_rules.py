@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from qdqsel.graph.annotations import NOT_IMPORTED
 from qdqsel.graph.group import REQUANTIZE, Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.values import is_float
-from qdqsel.htp.kernels import CONTRIB_SUPPORTED, SUPPORTED
+from qdqsel.htp.kernels import SUPPORTED
 from qdqsel.policy import every_op
 from qdqsel.policy.decision import (
     CPU,
@@ -76,8 +77,10 @@ def refinements(group: Group, settings: Settings) -> list[Fault]:
 
 def _faults(group: Group, settings: Settings, attempt: Attempt) -> list[Fault]:
     op = group.op
+    if (why := NOT_IMPORTED.get(group.node)) and not every_op.is_dynamic_on_entry(group):
+        return [Fault(Rule("", "not-imported", then=LEAVE, detail=why))]
     if "." in op:
-        return [] if op in CONTRIB_SUPPORTED else [Fault(Rule("", "custom-op", then=LEAVE))]
+        return [Fault(Rule("", "dynamic-shape" if why else "custom-op", then=LEAVE))]
     for rule in every_op.OBSTACLES:
         if fault := rule.match(group, settings.target):
             return [fault]
@@ -117,14 +120,12 @@ def _paths(group: Group, settings: Settings, attempt: Attempt, faults: Sequence[
     stranded = any(rule.then is LEAVE and rule.code != "rank-above-5" for rule, _ in faults)
     then = LEAVE if stranded else faults[0].rule.then if faults else None
     can_degrade = group.quantized and group.op != REQUANTIZE
-    if then is None:
-        yield Path(NATIVE)
+    if then is None or then is REENCODE:
+        yield Path(NATIVE, (faults[0].rule.builder or "reencode") if faults else None)
         if (patch := _patch(group, settings, attempt)) and patch.rule.then is REBUILD:
             yield _rebuilt(group, patch, attempt)
-        elif can_degrade:
+        elif can_degrade and not faults:
             yield Path(REWRITTEN, "reencode")
-    elif then is REENCODE:
-        yield Path(NATIVE, faults[0].rule.builder or "reencode")
     elif then is DISSOLVE:
         yield Path(REWRITTEN)
     elif then is REBUILD:

@@ -9,14 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph import patterns
-from qdqsel.graph.encodings import U16, Interval, clamp_bounds, saturates_within, scalar
+from qdqsel.graph.encodings import U16, Interval, carried_encoding, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
 from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.ranges import bound, bound_from_graph, known_range
 from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
 from qdqsel.graph.windows import windows
 from qdqsel.htp.activations import PREFERRED, is_too_narrow_for_log, is_too_narrow_for_softmax
-from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK
+from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK, MOST_COMPARISONS
 from qdqsel.htp.weights import is_rounded_again, takes_wide
 from qdqsel.policy.rule import Condition, always
 
@@ -286,8 +286,27 @@ def reduces(*kinds: str) -> Condition:
 
 def is_small_depthwise_at_stride_2(group: Group) -> bool:
     channels, (filters, inputs, *kernel) = group.attribute("group", 1), group.shape(1)
-    depthwise = 2 <= channels <= 4 and (filters, inputs) == (channels, 1) and group.is_constant(1)
-    return group.precision == "u8" and depthwise and max(kernel) <= 2 and list(group.attribute("strides", ())) == [2, 2]
+    depthwise = channels <= 4 and (filters, inputs) == (channels, 1) and list(group.attribute("strides", ())) == [2, 2]
+    tiny = group.precision == "u8" and channels > 1 and max(kernel) <= 2
+    return depthwise and group.quantized and (tiny or max(kernel) >= 8)
+
+
+def leaks_after_stride_and_dilation(group: Group) -> bool:
+    strided = group.precision == "u16" and is_dilated(group) and max(group.attribute("strides", [1])) > 1
+    values = (value for node in patterns.moved_on(group.result) for value in node.outputs)
+    return strided and any(op_of(reader) == "LeakyRelu" for value in values for reader in value.consumers())
+
+
+def dilates_past_its_input(group: Group) -> bool:
+    steps = zip(group.attribute("dilations", ()), group.shape()[2:], group.shape(1)[2:])
+    return group.precision == "u16" and any(step >= size and step > 1 and taps > 1 for step, size, taps in steps)
+
+
+def has_window_wider_than_its_input(group: Group) -> bool:
+    counts_padding = group.attribute("count_include_pad")
+    return (
+        group.precision == "u8" and not counts_padding and any(each.kernel > each.size for each in windows(group.node))
+    )
 
 
 def averages_padding_wrongly(group: Group) -> bool:
@@ -334,3 +353,14 @@ def is_plain_attention(group: Group) -> bool:
 def spans_less_than_one(group: Group) -> bool:
     encoding = group.result_encoding
     return encoding is not None and encoding.interval.high - encoding.interval.low < 1
+
+
+def overwrites_few_rows(group: Group) -> bool:
+    *lists, depth = group.shape(1)
+    plain = not group.is_constant(1) and group.attribute("reduction", "none") == "none"
+    return plain and math.prod(group.shape()[:depth]) * math.prod(lists) <= MOST_COMPARISONS
+
+
+def has_only_a_blockwise_weight(group: Group) -> bool:
+    encodings = (carried_encoding(port.value) for _, port in group.data() if made_by(port.value, DEQUANTIZE))
+    return any(encoding and encoding.block_size for encoding in encodings)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
+from qdqsel.graph.ops import CONTROL_FLOW
 from qdqsel.graph.values import is_float
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import Attempt, Settings
@@ -62,7 +63,9 @@ def _objections(group: Group, settings: Settings, attempt: Attempt, path: Path) 
         return
     if path.plan == DEGRADED and not settings.target.fp16:
         yield reason("no-fp16", arch=settings.target.arch)
-    if path.own_bound or (path.plan == NATIVE and path.builder is None and not group.quantized):
+    # Neither of these adds any rounding to a float group, so no bound is theirs to meet.
+    as_it_is = (path.plan == NATIVE and path.builder is None) or group.op in CONTROL_FLOW
+    if path.own_bound or (as_it_is and not group.quantized):
         return
     precision = "u16" if attempt.quantizing else group.precision
     row = lookup(settings.table, group.op, path.plan, precision, settings.target.arch)

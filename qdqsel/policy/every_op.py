@@ -9,10 +9,11 @@ from qdqsel.graph import ops
 from qdqsel.graph.annotations import READER_COUNTS
 from qdqsel.graph.encodings import I8, I16, U8, clamp_bounds, encoding_of, saturates_within
 from qdqsel.graph.group import REQUANTIZE, Group
+from qdqsel.graph.patterns import before_reshapes
 from qdqsel.graph.values import is_float, only_consumer, rank_of, static_shape
 from qdqsel.htp import weights
 from qdqsel.htp.activations import narrows_second_operand, takes_activation
-from qdqsel.htp.kernels import MAX_RANK, TAKE_SIGNED, TENSOR_TYPES, before_reshapes
+from qdqsel.htp.kernels import MAX_RANK, TAKE_SIGNED, TENSOR_TYPES
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
 from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Condition, Rule
 
@@ -28,6 +29,10 @@ _VIEWS = ops.RESHAPES | {REQUANTIZE}
 
 def is_dynamic(group: Group) -> bool:
     return any(static_shape(port.value) is None for port in group.ports)
+
+
+def is_dynamic_on_entry(group: Group) -> bool:
+    return any(static_shape(port.value) is None for port in group.inputs if port)
 
 
 def has_odd_type(group: Group) -> bool:
@@ -64,7 +69,7 @@ def _above_rank(group: Group) -> bool:
 
 
 def _view_of_low_rank(group: Group) -> bool:
-    return group.op in _VIEWS and rank_of(before_reshapes(group.value())[0]) <= MAX_RANK
+    return group.op in _VIEWS and rank_of(before_reshapes(group.value(), MAX_RANK)[0]) <= MAX_RANK
 
 
 def _leaves_model(value: ir.Value) -> bool:

@@ -18,7 +18,9 @@ from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, QUANTIZED, REENCODE, UN
 _T = ir.DataType
 
 # ONNX defines these by a function body in ops that are supported or patched.
-BY_FUNCTION_BODY = names("Attention CenterCropPad MeanVarianceNormalization RotaryEmbedding SwiGLU Swish")
+BY_FUNCTION_BODY = names(
+    "Attention CausalConvWithState CenterCropPad MeanVarianceNormalization RotaryEmbedding SwiGLU Swish"
+)
 
 # Builders for one form of an op, which count as that op's own.
 SPECIAL_CASES = names("cast_before_moving exp_of_log repeated_product")
@@ -30,6 +32,8 @@ _AT_ANY_RANK = BROADCASTING | REDUCTIONS | names("Concat Expand Gather Slice Sof
 # fmt: off
 RULES = (
     # Matrix products
+    Rule("Conv ConvTranspose Gather Gemm MatMul", "weight-only", conditions.has_only_a_blockwise_weight,
+         builder="with_float_weights", scope=UNQUANTIZED, detail="a float op whose weight has a scale for each block"),
     Rule("Gemm", _FORM, lambda g: g.attribute("alpha", 1) != 1 or g.attribute("beta", 1) != 1, detail="alpha or beta"),
     Rule("Gemm", _FORM, conditions.has_odd_bias, detail="a bias that is not one row"),
     Rule("Gemm", "float-kernel", lambda g: g.port(2) and not g.is_constant(2), FLOAT, scope=QUANTIZED,
@@ -44,8 +48,11 @@ RULES = (
     Rule("Conv", _LOAD, conditions.at_rank_5(conditions.is_dilated), FAILS, detail="dilations in 3-D"),
     Rule("Conv", _LOAD, conditions.is_depthwise_strided_and_dilated, FAILS,
          detail="it is depthwise, strided and dilated"),
-    Rule("Conv", _WRONG, conditions.is_small_depthwise_at_stride_2, WRONG, "dense_convolution",
-         detail="in u8, depthwise over 2 to 4 channels, with stride 2 and a kernel of 1 or 2"),
+    Rule("Conv", _WRONG, conditions.is_small_depthwise_at_stride_2, WRONG, "unstrided",
+         detail="depthwise over up to 4 channels at stride 2, with a kernel of 8 or more, or in u8 of 1 or 2"),
+    Rule("Conv", _LOAD, conditions.leaks_after_stride_and_dilation, FAILS,
+         detail="in u16, it is strided and dilated, and a LeakyRelu follows"),
+    Rule("Conv", _WRONG, conditions.dilates_past_its_input, WRONG, detail="in u16, a dilation as large as its input"),
     # Rounding and integers
     Rule("Floor Ceil Round Mod", "float-only", then=DEGRADE, scope=QUANTIZED, on_request=True),
     Rule("Floor Ceil Round", "unsupported-op", on_request=True),
@@ -76,8 +83,10 @@ RULES = (
     Rule("ScatterND", _FORM, conditions.reduces("min", "max", "mean"), detail="a min, max or mean reduction"),
     Rule("ScatterND", "float-kernel", lambda g: g.is_constant(1), FLOAT, scope=QUANTIZED, detail="constant indices"),
     Rule("ScatterND", "negative-indices", conditions.may_be_negative, WRONG, detail=_MAY_BE_NEGATIVE),
-    Rule("ScatterND", "float-only", lambda g: not g.is_constant(1), FLOAT, then=DEGRADE, scope=QUANTIZED,
-         detail="run-time indices"),
+    Rule("ScatterND", "float-kernel", conditions.overwrites_few_rows, FLOAT, scope=QUANTIZED,
+         detail="run-time indices with no reduction, as in a cache"),
+    Rule("ScatterND", "float-only", lambda g: not (g.is_constant(1) or conditions.overwrites_few_rows(g)), FLOAT,
+         then=DEGRADE, scope=QUANTIZED, detail="other run-time indices"),
     Rule("TopK Tan IsNaN RoiAlign", "float-only", stock=FLOAT, then=DEGRADE, scope=QUANTIZED),
     Rule("ScatterElements", _FORM, conditions.sets("reduction", "none"), detail="a reduction"),
     Rule("ScatterElements", _WRONG, stock=WRONG, scope=QUANTIZED, detail="updates keep their own encoding"),
@@ -85,7 +94,8 @@ RULES = (
          detail=_MAY_BE_NEGATIVE),
     Rule("GatherElements GatherND", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("ArgMax ArgMin", _FORM, conditions.sets("select_last_index"), detail="select_last_index"),
-    Rule("Trilu Hardmax ReverseSequence", "unsupported-op"),
+    Rule("Trilu Hardmax ReverseSequence TensorScatter EyeLike MaxUnpool", "unsupported-op"),
+    Rule("GatherND", _FORM, lambda g: g.dtype() == _T.BOOL, detail="boolean input"),
     # Layout
     Rule("Pad", _WRONG, lambda g: g.attribute("mode") == "edge", WRONG, scope=UNQUANTIZED, detail="edge mode"),
     Rule("Pad", _WRONG, conditions.pad_value_is_lost, WRONG, scope=QUANTIZED,
@@ -111,17 +121,22 @@ RULES = (
     Rule("AveragePool", _WRONG, conditions.at_rank_5(conditions.minds_padding), WRONG, detail="padding in 3-D"),
     Rule("AveragePool", _WRONG, conditions.averages_padding_wrongly, WRONG, scope=UNQUANTIZED,
          detail="padding that counts, in 1-D or on one channel; or padding that does not, on fewer than 32"),
+    Rule("AveragePool", _WRONG, conditions.has_window_wider_than_its_input, WRONG,
+         detail="in u8, a window wider than its input"),
     Rule("MaxPool", _FORM, lambda g: g.has_output(1) or len(g.shape()) == 5, detail="indices, or three spatial axes"),
     Rule("LpPool", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("LpPool LpNormalization", _FORM, conditions.sets("p", 2), detail="p other than 2"),
-    Rule("GlobalLpPool AffineGrid", "unsupported-op"),
+    Rule("GlobalLpPool AffineGrid Col2Im DeformConv", "unsupported-op"),
+    # Signals
+    Rule("DFT", "unsupported-op"),
+    Rule("STFT", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     # Elementwise functions
     Rule("Erf", "spelled-out", lambda g: patterns.ends_in_gelu(g.node), FLOAT, then=DISSOLVE, detail="a Gelu"),
     Rule("Mul", "spelled-out", lambda g: patterns.gelu_input(g.result), FLOAT, "fuse_gelu", detail="a Gelu"),
     Rule("Erf", "false-fusion", conditions.looks_like_gelu, WRONG, detail="what looks like a Gelu"),
     Rule("Erf", "unsupported-op", lambda g: not (conditions.looks_like_gelu(g) or patterns.ends_in_gelu(g.node)),
          detail="outside a Gelu"),
-    Rule("Acos Acosh Asinh Atanh Sinh Cosh Celu Softsign Shrink", "unsupported-op"),
+    Rule("Acos Acosh Asinh Atanh Sinh Cosh Celu Softsign Shrink IsInf", "unsupported-op"),
     Rule("Asin", "unsupported-op", scope=UNQUANTIZED),
     Rule("Selu Sum Mean", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("Max Min", "float-kernel", lambda g: len(g.inputs) != 2, FLOAT, detail="other than two inputs"),
@@ -174,7 +189,7 @@ RULES = (
          detail="in u16, several axes with one of size 1"),
     Rule("ReduceMax ReduceMin", _WRONG, conditions.reduces_a_unit_axis, WRONG,
          detail="in u8, several axes with one of size 1"),
-    Rule("ReduceProd ReduceL1 ReduceSumSquare ReduceLogSum", "unsupported-op"),
+    Rule("ReduceProd ReduceL1 ReduceSumSquare ReduceLogSum CumProd", "unsupported-op"),
     Rule("ReduceL2", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     Rule("ReduceLogSumExp", "unsupported-op", scope=QUANTIZED),
     Rule("ReduceL2 ReduceLogSumExp", "fp16-overflow", stock=WRONG, scope=UNQUANTIZED, detail="The sum"),

@@ -39,6 +39,7 @@ class Attempt:
 
     opset: int = 21
     quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
+    completing: bool = True  # a product that has quantized inputs and a float result is given the rest
     mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
     refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
     error_is_spread: bool = False  # a search found no op at fault, so the next attempt need not search again

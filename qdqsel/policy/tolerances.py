@@ -15,6 +15,7 @@ from qdqsel.files import StrPath, read_text
 from qdqsel.htp.targets import TARGETS
 
 FORMAT_VERSION = 1
+_SURELY_PERCENT = 0.1  # nobody who writes a bare 0.1 wants a tenth of the range to be wrong
 PATHS = ("native", "rewritten", "degraded")
 TYPES = ("u8", "u16", "float")
 SOURCES = ("published", "measured", "unknown")
@@ -42,6 +43,16 @@ def parse_share(given: object, what: str = "tolerance") -> float:
     share = float(match[1].replace(",", ".")) / (100 if match[2] else 1) if match else -1
     if share < 0 or (share >= 1 and match and not match[2]):
         raise QdqselError(f"The {what} {given!r} is not a share of the range. Write it like 0.4% or 0.004.")
+    return share
+
+
+def parse_tolerance(given: object) -> float:
+    share = parse_share(given)
+    if share >= _SURELY_PERCENT and "%" not in str(given):
+        raise QdqselError(
+            f"A tolerance of {given} would allow an error of {percent(share)}. "
+            f"Write {given}%, or {percent(share)} if you mean that."
+        )
     return share
 
 

@@ -14,7 +14,7 @@ from qdqsel.pipeline.lower import save
 from qdqsel.quantization.calibration import METHODS
 from qdqsel.quantization.held_out import hold_out
 from qdqsel.quantization.snr_target import Wanted, reach_goals
-from qdqsel.quantization.stages import ACTIVATIONS, plan_quantization
+from qdqsel.quantization.stages import ACTIVATIONS, plan_quantization, with_given_encodings
 from qdqsel.report.printable import Report
 from qdqsel.verify.measures import MOST_DB
 from qdqsel.verify.outputs import Kind, outputs_of
@@ -33,6 +33,7 @@ def quantize(
     verify: bool = True,
     min_snr: float = FLOOR_DB,
     validation: Any = None,
+    encodings: StrPath | None = None,
     **options: Unpack[Options],
 ) -> Report:
     """Quantize a float model on `data`, prove on other samples that it still does its job, and write it to `output`."""
@@ -48,6 +49,7 @@ def quantize(
     if not (isinstance(min_snr, Real) and -MOST_DB < min_snr < MOST_DB):
         raise QdqselError(f"--min-snr is in decibels, such as 20, and cannot be {min_snr!r}.")
     job = hold_out(open_job(model, options), validation, options.get("freeze") or ())
+    job = job if encodings is None else with_given_encodings(job, encodings)
     check_output(path, *job.sources)
     # Someone who asks for less than the floor has said what is enough.
     floor = min_snr if target_snr is None or snr_outputs else min(min_snr, target_snr)

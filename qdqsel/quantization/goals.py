@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.ops import MOVERS
-from qdqsel.graph.values import made_by, operand
+from qdqsel.graph.values import behind, made_by, operand
 from qdqsel.runtime.feeds import Feed
 from qdqsel.verify.measures import joined, noise_ratio, snr_db
-from qdqsel.verify.outputs import Kind, Output, Part, behind
+from qdqsel.verify.outputs import Kind, Output, Part
 from qdqsel.verify.quality import LEAST_AGREEMENT, compared, parts_of
 
 _SATURATED = 0.1  # the mean of 1 - p, weighted by p

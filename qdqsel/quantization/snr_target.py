@@ -72,7 +72,7 @@ class _TargetSearch:
 
     def _truth(self, plan: Plan, feeds: Sequence[Feed]) -> list[Feed]:
         """The user's own model's outputs, and the tensors behind its labels."""
-        truth = run_on_cpu(self.job.original, feeds, self.job.state)
+        truth = run_on_cpu(self.job.truth, feeds, self.job.state)
         behind = watch(plan.flat, self.hidden, feeds, self.job.state) if self.hidden else truth
         return [{name: seen[name] for name in self.hidden} | answer for answer, seen in zip(truth, behind)]
 
@@ -139,7 +139,7 @@ class _TargetSearch:
             if self.job.held_out:
                 got = got[: self.job.bench().held_out_count]
             else:
-                truth = run_on_cpu(self.job.original, verdict.feeds, self.job.state)
+                truth = run_on_cpu(self.job.truth, verdict.feeds, self.job.state)
         self._record(lowered.report, truth, got, place)
         reals = (goal for goal in self.goals if goal.part.output in self.outputs)
         return lowered, worst_shortfall(reals, truth, got) if self.goals else None

@@ -8,6 +8,10 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.files import StrPath
+from qdqsel.frontend.aimet import with_encodings
+from qdqsel.frontend.prepare import prepare
+from qdqsel.graph.annotations import DIALECTS, IMPORTED_FROM
 from qdqsel.graph.encodings import U8, U16
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.values import walk
@@ -24,6 +28,7 @@ from qdqsel.quantization.plan import HEADROOM, Plan, quantizable
 from qdqsel.report.findings import Finding, Promotion
 from qdqsel.report.printable import Report
 from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.verify.outputs import outputs_of
 from qdqsel.verify.quality import parts_of
 
@@ -33,7 +38,9 @@ ACTIVATIONS = {"u8": U8, "u16": U16}
 def flatten(job: Job, verify: bool) -> tuple[Lowered, list[ir.Node]]:
     """The model lowered in float, as if it were quantized already, and the nodes of it that will be."""
     level = mask_level(job)
-    flat = lower_job(with_tamed_inputs(job, level).retried(quantizing=True, mask_level=level), verify, on_htp=False)
+    flat = lower_job(
+        with_tamed_inputs(job, level).retried(quantizing=True, completing=False, mask_level=level), verify, on_htp=False
+    )
     return flat, quantizable(flat.rewritten, {name for name, op in node_list(job.original) if op == "Cast"})
 
 
@@ -56,7 +63,10 @@ def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
     """The quantized model is lowered like any user's."""
     for node in walk(encoded.graph):
         set_lineage(node, None)
-    return job.varied(original=encoded, prepared=encoded, float_model=job.original, notes=())
+        IMPORTED_FROM.set(node, None)
+    DIALECTS.set(encoded, None)
+    attempt = replace(job.attempt, opset=encoded.opset_imports[""], completing=False)
+    return job.varied(original=encoded, prepared=encoded, attempt=attempt, float_model=job.truth, notes=())
 
 
 def finish(job: Job, plan: Plan, floats: Report, verify: bool) -> Lowered:
@@ -102,3 +112,9 @@ def _in_users_terms(
             kept = (each for each in part.reasons if each.code not in UNQUANTIZED)
             row.reasons = tuple(dict.fromkeys((*row.reasons, *kept)))
     return list(rows.values())
+
+
+def with_given_encodings(job: Job, path: StrPath) -> Job:
+    """The model with these encodings is what gets quantized, and the float model stays the truth."""
+    encoded = prepare(with_encodings(job.original, path), infer_foreign).model
+    return job.varied(encoded, original=encoded, float_model=job.reference, sources=[*job.sources, path])

@@ -29,6 +29,7 @@ class Finding:
     members: tuple[str, ...] = ()  # the Q, DQ and activation nodes folded with it
     folded: bool = False  # it leaves the graph, and so runs nowhere
     parent: str | None = None  # the If, Loop or Scan that holds it
+    part_of: tuple[str, str] | None = None  # the name and op of the user's node that it was imported from
     partition: int | None = None  # in the untouched model, if the provider was asked
     error: float | None = None  # on the HTP, against the CPU, with --data
     diverges: bool = False  # the first group whose error is over the tolerance

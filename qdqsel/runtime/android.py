@@ -19,7 +19,7 @@ import onnx
 
 from qdqsel.errors import QdqselError, gist
 from qdqsel.runtime.backend import record_failure, run_here
-from qdqsel.runtime.feeds import load_feed, save_feed
+from qdqsel.runtime.feeds import load_feed, sanitised, save_feed
 
 HOME = "/data/local/tmp/qdqsel"
 
@@ -110,13 +110,11 @@ def _run_on_device(folder: Path, stage: Path, serial: str, samples: int, timeout
 
 
 def _read(results: Path, value: Any) -> np.ndarray:
-    """qnn-net-run replaces the odd characters of a name, and some versions add `_native`."""
-
-    def plain(name: str) -> str:
-        return re.sub(r"\W", "_", name).lstrip("_")
-
-    files = {plain(file.relative_to(results).as_posix().removesuffix(".raw")): file for file in results.rglob("*.raw")}
-    file = files.get(f"{plain(value.name)}_native") or files.get(plain(value.name))
+    """Some versions of qnn-net-run add `_native` to a name."""
+    files = {
+        sanitised(file.relative_to(results).as_posix().removesuffix(".raw")): file for file in results.rglob("*.raw")
+    }
+    file = files.get(f"{sanitised(value.name)}_native") or files.get(sanitised(value.name))
     tensor = value.type.tensor_type
     shape, dtype = [dim.dim_value for dim in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     if file is None or file.stat().st_size != np.prod(shape) * dtype.itemsize:

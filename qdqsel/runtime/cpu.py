@@ -14,6 +14,7 @@ from qdqsel.errors import QdqselError, gist
 from qdqsel.files import scratch
 from qdqsel.graph.parts import showing
 from qdqsel.runtime import provider
+from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.feeds import Feed, State, stream
 from qdqsel.runtime.runnable import runnable
 from qdqsel.runtime.tags import Tags, write_tagged
@@ -33,23 +34,20 @@ class CpuError(QdqselError):
 class CpuSession:
     def __init__(self, session: ort.InferenceSession, tags: Tags | None = None) -> None:
         self._session, self._tags = session, tags
-        self._inputs = [each.name for each in session.get_inputs()]
-        self._outputs = [each.name for each in session.get_outputs()]
 
     def __call__(self, feed: Feed) -> Feed:
-        inputs, options = {name: feed[name] for name in self._inputs}, ort.RunOptions()
+        inputs, options = {each.name: feed[each.name] for each in self._session.get_inputs()}, ort.RunOptions()
         options.log_severity_level = 4
         watchdog = threading.Timer(limits.CPU_SECONDS, setattr, (options, "terminate", True))  # a Loop may never end
         watchdog.daemon = True
         watchdog.start()
         try:
-            results = self._session.run(None, inputs, options)
+            return run_session(self._session, inputs, options)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             cause = f"no result in {limits.CPU_SECONDS} s" if options.terminate else gist(error)
             raise CpuError(*self._tags.read(cause) if self._tags else (cause,)) from None
         finally:
             watchdog.cancel()
-        return dict(zip(self._outputs, results))
 
 
 @contextmanager

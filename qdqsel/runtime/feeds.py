@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -34,3 +35,8 @@ def load_feed(path: Path) -> Feed:
     with np.load(path) as file:
         arrays = {str(name): file[f"arr_{n}"] for n, name in enumerate(file["arr_0"], 1)}
     return {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in arrays.items()}
+
+
+def sanitised(name: str) -> str:
+    """A tensor's name as Qualcomm's tools write it, with its odd characters replaced."""
+    return re.sub(r"\W+", "_", name).lstrip("_")

@@ -23,6 +23,7 @@ import onnxruntime as ort
 
 from qdqsel.errors import QdqselError, gist
 from qdqsel.runtime import provider
+from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
 
 _FLOAT_TYPES = {0x216, 0x232}  # QNN's codes for fp16 and fp32
@@ -116,12 +117,11 @@ def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
     if job["context"] and job["samples"]:
         del session
         session = _open(Path(job["context"]), job, {}, {})
-    inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
 
     def run(feed: Feed) -> Feed:
-        given = {name: feed[name] for name in inputs}
+        given = {each.name: feed[each.name] for each in session.get_inputs()}
         with _by_the_backend():
-            return dict(zip(outputs, session.run(None, given)))
+            return run_session(session, given)
 
     feeds = (load_feed(folder / f"in-{n}.npz") for n in range(job["samples"]))
     began = time.perf_counter()

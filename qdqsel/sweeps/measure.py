@@ -110,7 +110,7 @@ def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outco
     known = lookup(settings.table, case.op, case.path, case.type, column) if isinstance(case, Case) else None
     if known and known.bound and known.bound >= settings.tolerance:
         bounds, source = dict.fromkeys(bounds, known.bound), known.source
-    errors = Judge(job.original, feeds, job.state, flat_model=job.prepared).compare(outcome.outputs, bounds)
+    errors = Judge(job.reference, feeds, job.state, flat_model=job.prepared).compare(outcome.outputs, bounds)
     worst = max(errors, key=lambda each: (not each.passed, each.error))
     faults = [] if worst.passed else [f"over the bound: {gates.describe(errors)}"]
     faults += [

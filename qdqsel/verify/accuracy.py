@@ -17,7 +17,7 @@ from qdqsel.graph.values import made_by
 from qdqsel.runtime.cpu import CpuError, run_on_cpu
 from qdqsel.runtime.feeds import Feed, State
 from qdqsel.verify import references
-from qdqsel.verify.measures import cosine, joined, snr_db
+from qdqsel.verify.measures import MOST_DB, cosine, joined, snr_db
 from qdqsel.verify.outputs import Kind, Part, outputs_of
 
 NOISE_FACTOR = 2  # two runs that round apart differ by √2 times the noise of one
@@ -45,11 +45,11 @@ class OutputError:
     cosine: float | None = None
     undefined: bool = False  # the original itself gives NaN or infinity
     part: str = ""  # the one that the errors are of, if the output joins parts of unlike size
-    own_snr_db: float | None = None  # of the original model, against itself without rounding
+    own: tuple[float, str] = (MOST_DB, "")  # the original's SNR against itself without rounding, in its poorest part
     excused: bool = False  # it is over the tolerance, and passes for the cause that `note` gives
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key not in ("undefined", "excused", "own_snr_db")}
+        return {key: value for key, value in asdict(self).items() if key not in ("undefined", "excused", "own")}
 
 
 def _shapes(results: Sequence[Feed], name: str) -> list[object]:
@@ -177,8 +177,8 @@ class _Comparison(NamedTuple):
         errors = [self._reals(part, where, got, expected, truth, least_span) for part, where in chosen if where.size]
         worst = max(errors, key=lambda each: (not each.passed, each.error))
         poorest = min(errors, key=lambda each: each.snr_db or 0)
-        own = min(each.own_snr_db or 0 for each in errors)
-        return replace(worst, snr_db=poorest.snr_db, cosine=poorest.cosine, own_snr_db=own)
+        own = min(each.own for each in errors)
+        return replace(worst, snr_db=poorest.snr_db, cosine=poorest.cosine, own=own)
 
     def _reals(
         self, part: Part, where: np.ndarray, got: np.ndarray, expected: np.ndarray, truth: np.ndarray, least_span: float
@@ -190,11 +190,8 @@ class _Comparison(NamedTuple):
             self.name, excess.max() / span, True, "", off.max() / span, abs(got - expected).max() / span
         )
         result.differing = float(np.mean(abs(got - expected) > self.tolerance * span))
-        result.snr_db, result.cosine, result.own_snr_db = (
-            snr_db(truth, got),
-            cosine(truth, got),
-            snr_db(truth, expected),
-        )
+        result.snr_db, result.cosine = snr_db(truth, got), cosine(truth, got)
+        result.own = snr_db(truth, expected), part.name
         result.part = "" if part.where is None else part.name
         if result.error <= self.tolerance:
             return result

@@ -23,7 +23,7 @@ from qdqsel.runtime.backend import Outcome
 from qdqsel.runtime.cpu import CpuError, run_on_cpu, watch
 from qdqsel.runtime.feeds import Feed
 from qdqsel.selectors import select
-from qdqsel.verify.accuracy import CLEARLY_OFF, Judge, OutputError
+from qdqsel.verify.accuracy import CLEARLY_OFF, NOISE_FACTOR, Judge, OutputError
 from qdqsel.verify.bench import Bench
 
 SEGMENT = 12  # groups. A fault that needs several fused seldom straddles a cut, and a segment runs in a moment
@@ -76,11 +76,11 @@ def find_faults(bench: Bench, model: ir.Model, feeds: Sequence[Feed], tolerance:
 
 
 def is_rounding(fault: Fault, groups: Mapping[ir.Node, Group], tolerance: float) -> bool:
-    """Whether it is only the HTP's ordinary fp16 error, in a model so deep that moving one op would not help."""
-    deep = len(groups) > 2 * SEGMENT
-    in_float = all(groups[node].precision == "float" for node in fault.stretch)
-    many = len(fault.stretch) > _LONGEST_FUSION
-    return fault.error <= CLEARLY_OFF * tolerance and ((deep and (in_float or many)) or (in_float and many))
+    """Whether it is only the HTP's ordinary error adding up, so that moving one op would cost more than it helps."""
+    deep, many = len(groups) > 2 * SEGMENT, len(fault.stretch) > _LONGEST_FUSION
+    if all(groups[node].precision == "float" for node in fault.stretch):
+        return (deep or many) and fault.error <= CLEARLY_OFF * tolerance
+    return many and fault.error <= (CLEARLY_OFF if deep else NOISE_FACTOR) * tolerance
 
 
 def likeness(group: Group) -> tuple[object, ...]:

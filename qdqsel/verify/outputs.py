@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -12,11 +12,11 @@ import onnx_ir as ir
 from qdqsel.graph.ops import MOVERS, ORDERINGS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.values import (
     attribute,
+    behind,
     is_constant,
     is_float,
     made_by,
     op_of,
-    operand,
     rank_of,
     shape_of,
     static_shape,
@@ -110,13 +110,6 @@ class Output:
 
 def outputs_of(model: ir.Model) -> dict[str, Output]:
     return {value.name or "": Output(value) for value in model.graph.outputs}
-
-
-def behind(value: ir.Value, ops: Container[str]) -> ir.Value:
-    """The value that these ops made this one from."""
-    while (node := value.producer()) is not None and op_of(node) in ops:
-        value = operand(node)
-    return value
 
 
 def is_computed(value: ir.Value) -> bool:

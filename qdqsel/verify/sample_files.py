@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import shlex
@@ -21,8 +22,9 @@ from google.protobuf.message import DecodeError
 from qdqsel import limits
 from qdqsel.errors import QdqselError, gist
 from qdqsel.files import read_text
-from qdqsel.graph.values import numpy_type, static_shape
-from qdqsel.runtime.feeds import Feed
+from qdqsel.frontend.inputs import fits
+from qdqsel.graph.values import feed_type, static_shape
+from qdqsel.runtime.feeds import Feed, sanitised
 
 Inputs = Mapping[str, ir.Value]
 Labelled = Iterator[tuple[str, Feed]]  # where a sample came from, and the sample
@@ -72,35 +74,67 @@ def _test_data_set(folder: Path, inputs: Inputs) -> Feed:
     return dict(zip([tensor.name for tensor in tensors] if named else inputs, arrays))
 
 
+def layout(shape: tuple[int, ...], value: ir.Value | None) -> tuple[int | None, tuple[int, ...]]:
+    """How many samples an array of this shape holds for the input, and the shape of each. None is just one."""
+    if value is None or value.shape is None or fits(value, shape):
+        return None, shape
+    batch = value.shape[0] if len(value.shape) else None
+    if len(shape) == len(value.shape) + 1:
+        return shape[0], shape[1:]
+    if isinstance(batch, int) and batch > 0 and shape and not shape[0] % batch and fits(value, (batch, *shape[1:])):
+        return shape[0] // batch, (batch, *shape[1:])
+    return None, (1, *shape) if fits(value, (1, *shape)) else shape
+
+
+def unstacked(arrays: Mapping[str, np.ndarray], inputs: Inputs, where: str) -> Iterator[Feed]:
+    """The samples in arrays that are in memory."""
+    layouts = {name: layout(array.shape, inputs.get(name)) for name, array in arrays.items()}
+    for index in range(_count({name: count for name, (count, _) in layouts.items()}, where)):
+        yield {
+            name: arrays[name].reshape(shape) if count is None else arrays[name].reshape(count, *shape)[index]
+            for name, (count, shape) in layouts.items()
+        }
+
+
+def _count(counts: Mapping[str, int | None], where: object) -> int:
+    stacked = {name: count for name, count in counts.items() if count is not None}
+    if len(set(stacked.values())) > 1:
+        raise QdqselError(f"The inputs in {where} have different numbers of samples: {stacked}. Make them equal.")
+    return max(stacked.values(), default=1)
+
+
 class _Column:
     """One input's array in a file, read a sample at a time, so that memory does not grow with their number."""
 
-    def __init__(self, file: IO[bytes], name: str, value: ir.Value | None) -> None:
+    def __init__(self, file: IO[bytes], name: str, value: ir.Value) -> None:
         version = np.lib.format.read_magic(file)
         header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        shape, self.fortran, self.dtype = header(file)
+        shape, fortran, self.dtype = header(file)
         if self.dtype.hasobject:
             raise QdqselError(
                 f"The samples of {name!r} are pickled objects, which are never loaded. Save plain arrays."
             )
-        self.stacked = value is not None and value.shape is not None and len(shape) == len(value.shape) + 1
-        self.count, self.shape = (shape[0], shape[1:]) if self.stacked else (1, shape)
-        if math.prod(shape if self.fortran else self.shape) * self.dtype.itemsize > limits.SAMPLE_BYTES:
+        self.file, (self.count, self.shape) = file, layout(shape, value)
+        if math.prod(shape if fortran else self.shape) * self.dtype.itemsize > limits.SAMPLE_BYTES:
             raise QdqselError(
                 f"One sample of {name!r} is over {limits.SAMPLE_BYTES >> 30} GB. Check its shape, {shape}."
             )
-        self.file = file
-        self.whole = self._take(shape[::-1]).T if self.fortran else None
-        if not self.stacked and self.whole is None:
-            self.whole = self._take(shape)
+        whole = self._take(shape[::-1]).T if fortran else self._take(shape) if self.count is None else None
+        self.whole = None if whole is None else whole.reshape(1 if self.count is None else self.count, *self.shape)
 
     def _take(self, shape: tuple[int, ...]) -> np.ndarray:
         return np.frombuffer(self.file.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
 
     def sample(self, index: int) -> np.ndarray:
-        if self.whole is None:
-            return self._take(self.shape)
-        return self.whole[index] if self.stacked else self.whole
+        return self._take(self.shape) if self.whole is None else self.whole[index if self.count else 0]
+
+
+def _by_input(files: Mapping[str, IO[bytes]], inputs: Inputs) -> list[Mapping[str, IO[bytes]]]:
+    """Arrays that were saved without names are in the inputs' order, for one sample after another."""
+    if not inputs or len(files) % len(inputs) or files.keys() != {f"arr_{n}" for n in range(len(files))}:
+        return [files]
+    starts = range(0, len(files), len(inputs))
+    return [{name: files[f"arr_{start + slot}"] for slot, name in enumerate(inputs)} for start in starts]
 
 
 def _arrays(path: Path, inputs: Inputs) -> Labelled:
@@ -113,14 +147,15 @@ def _arrays(path: Path, inputs: Inputs) -> Labelled:
                 }
             else:
                 files = {"arr_0": stack.enter_context(path.open("rb"))}
-            if list(files) == ["arr_0"] and len(inputs) == 1:
-                files = dict(zip(inputs, files.values()))
-            columns = {name: _Column(file, name, inputs.get(name)) for name, file in files.items()}
-            counts = {name: column.count for name, column in columns.items() if column.stacked}
-            if len(set(counts.values())) > 1:
-                raise QdqselError(f"The inputs in {path} have different numbers of samples: {counts}. Make them equal.")
-            for index in range(max(counts.values(), default=1)):
-                yield f"sample {index} of {path}", {name: column.sample(index) for name, column in columns.items()}
+            numbers = itertools.count()
+            for batch in _by_input(files, inputs):
+                columns = {name: _Column(file, name, inputs[name]) for name, file in batch.items() if name in inputs}
+                others = dict.fromkeys(batch.keys() - columns.keys(), np.zeros(0))  # never read: labels may be pickled
+                for index in range(_count({name: column.count for name, column in columns.items()}, path)):
+                    yield (
+                        f"sample {next(numbers)} of {path}",
+                        others | {name: each.sample(index) for name, each in columns.items()},
+                    )
     except _DAMAGE as error:
         raise QdqselError(
             f"{path} is not a whole .npz or .npy file ({gist(error, 90)}). Save plain arrays with numpy.savez."
@@ -129,6 +164,7 @@ def _arrays(path: Path, inputs: Inputs) -> Labelled:
 
 def _input_list(path: Path, inputs: Inputs) -> Labelled:
     """qnn-net-run's format: one sample a line, as `name:=file` pairs or as files in the inputs' order."""
+    spellings = {sanitised(name): name for name in inputs}
     for number, line in enumerate(read_text(path, "input list").split("\n"), 1):
         where, line = f"line {number} of {path}", re.sub(r"\s*:=\s*", ":=", line.strip())
         if not line or line.startswith(("#", "%")):
@@ -144,11 +180,12 @@ def _input_list(path: Path, inputs: Inputs) -> Labelled:
         pairs = [word.split(":=", 1) if ":=" in word else (name, word) for word, name in zip(words, [*inputs, *words])]
         if len(dict(pairs)) < len(pairs):  # type: ignore[arg-type]
             raise QdqselError(f"An input is named twice on {where}. Put each sample on its own line.")
-        yield where, {name: _raw(path.parent, file, inputs.get(name), where) for name, file in pairs}
+        named = {name if name in inputs else spellings.get(sanitised(name), name): file for name, file in pairs}
+        yield where, {name: _raw(path.parent, file, inputs.get(name), where) for name, file in named.items()}
 
 
 def _raw(folder: Path, file: str, value: ir.Value | None, where: str) -> np.ndarray:
-    """In the input's own type if the size says so, else in float32, which is qnn-net-run's default."""
+    """In float32, which is qnn-net-run's default for every input, or else in the input's own type."""
     if value is None:
         return np.zeros(0)  # an unknown name, which the caller reports
     places = (folder / file, folder / PureWindowsPath(file).as_posix(), Path(file))
@@ -157,7 +194,12 @@ def _raw(folder: Path, file: str, value: ir.Value | None, where: str) -> np.ndar
         raise QdqselError(f"The file {file!r} on {where} does not exist. Paths are relative to the list.")
     if shape is None:
         raise QdqselError(f"Raw files carry no shape, and that of {value.name!r} is not fixed. Give it with --shape.")
-    for dtype in (numpy_type(value), np.dtype(np.float32)):
-        if path.stat().st_size == math.prod(shape) * dtype.itemsize:
-            return np.fromfile(path, dtype).reshape(shape)
+    own, size = feed_type(value), path.stat().st_size
+    if size == math.prod(shape) * 4:
+        reals = np.fromfile(path, np.float32).reshape(shape)
+        # The bytes of an int32 make a whole float32 only if it is zero, or over a billion.
+        with np.errstate(invalid="ignore"):
+            return reals if own.kind == "f" or own.itemsize != 4 or (reals % 1 == 0).all() else reals.view(own)
+    if size == math.prod(shape) * own.itemsize:
+        return np.fromfile(path, own).reshape(shape)
     raise QdqselError(f"The file {file!r} on {where} has the wrong size for {value.name!r}, which is {list(shape)}.")

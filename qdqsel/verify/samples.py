@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from qdqsel.errors import QdqselError, callers_code, unknown
 from qdqsel.frontend.inputs import fits
-from qdqsel.graph.values import fed_inputs, numpy_type, static_shape
+from qdqsel.graph.values import fed_inputs, feed_type, rank_of, static_shape
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed
 from qdqsel.verify import sample_files
 
@@ -31,14 +31,41 @@ class Samples:
         self._ignored = {*ignored, *model.graph.initializers}  # frozen inputs may still be in the files
         self._optional = state
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._unknown: set[str] = set()
         self._read: Callable[[], sample_files.Labelled]
         if isinstance(source, str | os.PathLike):
             self._read = lambda: sample_files.read(Path(source), self._inputs)
             self._count = sum(1 for _ in self)
         else:
-            self._spool(_as_feeds(source))
+            self._spool(self._unstacked(source) if isinstance(source, Mapping) else _as_feeds(source))
         if not self._count:
             raise QdqselError("There are no samples. Pass at least one: an .npz file holds one array per input.")
+
+        self.notes = list(self._notes())
+
+    def _notes(self) -> Iterator[str]:
+        """How the samples were read, where that could have been meant otherwise."""
+        if self._unknown:
+            yield f"The samples hold {', '.join(map(repr, sorted(self._unknown)))}, which is no input and was left out."
+        for name, shape in self.shapes.items():
+            declared = self._inputs[name].shape
+            if (
+                self._count == 1
+                and declared is not None
+                and len(shape) > 1
+                and shape[0] > 1
+                and declared[0] != shape[0]
+            ):
+                single = ",".join(map(str, (1, *shape[1:])))
+                yield (
+                    f"{name!r} has a dynamic batch, so its array was read as one sample with a batch of {shape[0]}. "
+                    f"For {shape[0]} samples of one, pass --shape {name}={single}."
+                )
+
+    def _unstacked(self, arrays: Mapping[str, Any]) -> Iterator[Feed]:
+        given = {name: _as_array(f"The input {name!r}", arrays[name]) for name in arrays if name in self._inputs}
+        others = dict.fromkeys(arrays.keys() - given.keys(), np.zeros(0))
+        return (others | feed for feed in sample_files.unstacked(given, self._inputs, "the samples"))
 
     def _spool(self, feeds: Iterable[Any]) -> None:
         """An iterator can be read only once, so its samples go to disk."""
@@ -71,34 +98,33 @@ class Samples:
     def _checked(self, where: str, feed: Any) -> Feed:
         if not isinstance(feed, Mapping):
             raise QdqselError(f"A sample maps input names to arrays, and {where} is a {type(feed).__name__}.")
-        for name in feed:
-            if name not in self._inputs and name not in self._ignored:
-                raise QdqselError(f"In {where}: {unknown('input', name, self._inputs)}")
+        strange = [name for name in feed if name not in self._inputs and name not in self._ignored]
+        self._unknown.update(strange)
         checked = {}
         for name, value in self._inputs.items():
             if name in feed:
                 checked[name] = self._array(where, name, feed[name])
             elif name in self._optional and (shape := static_shape(value)) is not None:
-                checked[name] = np.zeros(shape, numpy_type(value))
+                checked[name] = np.zeros(shape, feed_type(value))
+            elif strange:
+                raise QdqselError(f"In {where}: {unknown('input', strange[0], self._inputs)}")
             else:
                 raise QdqselError(f"The input {name!r} is missing from {where}. Add it, or fix it with --freeze.")
         return checked
 
     def _array(self, where: str, name: str, given: Any) -> np.ndarray:
         value, subject = self._inputs[name], f"The input {name!r} in {where}"
-        try:
-            array = np.asarray(given)
-        except ValueError:
-            raise QdqselError(f"{subject} is ragged. Give an array.") from None
+        array = _as_array(subject, given)
+        array = array[None] if not fits(value, array.shape) and fits(value, (1, *array.shape)) else array
         expected = self.shapes.setdefault(name, array.shape) if fits(value, array.shape) else value.shape
         if expected != array.shape:
             raise QdqselError(
                 f"{subject} has the shape {list(array.shape)}, not {list(expected or ())}. "
-                "Give every sample the input's shape; several samples are stacked on a new leading axis."
+                + _reshaping(value, array.shape)
             )
         if value.dtype == ir.DataType.STRING and array.dtype.kind in "USO":
             return array.astype(str).astype(object)
-        dtype = numpy_type(value)
+        dtype = feed_type(value)
         if array.dtype.kind not in "biuf" or dtype.kind not in "biuf":
             raise QdqselError(f"{subject} holds {array.dtype} values. Give {dtype}.")
         with np.errstate(all="ignore"):
@@ -110,6 +136,24 @@ class Samples:
         return converted
 
 
+def _as_array(subject: str, given: Any) -> np.ndarray:
+    try:
+        return np.asarray(given)
+    except ValueError:
+        raise QdqselError(f"{subject} is ragged. Give an array.") from None
+
+
+def _reshaping(value: ir.Value, shape: tuple[int, ...]) -> str:
+    if len(shape) >= 3 and rank_of(value) == 4 and value.shape is not None:
+        *_, first, second, third = shape
+        batch = value.shape[0] if isinstance(value.shape[0], int) else 1
+        if fits(value, (batch, third, first, second)):
+            return "It looks like NHWC, and the model takes NCHW: use numpy.moveaxis(images, -1, -3)."
+        if fits(value, (batch, second, third, first)):
+            return "It looks like NCHW, and the model takes NHWC: use numpy.moveaxis(images, -3, -1)."
+    return "Give every sample the input's shape; several samples are stacked on the first axis, or on a new one."
+
+
 def _from_caller(feeds: Iterable[Any]) -> Iterator[Any]:
     with callers_code():
         yield from feeds
@@ -118,8 +162,6 @@ def _from_caller(feeds: Iterable[Any]) -> Iterator[Any]:
 def _as_feeds(source: Any) -> Iterable[Any]:
     if hasattr(source, "get_next"):
         return iter(source.get_next, None)
-    if isinstance(source, Mapping):
-        return [source]
     if not isinstance(source, Iterable):
         raise QdqselError(f"Samples are a path, a feed or an iterable of feeds, not a {type(source).__name__}.")
     return source

@@ -13,7 +13,7 @@ from qdqsel import limits
 from qdqsel.errors import QdqselError
 from qdqsel.graph.encodings import Interval, encoding_of
 from qdqsel.graph.ops import INDEX_SLOTS, MOVERS, QUANTIZE, RECURRENT
-from qdqsel.graph.values import attribute, fed_inputs, numpy_type, operand, static_shape
+from qdqsel.graph.values import attribute, fed_inputs, feed_type, operand, static_shape
 from qdqsel.runtime.feeds import Feed
 
 _NEED_POSITIVE = ("Log", "Sqrt", "Reciprocal")
@@ -60,7 +60,7 @@ def integer_range(value: ir.Value) -> tuple[int, int] | None:
             ranges.append((1, 7) if slot else (-100, 100))
         elif op == "Loop" and slot == 0:
             ranges.append((0, 3))
-    limit = np.iinfo(numpy_type(value))
+    limit = np.iinfo(feed_type(value))
     if not ranges:
         return (int(limit.min), int(limit.max)) if limit.bits <= 16 else None
     low = max(limit.min, *(low for low, _ in ranges))
@@ -73,12 +73,12 @@ def seeded_samples(model: ir.Model, count: int, seed: int = 0) -> list[Feed]:
     flags = 0
     for value in fed_inputs(model.graph):
         shape, name = static_shape(value), value.name or ""
-        if shape is None or not isinstance(value.type, ir.TensorType) or numpy_type(value).kind not in "biuf":
+        if shape is None or not isinstance(value.type, ir.TensorType) or feed_type(value).kind not in "biuf":
             fix = "Fix its shape with --shape or --data" if shape is None else "Pass --data"
             raise QdqselError(f"No sample can be made up for the input {name!r} ({value.type}, {value.shape}). {fix}.")
         if math.prod(shape) * 8 * count > limits.SAMPLE_BYTES:
             raise QdqselError(f"The input {name!r} is too large to make up samples for: {list(shape)}. Pass --data.")
-        dtype = numpy_type(value)
+        dtype = feed_type(value)
         low, high = (
             real_range(value) if dtype.kind == "f" else (0, 1) if dtype.kind == "b" else integer_range(value) or (0, 1)
         )

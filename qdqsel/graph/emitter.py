@@ -1,4 +1,4 @@
-"""The builders' language: plain arithmetic on real numbers, written out as ONNX nodes.
+"""The language of builders and importers: plain arithmetic on real numbers, written out as ONNX nodes.
 
     def softsign(e, x):
         return x / (abs(x) + 1)
@@ -10,9 +10,10 @@ quantized: `htp.encoder` puts Q/DQ nodes around what was emitted, if it is.
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,10 @@ from qdqsel.graph.folding import fold
 from qdqsel.graph.inference import InvalidNode, infer
 from qdqsel.graph.lineage import Lineage, lineage, set_lineage
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, data_inputs
+from qdqsel.graph.patterns import before_reshapes
 from qdqsel.graph.qdq import qdq_nodes
 from qdqsel.graph.trips import outline
 from qdqsel.graph.values import attributes, is_constant, is_used, made_by, numpy_type, op_of, static_shape
-from qdqsel.htp.kernels import before_reshapes
 
 Operand = Any  # a Term, a number, a list, an array or None
 
@@ -151,7 +152,7 @@ class Term:
             shape = tuple(self.size // -math.prod(shape) if size == -1 else size for size in shape)
         if shape == self.shape:
             return self
-        source, encodings = before_reshapes(self.value)
+        source, encodings = before_reshapes(self.value, self.e.max_rank)
         if source is not self.value:
             return functools.reduce(Term.pinned, encodings, Term(self.e, source).reshape(*shape))
         return self.e.op("Reshape", self, np.array(shape, np.int64), allowzero=1 if 0 in shape else None)
@@ -211,6 +212,9 @@ class Term:
         return Term(self.e, nodes[-1].outputs[0])
 
 
+Formula = Callable[..., Term | Sequence[Term | None]]  # takes an emitter, then an op's inputs and attributes
+
+
 def _is(operand: Operand, number: int) -> bool:
     return isinstance(operand, int | float) and operand == number
 
@@ -218,7 +222,10 @@ def _is(operand: Operand, number: int) -> bool:
 class Emitter:
     """Collects the nodes that will replace one group's op. They join the graph on `commit`, or never."""
 
-    def __init__(self, editor: Editor, node: ir.Node, budget: int = limits.UNROLLED_NODES) -> None:
+    def __init__(
+        self, editor: Editor, node: ir.Node, budget: int = limits.UNROLLED_NODES, max_rank: float = math.inf
+    ) -> None:
+        self.max_rank = max_rank  # reshapes also collapse across the Q/DQ nodes of tensors above it
         self.editor, self.node, self.budget = editor, node, budget
         self.parent = lineage(node)
         self.nodes: dict[ir.Node, bool] = {}  # True for the builder's arithmetic, False for what stays as it is
@@ -227,6 +234,9 @@ class Emitter:
 
     def term(self, value: ir.Value) -> Term:
         return Term(self, value)
+
+    def terms(self, values: Iterable[ir.Value | None]) -> list[Term | None]:
+        return [None if value is None else Term(self, value) for value in values]
 
     def const(self, array: Any, dtype: Any = None) -> Term:
         return Term(self, self.editor.constant(np.asarray(array, dtype)))
@@ -272,6 +282,17 @@ class Emitter:
             value.type, value.shape = kind, shape
         set_lineage(node, origin)
         return [Term(self, value) for value in node.outputs]
+
+    def call(
+        self, formula: Formula, inputs: Sequence[Term | None], matched: Any = None, **options: Any
+    ) -> list[Term | None]:
+        """With the node's attributes by name. One that the formula does not know is never ignored."""
+        parameters, given = inspect.signature(formula).parameters, attributes(self.node)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if not takes_any and (strange := given.keys() - parameters.keys()):
+            raise Unbuildable(f"it has the attribute {min(strange)!r}")
+        made = formula(self, *inputs, **given, **options, **({"matched": matched} if "matched" in parameters else {}))
+        return [made] if isinstance(made, Term) else list(made)
 
     def again(self, *inputs: Operand, **changes: Any) -> list[Term]:
         """The group's own op, on other inputs."""
