@@ -22,7 +22,8 @@ from qdqsel.quantization.held_out import MOST_JUDGED
 from qdqsel.quantization.plan import Plan
 from qdqsel.quantization.search import Search
 from qdqsel.quantization.simulation import Simulation
-from qdqsel.quantization.stages import finish, keep_parts_apart
+from qdqsel.quantization.stages import finish
+from qdqsel.quantization.unlike_parts import keep_parts_apart
 from qdqsel.report.printable import Report
 from qdqsel.report.wording import count
 from qdqsel.runtime.backend import estimate

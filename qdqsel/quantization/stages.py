@@ -15,7 +15,6 @@ from qdqsel.graph.annotations import DIALECTS, IMPORTED_FROM
 from qdqsel.graph.encodings import U8, U16
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.values import walk
-from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.weights import INT8_WEIGHTS
 from qdqsel.pipeline.findings import findings_for, node_list
@@ -24,13 +23,10 @@ from qdqsel.pipeline.lower import Lowered, lower_job
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
 from qdqsel.policy.reasons import UNQUANTIZED
 from qdqsel.quantization.calibration import calibrate, mask_level, with_tamed_inputs
-from qdqsel.quantization.plan import HEADROOM, Plan, quantizable
+from qdqsel.quantization.plan import Plan, quantizable
 from qdqsel.report.findings import Finding, Promotion
 from qdqsel.report.printable import Report
-from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.foreign import infer_foreign
-from qdqsel.verify.outputs import outputs_of
-from qdqsel.verify.quality import parts_of
 
 ACTIVATIONS = {"u8": U8, "u16": U16}
 
@@ -81,20 +77,6 @@ def finish(job: Job, plan: Plan, floats: Report, verify: bool) -> Lowered:
         for unit, level in plan.promoted.items()
     ]
     return lowered
-
-
-def keep_parts_apart(job: Job, plan: Plan, truth: Sequence[Feed]) -> Plan:
-    """Where an output joins boxes and scores, each keeps its own encoding, and they are joined in float.
-
-    A chip without floats, or values beyond fp16, leave u16 as the best that can hold both.
-    """
-    mixing: list[ir.Node] = []
-    for output in outputs_of(plan.flat).values():
-        mixing += output.mixing_nodes(parts_of([output], truth)) if output.joins else []
-    ranges = (plan.ranges.get(node.outputs[0].name or "") for node in mixing)
-    if job.settings.target.fp16 and all(not seen or seen.interval.reach * HEADROOM < FP16_MAX for seen in ranges):
-        return replace(plan, nodes=[node for node in plan.nodes if node not in mixing])
-    return replace(plan, types={node.outputs[0].name or "": U16 for node in mixing})
 
 
 def _in_users_terms(

@@ -85,8 +85,8 @@ def is_rounding(fault: Fault, groups: Mapping[ir.Node, Group], tolerance: float)
 
 def likeness(group: Group) -> tuple[object, ...]:
     """Equal for groups that get the same kernel, and so the same faults."""
-    shapes = (port and static_shape(port.value) for port in group.inputs)
-    return group.op, group.precision, repr(sorted(attributes(group.node).items())), *shapes
+    operands = (port and (static_shape(port.value), port.encoding and port.encoding.dtype) for port in group.inputs)
+    return group.op, group.precision, repr(sorted(attributes(group.node).items())), *operands
 
 
 def _faulty_segments(

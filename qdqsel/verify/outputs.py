@@ -22,7 +22,7 @@ from qdqsel.graph.values import (
     static_shape,
 )
 
-_UNLIKE = 8  # a part this much smaller than the largest would have only 32 steps of a u8 encoding that they share
+UNLIKE = 8  # a part this much smaller than the largest would have only 32 steps of a u8 encoding that they share
 _DEEPEST = 16  # nodes between an output and the tensors that it joins
 _KEEP_ELEMENTS = RESHAPES | QDQ | {"Cast"}
 _DECIDING = ORDERINGS | names("ArgMax ArgMin TopK")
@@ -86,7 +86,7 @@ class Output:
         sizes[(sizes == 0) | [is_constant(each) for each in self.pieces]] = sizes.max()  # no range of their own
         groups: list[list[int]] = []
         for piece in np.argsort(-sizes, kind="stable").tolist():
-            if not groups or sizes[piece] * _UNLIKE < sizes[groups[-1][0]]:
+            if not groups or sizes[piece] * UNLIKE < sizes[groups[-1][0]]:
                 groups.append([])
             groups[-1].append(piece)
         if len(groups) == 1:
