@@ -7,17 +7,17 @@ import onnx
 import pytest
 from support import codes, lowered, on_cpu
 
+from qdqsel.frontend.dialects.later import NEWEST
 from qdqsel.graph.ops import is_parameter
 from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.operators import BY_FUNCTION_BODY
 
 OPS = sorted({*patchable(), *BY_FUNCTION_BODY, "GRU", "LSTM", "RNN", "If", "Loop", "Scan"})
 _PLAIN = {onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL}
-_NEWEST_OPSET = 24  # later ones add types and ops that ONNX Runtime may lack
 # ONNX Runtime does not give this test's outputs either, and it is what the model means to our users.
 _DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 # ONNX's tests of these are all in types or opsets that cannot run here. test_operators.py has rows for them.
-_WITHOUT_A_CASE = {"Cast", "CastLike", "SwiGLU"}
+_WITHOUT_A_CASE = {"Cast", "CastLike"}
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def is_usable(case):
 
 def check(case, op):
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    model.opset_import[0].version = min(model.opset_import[0].version, _NEWEST_OPSET)
+    model.opset_import[0].version = min(model.opset_import[0].version, NEWEST)
     for value in (*model.graph.input, *model.graph.output):  # some tests are in float64, which the HTP lacks
         if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT

@@ -87,9 +87,61 @@ def test_every_form_gives_the_same_samples(source, tmp_path):
         ({"x": [1, 2, 3]}, r"'x' in sample 1 has the shape \[3\]"),
         ({"i": [0.5]}, "'i' in sample 1 holds values that int64 cannot"),
         ({"i": None}, "'i' is missing from sample 1"),
-        ({"j": [0]}, "sample 1: Unknown input 'j'"),
+        ({"i": None, "j": [0]}, "sample 1: Unknown input 'j'"),
     ],
 )
 def test_a_bad_sample_is_named_with_its_input(change, message):
     with pytest.raises(QdqselError, match=message):
         read([FEEDS[0], {name: value for name, value in (FEEDS[1] | change).items() if value is not None}])
+
+
+IMAGES = np.random.default_rng(0).normal(size=(5, 3, 4, 6)).astype("f")
+
+
+def samples(data, shape="1,3,4,6"):
+    return open_job(parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Relu(x) }}"), {"data": data}).samples
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: np.savez(path, x=IMAGES) or path,
+        lambda path: np.savez(path, *IMAGES) or path,
+        lambda path: np.savez(path, *IMAGES[:, None]) or path,
+        lambda path: np.savez(path, x=IMAGES, labels=np.array([{}] * 5)) or path,
+        lambda _: {"x": IMAGES},
+        lambda _: {"x": IMAGES[:, None]},
+        lambda _: [{"x": image} for image in IMAGES],
+    ],
+)
+def test_images_as_people_save_them(save, tmp_path):
+    np.testing.assert_array_equal(
+        [feed["x"] for feed in samples(save(tmp_path / "s.npz"))], IMAGES[:, None], strict=True
+    )
+
+
+def test_the_way_that_samples_were_read_is_said_where_it_could_be_otherwise():
+    assert samples({"x": IMAGES}).notes == []
+    assert "'labels', which is no input" in samples({"x": IMAGES, "labels": np.arange(5)}).notes[0]
+    assert "one sample with a batch of 5" in samples({"x": IMAGES}, "N,3,4,6").notes[0]
+
+
+def test_channels_last_is_named_as_the_likely_mistake():
+    with pytest.raises(QdqselError, match="looks like NHWC"):
+        samples({"x": np.moveaxis(IMAGES, 1, -1)})
+
+
+@pytest.mark.parametrize("saved_as", ["float32", "int32"])
+def test_raw_ids_under_a_sanitised_name(saved_as, tmp_path):
+    model = parse("g (int32[3] x) => (int32[3] y) { y = Abs(x) }")
+    model.graph.input[0].name = model.graph.node[0].input[0] = "/ids:0"
+    np.array([101, 0, 30000], saved_as).tofile(tmp_path / "ids.raw")
+    (tmp_path / "list.txt").write_text("_ids_0:=ids.raw")
+    assert [feed["/ids:0"].tolist() for feed in open_job(model, {"data": tmp_path / "list.txt"}).samples] == [
+        [101, 0, 30000]
+    ]
+
+
+def test_a_tolerance_that_was_surely_meant_in_per_cent_is_refused():
+    with pytest.raises(QdqselError, match=r"0\.4%"):
+        open_job(MODEL, {"tolerance": "0.4"})

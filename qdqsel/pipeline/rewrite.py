@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qdqsel import limits
 from qdqsel.builders import build
 from qdqsel.errors import InternalError, gist
-from qdqsel.frontend.dialects.half import store_in_fp16
+from qdqsel.frontend.dialects.half import quantize_inputs_directly, store_in_fp16
 from qdqsel.graph.annotations import DIALECTS, HAS_USERS_NAME
 from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.editing import Editor, detach, remove_dead, return_constants_to_bodies
@@ -66,6 +66,7 @@ def rewrite(prepared: ir.Model, settings: Settings, attempt: Attempt, observer: 
         driver.visit(editor.model.graph)
         if not driver.built:
             keep_qdq_off_high_ranks(editor)
+            quantize_inputs_directly(editor)
             result.expected = {node: where for node, where in result.expected.items() if node.graph is not None}
             if Dialect.HALF in (DIALECTS.get(prepared) or ()) and not attempt.quantizing:
                 store_in_fp16(editor)

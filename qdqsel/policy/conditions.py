@@ -361,6 +361,6 @@ def overwrites_few_rows(group: Group) -> bool:
     return plain and math.prod(group.shape()[:depth]) * math.prod(lists) <= MOST_COMPARISONS
 
 
-def has_only_a_blockwise_weight(group: Group) -> bool:
-    encodings = (carried_encoding(port.value) for _, port in group.data() if made_by(port.value, DEQUANTIZE))
-    return any(encoding and encoding.block_size for encoding in encodings)
+def has_only_a_finely_scaled_weight(group: Group) -> bool:
+    weights = (port.value for _, port in group.data() if port.is_constant and made_by(port.value, DEQUANTIZE))
+    return any((encoding := carried_encoding(weight)) and not encoding.per_tensor for weight in weights)

@@ -32,8 +32,8 @@ _AT_ANY_RANK = BROADCASTING | REDUCTIONS | names("Concat Expand Gather Slice Sof
 # fmt: off
 RULES = (
     # Matrix products
-    Rule("Conv ConvTranspose Gather Gemm MatMul", "weight-only", conditions.has_only_a_blockwise_weight,
-         builder="with_float_weights", scope=UNQUANTIZED, detail="a float op whose weight has a scale for each block"),
+    Rule("Conv ConvTranspose Gather Gemm MatMul", "weight-only", conditions.has_only_a_finely_scaled_weight,
+         builder="with_float_weights", scope=UNQUANTIZED, detail="a float op whose weight has more than one scale"),
     Rule("Gemm", _FORM, lambda g: g.attribute("alpha", 1) != 1 or g.attribute("beta", 1) != 1, detail="alpha or beta"),
     Rule("Gemm", _FORM, conditions.has_odd_bias, detail="a bias that is not one row"),
     Rule("Gemm", "float-kernel", lambda g: g.port(2) and not g.is_constant(2), FLOAT, scope=QUANTIZED,

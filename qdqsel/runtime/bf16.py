@@ -25,7 +25,7 @@ def run_session(session: ort.InferenceSession, feed: Feed, options: ort.RunOptio
 def _packed(array: np.ndarray, kind: str) -> ort.OrtValue:
     if kind != _BF16:
         return ort.OrtValue.ortvalue_from_numpy(array)
-    upper_halves = (array.view(np.uint32) >> 16).astype(np.uint16)
+    upper_halves = (array.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(upper_halves, _ONNX_BF16)
 
 

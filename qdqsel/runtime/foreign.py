@@ -12,7 +12,7 @@ import onnxruntime as ort
 from qdqsel.files import scratch
 from qdqsel.graph.folding import Typed, bare_proto
 from qdqsel.graph.inference import type_proto
-from qdqsel.graph.values import array_of, bodies
+from qdqsel.graph.values import array_of, behind, bodies
 from qdqsel.runtime import provider
 
 _PARAMETER_SIZE = 64  # a larger constant is no shape or list of axes
@@ -25,11 +25,13 @@ def infer_foreign(node: ir.Node, opsets: Mapping[str, int]) -> list[Typed] | Non
         return None
     constants = {name: value.const_value for name, value in given.items() if value.const_value is not None}
     small = {name: array_of(tensor) for name, tensor in constants.items() if tensor.size <= _PARAMETER_SIZE}
+    # ONNX Runtime saves what it inferred only for the values inside a graph.
+    readers = [onnx.helper.make_node("Identity", [f"out{slot}"], [f"end{slot}"]) for slot in range(len(node.outputs))]
     graph = onnx.helper.make_graph(
-        [bare_proto(node, [value is not None for value in node.inputs])],
+        [bare_proto(node, [value is not None for value in node.inputs]), *readers],
         "alone",
         [onnx.helper.make_value_info(name, type_proto(value)) for name, value in given.items() if name not in small],
-        [onnx.ValueInfoProto(name=f"out{slot}") for slot in range(len(node.outputs))],
+        [onnx.ValueInfoProto(name=reader.output[0]) for reader in readers],
         [onnx.numpy_helper.from_array(array, name) for name, array in small.items()],
     )
     imported = [onnx.helper.make_opsetid(*each) for each in opsets.items()]
@@ -48,4 +50,5 @@ def _ask(model: bytes, domain: str) -> list[Typed] | None:
             ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
         except Exception:  # ONNX Runtime's errors share no narrower base. What the model declares then stands
             return None
-        return [(value.type, value.shape) for value in ir.load(folder / "inferred.onnx").graph.outputs]
+        results = [behind(end, {"Identity"}) for end in ir.load(folder / "inferred.onnx").graph.outputs]
+    return [(value.type, value.shape) for value in results]

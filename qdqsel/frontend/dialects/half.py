@@ -10,14 +10,15 @@ import onnx_ir as ir
 
 from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.dialect import Dialect
-from qdqsel.graph.editing import Editor, all_graphs, all_values, remove_dead
+from qdqsel.graph.editing import Editor, all_graphs, all_values, detach, remove_dead
 from qdqsel.graph.lineage import lineage, set_lineage
-from qdqsel.graph.ops import QDQ
-from qdqsel.graph.values import array_of, op_of, shape_of, stored, walk
+from qdqsel.graph.ops import QDQ, QUANTIZE
+from qdqsel.graph.values import array_of, only_consumer, op_of, shape_of, stored, walk
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 _WORTH_HALVING = 1024  # elements
+_MIXED_Q_OPSET = 23  # the first in which a Q's input may have another type than its scale
 
 
 def widen(editor: Editor) -> None:
@@ -90,3 +91,15 @@ def store_in_fp16(editor: Editor) -> None:
             wide.type = value.type
             editor.replace(value, wide)
     remove_dead(graph)
+
+
+def quantize_inputs_directly(editor: Editor) -> None:
+    """An fp16 input that is only quantized needs no Cast to float32 first."""
+    for value in editor.model.graph.inputs:
+        cast = only_consumer(value) if value.dtype == ir.DataType.FLOAT16 else None
+        if cast is None or cast.op_type != "Cast" or (wide := cast.outputs[0]).dtype != ir.DataType.FLOAT:
+            continue
+        if not wide.is_graph_output() and all((op_of(node), slot) == (QUANTIZE, 0) for node, slot in wide.uses()):
+            editor.raise_opset(_MIXED_Q_OPSET)
+            editor.replace(wide, value)
+            detach(cast)
