@@ -120,7 +120,6 @@ FORMS = {
     "attention with a row masked": Form(lambda d: single_op("Attention", d(1, 4, 4, 8), d(1, 2, 4, 8), d(1, 2, 4, 8), np.tri(4, k=-1, dtype=bool), opset=24), "float"),
     "wide depthwise at stride 2": Form(lambda d: single_op("Conv", d(1, 2, 12, 12), d.weight(2, 1, 9, 9), group=2, strides=[2, 2], auto_pad="SAME_UPPER"), "u8", wrong_by=0.02),
     "strided, dilated and leaky": Form(lambda d: from_text("c = Conv <strides = [2, 2], dilations = [2, 2]> (x, w)  y = LeakyRelu(c)", {"x": IMAGE, "w": d.weight(8, 3, 2, 2)}), "u16"),
-    "dilated past its input": Form(lambda d: single_op("Conv", d(1, 12, 1, 6, low=0.5, high=0.6), d.weight(12, 12, 3, 3), dilations=[2, 2], pads=[2] * 4), "u16", wrong_by=0.004),
     "average wider than its input": Form(lambda d: single_op("AveragePool", d(1, 32, 14, 2, low=1, high=2), kernel_shape=[5, 5], pads=[2] * 4), "u8", wrong_by=0.02),
     "empty concat": Form(lambda d: single_op("Concat", X, np.zeros((0, 8), "f"), axis=0), "float"),
 }  # fmt: skip

@@ -116,3 +116,8 @@ def mix_along(x: Term, axis: int, matrix: np.ndarray) -> Term:
         return (view.T.reshape(-1, size) @ matrix.T).reshape(before, after, -1).T
 
     return along(x, axis, mixed)
+
+
+@builds("as_gemm")
+def as_gemm(_: Emitter, a: Term, b: Term) -> Term:
+    return a.apply("Gemm", b)

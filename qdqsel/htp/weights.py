@@ -17,6 +17,7 @@ from qdqsel.htp.kernels import MAX_RANK
 
 _BIAS_STEPS = 2.0**30  # half of what int32 holds, which leaves the accumulator room
 _FINEST_CHANNEL = 2.0**-12  # of the coarsest channel's scale: the HTP rescales every channel by one shared exponent
+_DROPPED_STEPS = 0.8  # of the input, times the largest weight, whatever the length of the sum
 FREE_TO_WIDEN = 200_000  # weights. Up to here, the compiler estimates 16 bits to be as fast as 8
 
 
@@ -122,3 +123,11 @@ def norm_bias_encoding(activations: Encoding, weight: Encoding, bias: np.ndarray
 
 def takes_bias(encoding: Encoding) -> bool:
     return encoding.dtype == I32
+
+
+def accumulator_noise(activations: Encoding, weight: np.ndarray) -> float:
+    """The RMS error that a product adds with 16-bit weights: the HTP drops the low bits of each sum.
+
+    It follows the largest weight of all, and so swamps the channels whose weights are small.
+    """
+    return _DROPPED_STEPS * activations.step * interval_of(weight).reach

@@ -13,7 +13,17 @@ from qdqsel.graph.encodings import U16, Interval, carried_encoding, clamp_bounds
 from qdqsel.graph.group import Group
 from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.ranges import bound, bound_from_graph, known_range
-from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
+from qdqsel.graph.values import (
+    attribute,
+    is_float,
+    made_by,
+    only_consumer,
+    op_of,
+    operand,
+    rank_of,
+    shape_of,
+    static_shape,
+)
 from qdqsel.graph.windows import windows
 from qdqsel.htp.activations import PREFERRED, is_too_narrow_for_log, is_too_narrow_for_softmax
 from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK, MOST_COMPARISONS
@@ -297,11 +307,6 @@ def leaks_after_stride_and_dilation(group: Group) -> bool:
     return strided and any(op_of(reader) == "LeakyRelu" for value in values for reader in value.consumers())
 
 
-def dilates_past_its_input(group: Group) -> bool:
-    steps = zip(group.attribute("dilations", ()), group.shape()[2:], group.shape(1)[2:])
-    return group.precision == "u16" and any(step >= size and step > 1 and taps > 1 for step, size, taps in steps)
-
-
 def has_window_wider_than_its_input(group: Group) -> bool:
     counts_padding = group.attribute("count_include_pad")
     return (
@@ -364,3 +369,11 @@ def overwrites_few_rows(group: Group) -> bool:
 def has_only_a_finely_scaled_weight(group: Group) -> bool:
     weights = (port.value for _, port in group.data() if port.is_constant and made_by(port.value, DEQUANTIZE))
     return any((encoding := carried_encoding(weight)) and not encoding.per_tensor for weight in weights)
+
+
+def is_reshaped_there_and_back(group: Group) -> bool:
+    before, after = made_by(group.value(), "Reshape"), only_consumer(group.result)
+    if not (before and after and after.op_type == "Reshape" and len(group.shape()) == len(group.shape(1)) == 2):
+        return False
+    shape = static_shape(operand(before)) or ()
+    return len(shape) > 2 and shape == static_shape(after.outputs[0]) and shape[-1] != group.shape()[-1]

@@ -39,6 +39,8 @@ RULES = (
     Rule("Gemm", "float-kernel", lambda g: g.port(2) and not g.is_constant(2), FLOAT, scope=QUANTIZED,
          detail="a run-time bias"),
     Rule("Gemm MatMul Einsum", "unsupported-type", conditions.is_integer, then=LEAVE, detail="integer input"),
+    Rule("MatMul", _LOAD, conditions.is_reshaped_there_and_back, FAILS, "as_gemm", UNQUANTIZED,
+         "several axes are merged for it, and its result gets the same ones back"),
     Rule("Einsum", "unsupported-op", lambda g: g.quantized or not conditions.is_batched_matmul(g),
          detail="unless it is a batched MatMul in float"),
     Rule("Einsum", "float-kernel", stock=FLOAT, scope=QUANTIZED),
@@ -52,7 +54,6 @@ RULES = (
          detail="depthwise over up to 4 channels at stride 2, with a kernel of 8 or more, or in u8 of 1 or 2"),
     Rule("Conv", _LOAD, conditions.leaks_after_stride_and_dilation, FAILS,
          detail="in u16, it is strided and dilated, and a LeakyRelu follows"),
-    Rule("Conv", _WRONG, conditions.dilates_past_its_input, WRONG, detail="in u16, a dilation as large as its input"),
     # Rounding and integers
     Rule("Floor Ceil Round Mod", "float-only", then=DEGRADE, scope=QUANTIZED, on_request=True),
     Rule("Floor Ceil Round", "unsupported-op", on_request=True),

@@ -9,18 +9,20 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor, remove_dead
-from qdqsel.graph.encodings import carried_encoding, constant
+from qdqsel.graph.encodings import U16, carried_encoding, constant
 from qdqsel.graph.lineage import lineage
-from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
+from qdqsel.graph.ops import DEQUANTIZE, PRODUCTS, QUANTIZE
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.ranges import known_range
-from qdqsel.graph.values import is_constant, made_by, operand
+from qdqsel.graph.values import is_constant, made_by, operand, shape_of
+from qdqsel.htp.weights import accumulator_noise, channel_axis
 from qdqsel.quantization.goals import Goal, excess_noise
 from qdqsel.quantization.plan import WEIGHTS, Plan, Unit, tensor_unit
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu
 from qdqsel.runtime.feeds import Feed, State, stream
 
 Dials = Mapping[Unit, float]  # 1 is the unit's whole error; one that is absent has none
+_OUTWEIGHS = 2  # times. Less is covered by the margin that the search leaves
 
 
 class Simulation:
@@ -31,6 +33,8 @@ class Simulation:
         self._editor = Editor(plan.encoded(showing=[goal.part.output for goal in goals]))
         self._dials: dict[Unit, ir.Value] = {}
         self._weights: dict[str, tuple[Unit, np.ndarray, np.ndarray]] = {}
+        self._sums: dict[str, tuple[Unit, Unit]] = {}
+        self._expose_sums({node.name: node for node in plan.nodes})
         self._expose_weights({node.name: node for node in plan.nodes})
         self._expose_tensors(
             {value.name: value for node in plan.nodes for value in (*node.inputs, *node.outputs) if value}
@@ -44,6 +48,26 @@ class Simulation:
         value = ir.val(self._editor.name("dial"), ir.DataType.FLOAT, shape)
         self._editor.model.graph.inputs.append(value)
         return value
+
+    def _expose_sums(self, originals: Mapping[str | None, ir.Node]) -> None:
+        """The HTP's own noise, in the products where it outweighs their input's rounding. It shares that one's dial."""
+        editor, rng = self._editor, np.random.default_rng(0)
+        for node in [node for node in editor.model.graph if node.op_type in PRODUCTS and node.name in originals]:
+            x, weight, y = carried_encoding(operand(node)), constant(node.inputs[1]), node.outputs[0]
+            if x is None or weight is None or x.dtype != U16 or (axis := channel_axis(node)) is None:
+                continue
+            rounding = x.step * np.sqrt(np.square(weight).sum() / weight.shape[axis] / 12)
+            if (size := accumulator_noise(x, weight)) > _OUTWEIGHS * rounding:
+                dial, noise = self._input(ir.Shape([])), size * rng.standard_normal(shape_of(y), np.float32)
+                self._sums[dial.name or ""] = (
+                    tensor_unit(operand(originals[node.name])),
+                    Unit(WEIGHTS, lineage(node).role),
+                )
+                noisy = editor.add(
+                    "Add", [y, editor.add("Mul", [editor.constant(noise), dial], node)], node, after=True
+                )
+                editor.replace(y, noisy, keep=[noisy.producer() or node])
+                editor.take_name(y, noisy)
 
     def _expose_weights(self, originals: Mapping[str | None, ir.Node]) -> None:
         inputs: dict[ir.Value, ir.Value] = {}
@@ -87,6 +111,10 @@ class Simulation:
 
     def _results(self, dials: Dials) -> list[Feed]:
         settings = {value.name or "": np.array(dials.get(unit, 0), np.float32) for unit, value in self._dials.items()}
+        settings |= {
+            name: np.array(0 if dials.get(weight) else dials.get(x, 0), np.float32)
+            for name, (x, weight) in self._sums.items()
+        }
         settings |= {
             name: rounded if dials.get(unit) else exact for name, (unit, rounded, exact) in self._weights.items()
         }

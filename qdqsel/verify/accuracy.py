@@ -27,6 +27,7 @@ _PEAK_FACTOR = 4  # on the worst element, so that a few wrong ones cannot hide i
 _FEWEST_STEPS = 8  # over an output's range, for one of them to count as rounding
 _FLIPS = 0.02  # the share of labels that rounding may flip in any case, since near ties are that common
 _AS_GOOD_AS_INFINITE = 6e4  # the HTP has no infinity, and gives the end of its range for one
+_MOST_IN_FP16 = 10_000  # nodes. The copy in fp16 has six times as many, and would take minutes to load
 _NUDGES = [(sign, seed) for seed in (None, 1, 2) for sign in (1, -1)]
 
 
@@ -102,8 +103,10 @@ class Judge:
     @functools.cached_property
     def noise_pairs(self) -> list[tuple[Sequence[Feed], Sequence[Feed]]]:
         """Runs that differ only by noise which no backend can avoid."""
-        exact = references.without_rounding(self._flat) or self._flat
-        pairs = [(self._try(exact), self._try(references.in_fp16(exact)))] if self.fp16_excuses else []
+        pairs = []
+        if self.fp16_excuses and len(self._flat.graph) <= _MOST_IN_FP16:
+            exact = references.without_rounding(self._flat) or self._flat
+            pairs.append((self._try(exact), self._try(references.in_fp16(exact))))
         pairs += [(list(self.expected), self._try(self.model, self.neighbours))] if self.neighbours else []
         return [(one, other) for one, other in pairs if one and other]
 
