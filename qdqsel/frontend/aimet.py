@@ -72,9 +72,10 @@ def _version_2(document: Mapping[str, Any]) -> Iterator[tuple[str, Given | None]
         two_level = "y_scale" not in row  # LPBQ: a whole number for each block, times a scale for each channel
         scale = np.multiply(row["per_block_int_scale"], row["per_channel_float_scale"]) if two_level else row["y_scale"]
         zero_point = np.array(row.get("y_zero_point") or 0)
+        axis = None if row.get("axis") is None else int(row["axis"])
         yield (
             row["name"],
-            Given(np.array(scale), zero_point, row["output_dtype"], row.get("axis"), row.get("block_size") or 0),
+            Given(np.array(scale), zero_point, row["output_dtype"], axis, int(row.get("block_size") or 0)),
         )
 
 
@@ -88,8 +89,8 @@ def _read(path: StrPath) -> dict[str, Given | None]:
         version = str(document.get("version", "0.6.1"))
         if version.split(".")[0] not in _READERS:
             raise QdqselError(f"{path} has version {version}. Export AIMET's encodings as 0.6.1, 1.0.0 or 2.0.0.")
-        return dict(_READERS[version.split(".")[0]](document))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        return {str(name): given for name, given in _READERS[version.split(".")[0]](document)}
+    except (ValueError, OverflowError, LookupError, TypeError, AttributeError) as error:
         raise QdqselError(
             f"{path} is not an AIMET encodings file ({type(error).__name__}: {gist(error)}). {_AGAIN}"
         ) from None
