@@ -12,6 +12,7 @@ from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, parse, p
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
+from qdqsel.graph.encodings import I16, U16
 from qdqsel.pipeline.job import open_job
 from qdqsel.policy import by_rules, every_op
 from qdqsel.policy.by_rules import patchable
@@ -20,7 +21,7 @@ from qdqsel.policy.reasons import CATALOGUE
 from qdqsel.policy.rule import always
 from qdqsel.selectors import select
 from qdqsel.sweeps.cases import IN_FLOAT, PATCHED, Draw
-from qdqsel.sweeps.small_models import Example, Fixed, from_text, single_op
+from qdqsel.sweeps.small_models import Example, Fixed, from_text, single_op, with_qdq
 
 X, IMAGE = Draw(2, 1)(), Draw(3, 1).image()
 VOLUME = Draw(1, 1)(2, 4, 3, 4, 5)
@@ -342,6 +343,7 @@ WRONG_ENCODINGS = {
     "shared": (parse(between("s, z", "i = DequantizeLinear(k, s, z)  j = DequantizeLinear(k, t, z)  c = Mul(a, i)  e = QuantizeLinear(c, s, z)  f = DequantizeLinear(e, s, z)  b = Add(f, j)", "t, z", "uint8 z = {128}, uint8 k = {151}")), RAMP),
     "ruined": (typed(from_text("s = Add(x, k)  y = Softmax(s)", {"x": RAMP, "k": real(-3e38 * np.eye(2, 8))}), "u8").model, RAMP),
     "padded": (parse(between("s, z", "b = Pad(a, widths, far)", "u, z", "uint8 z = {128}, float u = {0.1}, float far = {-9}, int64[4] widths = {0, 1, 0, 1}").replace("[2,8] y", "[2,10] y")), RAMP),
+    "far-reaching": (with_qdq(single_op("Conv", RAMP[None] + 20, real([[[1, -0.503, 0.3], [-0.7, 0.11, -0.207]]] * 2), dilations=[3]), U16, I16).model, RAMP[None] + 20),
     "mask": (parse("g (float[2,8] x) => (float[2,8] y) <float[2,1] k = {-100000, 0}> { s = Add(x, k)  y = Softmax(s) }"), RAMP),
     "unit length": (parse(between("u, z", "b = LpNormalization(a)", "v, z", "uint16 z = {32768}, float u = {0.0001}, float v = {0.00001}")), RAMP),
     "log softmax": (parse(between("u, z", "b = LogSoftmax(a)", "v, w", "uint16 z = {32768}, float u = {0.0001}, float v = {0.000007}, uint16 w = {32768}")), RAMP),
@@ -352,7 +354,7 @@ WRONG_ENCODINGS = {
 
 @pytest.mark.parametrize("name", WRONG_ENCODINGS)
 def test_encodings_that_the_provider_gets_wrong(name):
-    model, feeds = WRONG_ENCODINGS[name][0], [{"x": WRONG_ENCODINGS[name][1]}]
+    model, feeds = WRONG_ENCODINGS[name][0], [{WRONG_ENCODINGS[name][0].graph.input[0].name: WRONG_ENCODINGS[name][1]}]
     worst_on_stock = min(worst_error(on_htp(model, feeds).outputs, on_cpu(model, feeds)), 1)
     assert worst_on_stock > 0.02
     assert qdqsel.audit(model, static=True).summary["silently_wrong"]

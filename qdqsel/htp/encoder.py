@@ -117,7 +117,7 @@ class _Chooser:
         least = np.zeros(1) if bias is None else weights.least_weight_scale(bias, x)
         # A norm has few weights, so 8 bits would save nothing.
         form = precision.weights if node.op_type in PRODUCTS else weights.INT16_WEIGHTS
-        if form.bits == 16 and not (dtype == U16 and precision.wide_products and weights.takes_wide(node)):
+        if form.bits == 16 and not (dtype == U16 and precision.wide_products and weights.gains_by_wide(node)):
             form = weights.INT8_WEIGHTS
 
         def pick() -> Encoding:

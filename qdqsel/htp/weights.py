@@ -18,6 +18,7 @@ from qdqsel.htp.kernels import MAX_RANK
 _BIAS_STEPS = 2.0**30  # half of what int32 holds, which leaves the accumulator room
 _FINEST_CHANNEL = 2.0**-12  # of the coarsest channel's scale: the HTP rescales every channel by one shared exponent
 _DROPPED_STEPS = 0.8  # of the input, times the largest weight, whatever the length of the sum
+_WIDE_DILATION, _WIDE_REACH = 2, 8  # the most for which the kernel for 16-bit weights is right
 FREE_TO_WIDEN = 200_000  # weights. Up to here, the compiler estimates 16 bits to be as fast as 8
 
 
@@ -131,3 +132,18 @@ def accumulator_noise(activations: Encoding, weight: np.ndarray) -> float:
     It follows the largest weight of all, and so swamps the channels whose weights are small.
     """
     return _DROPPED_STEPS * activations.step * interval_of(weight).reach
+
+
+def spoils_wide(node: ir.Node) -> bool:
+    """With 16-bit weights, a convolution that reaches far gives about 32 dB, which is worse than with 8 bits."""
+    if not node.op_type.startswith("Conv"):
+        return False
+    kernel = shape_of(operand(node, 1))[2:]
+    dilations, strides = (np.array(attribute(node, name, [1] * len(kernel))) for name in ("dilations", "strides"))
+    reach = (np.array(kernel) - 1) * dilations + 1
+    reach = reach / strides if node.op_type == "ConvTranspose" else np.where(reach == strides, 1, reach)
+    return bool(dilations.max() > _WIDE_DILATION or reach.max() > _WIDE_REACH)
+
+
+def gains_by_wide(node: ir.Node) -> bool:
+    return takes_wide(node) and not spoils_wide(node)

@@ -25,6 +25,7 @@ from qdqsel.graph.values import (
     static_shape,
 )
 from qdqsel.graph.windows import windows
+from qdqsel.htp import weights
 from qdqsel.htp.activations import PREFERRED, is_too_narrow_for_log, is_too_narrow_for_softmax
 from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK, MOST_COMPARISONS
 from qdqsel.htp.weights import is_rounded_again, takes_wide
@@ -377,3 +378,8 @@ def is_reshaped_there_and_back(group: Group) -> bool:
         return False
     shape = static_shape(operand(before)) or ()
     return len(shape) > 2 and shape == static_shape(after.outputs[0]) and shape[-1] != group.shape()[-1]
+
+
+def has_spoilt_wide_weights(group: Group) -> bool:
+    weight = group.encoding(1)
+    return weight is not None and weight.dtype.itemsize == 2 and weights.spoils_wide(group.node)

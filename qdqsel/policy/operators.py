@@ -54,6 +54,8 @@ RULES = (
          detail="depthwise over up to 4 channels at stride 2, with a kernel of 8 or more, or in u8 of 1 or 2"),
     Rule("Conv", _LOAD, conditions.leaks_after_stride_and_dilation, FAILS,
          detail="in u16, it is strided and dilated, and a LeakyRelu follows"),
+    Rule("Conv ConvTranspose", _WRONG, conditions.has_spoilt_wide_weights, WRONG, then=DEGRADE, scope=QUANTIZED,
+         detail="16-bit weights, with a dilation over 2 or a kernel that spans over 8"),
     # Rounding and integers
     Rule("Floor Ceil Round Mod", "float-only", then=DEGRADE, scope=QUANTIZED, on_request=True),
     Rule("Floor Ceil Round", "unsupported-op", on_request=True),

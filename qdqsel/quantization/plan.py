@@ -22,7 +22,7 @@ from qdqsel.htp.encoder import choose
 from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.table import EncodingTable, apply
-from qdqsel.htp.weights import INT16_WEIGHTS
+from qdqsel.htp.weights import INT16_WEIGHTS, gains_by_wide
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.decision import FLOAT
 
@@ -157,6 +157,10 @@ class Plan:
         apply(editor, self.table())
         simplify(editor)
         return editor.model
+
+    def takes_wide(self, unit: Unit) -> bool:
+        """Whether these weights can be promoted to 16 bits."""
+        return self.base.wide_products and all(map(gains_by_wide, self.touching[unit]))
 
     def fits_fp16(self, unit: Unit) -> bool:
         values = (value for node in self.touching[unit] for value in (*node.inputs, *node.outputs) if value)

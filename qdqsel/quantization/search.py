@@ -41,10 +41,10 @@ class Search:
         return {unit: dial[promoted.get(unit)] for unit in self.simulation.units}
 
     def _integer_promotions(self) -> dict[Unit, str]:
-        base = self.plan.base
-        levels = {unit: WIDE_WEIGHTS if unit.kind == WEIGHTS else WIDE for unit in self.simulation.units}
-        offered = [WIDE_WEIGHTS] * base.wide_products + [WIDE] * (base.activations != U16)
-        return {unit: level for unit, level in levels.items() if level in offered and unit not in self.plan.promoted}
+        plan = self.plan
+        units = [unit for unit in self.simulation.units if unit not in plan.promoted]
+        weights = {unit: WIDE_WEIGHTS for unit in units if unit.kind == WEIGHTS and plan.takes_wide(unit)}
+        return weights | {unit: WIDE for unit in units if unit.kind != WEIGHTS and plan.base.activations != U16}
 
     def ranked(self, dials: Mapping[Unit, float]) -> Iterator[tuple[Unit, float]]:
         """The units by their own noise, largest first. Noise adds up, so a quiet set need never be split."""
@@ -90,10 +90,10 @@ class Search:
         """Beat the goals by this much. Floats come last, and only as many as leave the rest to integers."""
         allowed, integer, promoted = 10 ** (-margin_db / 10), self._integer_promotions(), self.plan.promoted
         if self.fp16 and self._noise(self._dials({**integer, **promoted})) > allowed:
-            tensors = (
-                unit for unit in self.simulation.units if unit.kind != WEIGHTS and promoted.get(unit) != IN_FLOAT
+            left = (
+                unit for unit in self.simulation.units if (integer | promoted).get(unit) not in (IN_FLOAT, WIDE_WEIGHTS)
             )
-            offers = {unit: IN_FLOAT for unit in tensors if self.plan.fits_fp16(unit)}
+            offers = {unit: IN_FLOAT for unit in left if self.plan.fits_fp16(unit)}
             room = max(int(_MOST_IN_FLOAT * len(self.simulation.units)), 2) - list(promoted.values()).count(IN_FLOAT)
             self._promote(offers, integer, allowed * _LEFT_FOR_16_BITS, max(room, 0))
             self._withdraw_floats(integer, allowed * _LEFT_FOR_16_BITS)

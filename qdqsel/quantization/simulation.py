@@ -15,7 +15,7 @@ from qdqsel.graph.ops import DEQUANTIZE, PRODUCTS, QUANTIZE
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import is_constant, made_by, operand, shape_of
-from qdqsel.htp.weights import accumulator_noise, channel_axis
+from qdqsel.htp.weights import accumulator_noise, channel_axis, gains_by_wide
 from qdqsel.quantization.goals import Goal, excess_noise
 from qdqsel.quantization.plan import WEIGHTS, Plan, Unit, tensor_unit
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu
@@ -54,7 +54,13 @@ class Simulation:
         editor, rng = self._editor, np.random.default_rng(0)
         for node in [node for node in editor.model.graph if node.op_type in PRODUCTS and node.name in originals]:
             x, weight, y = carried_encoding(operand(node)), constant(node.inputs[1]), node.outputs[0]
-            if x is None or weight is None or x.dtype != U16 or (axis := channel_axis(node)) is None:
+            if (
+                x is None
+                or weight is None
+                or x.dtype != U16
+                or not gains_by_wide(node)
+                or (axis := channel_axis(node)) is None
+            ):
                 continue
             rounding = x.step * np.sqrt(np.square(weight).sum() / weight.shape[axis] / 12)
             if (size := accumulator_noise(x, weight)) > _OUTWEIGHS * rounding:
