@@ -335,6 +335,7 @@ def between(source, body, result, constants):
 
 
 RAMP = np.linspace(-2, 2, 16, dtype="f").reshape(2, 8)
+MAP = Draw(1, 1)(1, 4, 12, 12) * np.float32([1, 0, 1, 1])[:, None, None]
 # Faults that lie in the encodings or types that a model comes with. name: (the model, its input)
 WRONG_ENCODINGS = {
     "signed": (parse(between("s, z", "b = Softmax(a)", "u, z", "int8 z = {0}, float u = {0.004}")), RAMP),
@@ -343,7 +344,7 @@ WRONG_ENCODINGS = {
     "shared": (parse(between("s, z", "i = DequantizeLinear(k, s, z)  j = DequantizeLinear(k, t, z)  c = Mul(a, i)  e = QuantizeLinear(c, s, z)  f = DequantizeLinear(e, s, z)  b = Add(f, j)", "t, z", "uint8 z = {128}, uint8 k = {151}")), RAMP),
     "ruined": (typed(from_text("s = Add(x, k)  y = Softmax(s)", {"x": RAMP, "k": real(-3e38 * np.eye(2, 8))}), "u8").model, RAMP),
     "padded": (parse(between("s, z", "b = Pad(a, widths, far)", "u, z", "uint8 z = {128}, float u = {0.1}, float far = {-9}, int64[4] widths = {0, 1, 0, 1}").replace("[2,8] y", "[2,10] y")), RAMP),
-    "far-reaching": (with_qdq(single_op("Conv", RAMP[None] + 20, real([[[1, -0.503, 0.3], [-0.7, 0.11, -0.207]]] * 2), dilations=[3]), U16, I16).model, RAMP[None] + 20),
+    "far-reaching": (with_qdq(single_op("Conv", MAP, real(np.where(np.arange(72) == 9, 40, Draw(0, 1)(72)).reshape(2, 4, 3, 3)), dilations=[3, 3]), U16, I16).model, MAP),
     "mask": (parse("g (float[2,8] x) => (float[2,8] y) <float[2,1] k = {-100000, 0}> { s = Add(x, k)  y = Softmax(s) }"), RAMP),
     "unit length": (parse(between("u, z", "b = LpNormalization(a)", "v, z", "uint16 z = {32768}, float u = {0.0001}, float v = {0.00001}")), RAMP),
     "log softmax": (parse(between("u, z", "b = LogSoftmax(a)", "v, w", "uint16 z = {32768}, float u = {0.0001}, float v = {0.000007}, uint16 w = {32768}")), RAMP),

@@ -27,6 +27,7 @@ from qdqsel.builders import (  # noqa: F401  (each module registers its builders
     reencoding,
     resize,
     signals,
+    speedups,
     unfolding,
 )
 from qdqsel.builders.registry import BUILDERS

@@ -21,11 +21,13 @@ from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.recovery import recover, with_inputs_through_u16
 from qdqsel.pipeline.reporting import import_warnings, placement_warnings, report_on
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
+from qdqsel.policy.settings import QUANTIZED
 from qdqsel.report.printable import Report
 from qdqsel.verify import gates
 from qdqsel.verify.bench import OutOfTime
 
 _MENDS = 2  # tries at a fault that only a stress sample shows
+_MENDING_SECONDS = 60  # in the backend. A model that has taken longer gets the warning instead
 _ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to get past
 
 
@@ -80,6 +82,7 @@ def written(job: Job, lowered: Lowered, path: Path | None) -> Report:
 
 def lower_job(job: Job, verify: bool, reproducer: StrPath | None = None, on_htp: bool = True) -> Lowered:
     if not verify:
+        job = _keeping_roundings(job)
         return Lowered(job, rewrite(job.prepared, job.settings, job.attempt, observer_for(job)))
     best = last = _until_it_passes(job, reproducer, on_htp)
     with suppress(OutOfTime) if not job.context else nullcontext():  # a result that passed is at hand
@@ -92,10 +95,20 @@ def lower_job(job: Job, verify: bool, reproducer: StrPath | None = None, on_htp:
 def _tried(job: Job, on_htp: bool = True) -> Lowered:
     rewritten = rewrite(job.prepared, job.settings, job.attempt, observer_for(job))
     tolerances = rewritten.allowances(job.prepared, job.settings.tolerance)
-    verdict = gates.verify(job.bench(), rewritten.model, rewritten.expected, tolerances, on_htp)
+    check = functools.partial(gates.verify, job.bench(), rewritten.model, rewritten.expected, tolerances)
+    if rewritten.drops_roundings and QUANTIZED in job.attempt.speedups:
+        on_cpu = check(on_htp=False)
+        if on_cpu.failed or on_cpu.breaks:
+            return _tried(_keeping_roundings(job), on_htp)
+    verdict = check(on_htp)
     if verdict.failed and job.attempt.error_is_spread and verdict.could_be_spread():
         verdict.accept_as_spread()
     return Lowered(job, rewritten, verdict)
+
+
+def _keeping_roundings(job: Job) -> Job:
+    """For when nothing shows that the model does not rely on a saturation between two of its groups."""
+    return job.retried(speedups=tuple(scope for scope in job.attempt.speedups if scope != QUANTIZED))
 
 
 def _until_it_passes(job: Job, reproducer: StrPath | None, on_htp: bool) -> Lowered:
@@ -121,7 +134,7 @@ def _mended(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
     for _ in range(_MENDS):
         assert first.verdict and lowered.verdict
         broken = next((each for each in lowered.verdict.breaks if each.sample.allowed), None)
-        if broken is None or lowered.verdict.failed:
+        if broken is None or lowered.verdict.failed or lowered.job.budget.spent > _MENDING_SECONDS:
             return
         following = recover(lowered.job, lowered.rewritten, lowered.verdict.failing_on(broken), None, "").job
         if following is None:

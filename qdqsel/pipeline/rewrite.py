@@ -32,6 +32,7 @@ from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import Attempt, Settings
+from qdqsel.policy.speedups import FASTER
 from qdqsel.selectors import select
 from qdqsel.selectors.unfinished import unfinished
 
@@ -44,6 +45,8 @@ class Rewritten:
     tried: dict[str, Decision] = field(default_factory=dict)  # by the user's node: the decision on the node itself
     setbacks: dict[str, list[tuple[str, Reason]]] = field(default_factory=dict)  # and worse plans for parts of it
     expected: dict[ir.Node, str] = field(default_factory=dict)  # where each op of the result should run
+
+    drops_roundings: bool = False  # quantized groups were merged for speed, so a value between them no longer saturates
 
     def allowances(self, prepared: ir.Model, tolerance: float) -> dict[str, float]:
         """By output: the user's tolerance, or more after a group that took a path with a looser bound of its own."""
@@ -146,6 +149,7 @@ class _Driver:
                 )
                 continue
             self._commit(e, group, results)
+            self.result.drops_roundings |= group.quantized and any(each.code == FASTER for each in decision.reasons)
             if group.quantized and decision.plan in (NATIVE, REWRITTEN):
                 nodes = [node for node, arithmetic in e.nodes.items() if arithmetic]
                 exact = "weights-rounded-again" in self.attempt.refinements

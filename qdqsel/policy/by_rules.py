@@ -30,14 +30,15 @@ from qdqsel.policy.decision import (
 )
 from qdqsel.policy.operators import REFINEMENTS, RULES, SPECIAL_CASES
 from qdqsel.policy.reasons import Reason, reason
-from qdqsel.policy.rule import ANY, DEGRADE, DISSOLVE, LEAVE, QUANTIZED, REBUILD, REENCODE, UNQUANTIZED, Fault, Rule
-from qdqsel.policy.settings import Attempt, Settings
+from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REBUILD, REENCODE, Fault, Rule
+from qdqsel.policy.settings import ANY, QUANTIZED, UNQUANTIZED, Attempt, Settings
+from qdqsel.policy.speedups import BY_HEAD, SPEEDUPS
 
 # Of several faults, the one that shows: an op on the CPU is not miscomputed by the HTP.
 _PRECEDENCE = (CPU, FAILS, WRONG, FLOAT, INTEGER)
 _NEVER_EMIT_THEMSELVES = ("Floor", "Ceil", "Round", "Mod")
 _NARROWING = ("Add", "Sub", "Mul", "Pow", "ReduceSum", "ReduceProd", "CumSum")
-_TABLES = {"operators": RULES, "encodings": every_op.ENCODINGS, "refinements": REFINEMENTS}
+_TABLES = {"operators": RULES, "encodings": every_op.ENCODINGS, "refinements": REFINEMENTS, "speedups": SPEEDUPS}
 
 
 @functools.cache
@@ -116,10 +117,19 @@ def _rebuilt(group: Group, fault: Fault, attempt: Attempt, against: Sequence[Rea
     return Path(REWRITTEN, builder, against, options=options, matched=fault.matched)
 
 
+def _speedup(group: Group, settings: Settings, attempt: Attempt) -> Fault | None:
+    scope = QUANTIZED if group.quantized else UNQUANTIZED
+    rules = (rules_for(group.op, "speedups", scope) if scope in attempt.speedups else ()) + (BY_HEAD,) * attempt.by_head
+    return None if group.declined else next(filter(None, (rule.match(group, settings.target) for rule in rules)), None)
+
+
 def _paths(group: Group, settings: Settings, attempt: Attempt, faults: Sequence[Fault], stock: str) -> Iterator[Path]:
     stranded = any(rule.then is LEAVE and rule.code != "rank-above-5" for rule, _ in faults)
     then = LEAVE if stranded else faults[0].rule.then if faults else None
     can_degrade = group.quantized and group.op != REQUANTIZE
+    if then is None and (faster := _speedup(group, settings, attempt)):
+        note = reason(faster.rule.code, op=group.op, detail=faster.rule.detail)
+        yield Path(REWRITTEN, faster.rule.builder, notes=[note], matched=faster.matched)
     if then is None or then is REENCODE:
         yield Path(NATIVE, (faults[0].rule.builder or "reencode") if faults else None)
         if (patch := _patch(group, settings, attempt)) and patch.rule.then is REBUILD:

@@ -13,7 +13,8 @@ from qdqsel.graph.values import is_float
 from qdqsel.htp.kernels import LACKED_TYPES, STOP_AT_RANK_4
 from qdqsel.policy import conditions
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
-from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, QUANTIZED, REENCODE, UNQUANTIZED, Rule
+from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Rule
+from qdqsel.policy.settings import QUANTIZED, UNQUANTIZED
 
 _T = ir.DataType
 

@@ -11,6 +11,7 @@ SEEN = "on the emulator (onnxruntime 1.32, onnxruntime-qnn 2.7.0, QAIRT 2.51)"
 MEASURED = f"measured {SEEN}"
 PUBLISHED = "published (onnxruntime-qnn pull request 721)"
 STRUCTURE = "follows from the graph"
+ESTIMATED = "estimated by the compiler"
 THIS_RUN = "measured in this run"
 LOWER = "Run `qdqsel lower`."
 
@@ -37,6 +38,7 @@ CATALOGUE = {row.code: row for row in (
     Reason("output-is-graph-output", "An output is a graph output with no Q, so the op runs in float.",
            "Add Q and DQ before the output.", STRUCTURE),
     Reason("not-quantized", "The op has no Q/DQ nodes, so it runs in float.", _REQUANTIZE, STRUCTURE),
+    Reason("faster-form", "This {op} has a faster equal: {detail}.", LOWER, ESTIMATED),
     # What the HTP cannot take
     Reason("custom-op", "{op} is not a standard ONNX op, so it stays on the CPU.",
            "Export the model with standard ops in its place, or run it before or after the model.", STRUCTURE),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from qdqsel.graph.group import Group
 from qdqsel.htp.targets import Target
 from qdqsel.policy.decision import CPU
+from qdqsel.policy.settings import ANY
 
 # What it returns is the match: None, False or an empty list if the rule does not hold.
 Condition = Callable[[Group], Any]
@@ -25,9 +26,6 @@ class Answer(Enum):
 
 
 REBUILD, REENCODE, DEGRADE, DISSOLVE, LEAVE = Answer
-
-# Which groups a rule is about.
-ANY, QUANTIZED, UNQUANTIZED = "any", "quantized", "float"
 
 
 def always(_: object) -> bool:

@@ -11,6 +11,7 @@ from qdqsel.policy import tolerances
 from qdqsel.policy.reasons import Reason
 
 POLICIES = ("auto", "conservative", "float")
+ANY, QUANTIZED, UNQUANTIZED = "any", "quantized", "float"  # the groups that a rule is about
 DEFAULT_TOLERANCE = 0.004  # the provider's own tests use this
 
 
@@ -40,6 +41,8 @@ class Attempt:
     opset: int = 21
     quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
     completing: bool = True  # a product that has quantized inputs and a float result is given the rest
+    speedups: tuple[str, ...] = (QUANTIZED, UNQUANTIZED)  # the groups that are rewritten for speed
+    by_head: bool = False  # attention is split too
     mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
     refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
     error_is_spread: bool = False  # a search found no op at fault, so the next attempt need not search again

@@ -61,7 +61,7 @@ def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
         set_lineage(node, None)
         IMPORTED_FROM.set(node, None)
     DIALECTS.set(encoded, None)
-    attempt = replace(job.attempt, opset=encoded.opset_imports[""], completing=False)
+    attempt = replace(job.attempt, opset=encoded.opset_imports[""], completing=False, speedups=())
     return job.varied(original=encoded, prepared=encoded, attempt=attempt, float_model=job.truth, notes=())
 
 

@@ -32,8 +32,8 @@ def _figures(feed: Feed, expected: Feed, result: CpuSession) -> tuple[float, flo
     try:
         got = result(feed)
     except CpuError:  # the gate then meets this sample, and says why
-        return math.inf, _peak(feed), _peak(expected)
-    return change(expected, got), _peak(feed), _peak(expected)
+        return math.inf, peak(feed), peak(expected)
+    return change(expected, got), peak(feed), peak(expected)
 
 
 def change(expected: Feed, got: Feed) -> float:
@@ -47,6 +47,6 @@ def _change(expected: np.ndarray, got: np.ndarray) -> float:
     return noise_ratio(expected[np.isfinite(expected)], got[np.isfinite(expected)])
 
 
-def _peak(arrays: Feed) -> float:
+def peak(arrays: Feed) -> float:
     numbers = (joined([arrays], name) for name in arrays)
     return max((float(abs(x[np.isfinite(x)]).max(initial=0)) for x in numbers if x.dtype.kind in "fi"), default=0)

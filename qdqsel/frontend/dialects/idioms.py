@@ -1,8 +1,9 @@
-"""Standard ops whose shapes depend on data, in the forms where exporters use them for something static."""
+"""Standard ops that depend on data in general, in the forms where exporters use them for something simpler."""
 
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ import onnx_ir as ir
 from qdqsel.frontend.dialects.registry import imports, refuse
 from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
-from qdqsel.graph.ops import BROADCASTING, QDQ, RESHAPES, UNARY
+from qdqsel.graph.encodings import scalar
+from qdqsel.graph.ops import BROADCASTING, DEQUANTIZE, PRODUCTS, QDQ, RESHAPES, UNARY
 from qdqsel.graph.patterns import with_number
+from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import attribute, attributes, behind, is_constant, is_float, made_by, op_of, operand
 
 _imports = functools.partial(imports, Dialect.IDIOM)
@@ -69,3 +72,50 @@ def masked_assignment(
 
     chosen = mask if mask.dtype == np.bool_ else ~mask.equals(0)
     return e.where(chosen.reshape(*mask.shape, *[1] * (x.rank - mask.rank)), everywhere(updates.value), x)
+
+
+def _guarded_softmax(where: ir.Node) -> ir.Value | None:
+    """p, in PyTorch's Where(IsNaN(p), 0, p) for p = softmax(scores), if the graph shows which scores can be -inf."""
+    test, p = made_by(where.inputs[0], "IsNaN"), operand(where, 2)
+    if test is None or scalar(where.inputs[1]) != 0 or behind(operand(test), QDQ) is not behind(p, QDQ):
+        return None
+    softmax = made_by(behind(p, QDQ), "Softmax")
+    return p if softmax and p.shape == where.outputs[0].shape and _masks_are_known(operand(softmax)) else None
+
+
+def _masks_are_known(scores: ir.Value) -> bool:
+    """Products and quantized values are finite. An input, or any other op, might bring -inf."""
+    node = made_by(scores, "Add", "Where", "Mul", "Div", "Expand", *RESHAPES)
+    if node and node.op_type in ("Mul", "Div"):
+        return (scalar(node.inputs[1]) or 0) > 0 and _masks_are_known(operand(node))
+    if node:
+        return all(_masks_are_known(value) for _, value in real_inputs(node))
+    return is_constant(scores) or made_by(scores, DEQUANTIZE, "Einsum", *PRODUCTS) is not None
+
+
+def _finite(x: Term) -> Term:
+    """Which scores are above -inf, in as small a shape as broadcasts to theirs."""
+    e, node = x.e, x.value.producer()
+    if x.is_constant and not np.isfinite(x.array).all():
+        return e.const(np.isfinite(x.array))
+    if x.is_constant or node is None or op_of(node) in {DEQUANTIZE, "Einsum", *PRODUCTS}:
+        return e.const(True)
+    first, *others = (_finite(e.term(value)) for _, value in real_inputs(node))
+    if all(scalar(each.value) is True for each in (first, *others)):
+        return e.const(True)
+    if node.op_type == "Where":
+        return e.where(e.term(operand(node)), first, others[0])
+    if node.op_type in RESHAPES:
+        return first.apply("Expand", np.array(e.term(operand(node)).shape)).reshape(*x.shape)
+    return functools.reduce(operator.and_, others, first)
+
+
+@_imports("Where", when=_guarded_softmax)
+def nan_guard(e: Emitter, *_: Term, matched: ir.Value) -> Term:
+    """Only a row that is masked throughout is NaN. The mask tells those rows, and mostly it has none."""
+    p, softmax = e.term(matched), behind(matched, QDQ).producer()
+    assert softmax is not None
+    finite = _finite(e.term(operand(softmax)))
+    finite = finite.reshape(*[1] * (p.rank - finite.rank), *finite.shape)
+    shown = e.where(finite, e.const(1, p.dtype), 0).reduce("ReduceMax", [attribute(softmax, "axis", -1)])
+    return e.where(shown > 0.5, p, 0)

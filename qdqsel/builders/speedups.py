@@ -1,0 +1,93 @@
+"""The faster equals of the forms in `graph.slow_forms`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.builders.registry import builds
+from qdqsel.graph.annotations import CARRIED_ENCODING
+from qdqsel.graph.chains import Link, is_rounded
+from qdqsel.graph.emitter import Emitter, Term
+from qdqsel.graph.encodings import carried_encoding, constant
+from qdqsel.graph.ops import RESHAPES
+from qdqsel.graph.slow_forms import Affine, Shuffle, scaled_weight
+from qdqsel.graph.values import attributes, input_at, operand, shape_of
+
+
+def _again(link: Link, inputs: Sequence[Term | None]) -> Term:
+    e = next(filter(None, inputs)).e
+    if link.node.op_type in RESHAPES and inputs[0]:
+        return inputs[0].reshape(*shape_of(link.result))
+    return e.op(link.node.op_type, *inputs, **attributes(link.node))
+
+
+def _through(links: Sequence[Link], y: Term) -> Term:
+    for link in links:
+        inputs = y.e.terms(link.node.inputs)
+        inputs[link.slot] = y
+        y = _again(link, inputs)
+    return y
+
+
+@builds("into_weights")
+def into_weights(e: Emitter, *_: Term, matched: Affine) -> Term:
+    """A MatMul has no bias, so it becomes a Gemm between reshapes."""
+    node, links, factor, shift = matched
+    x, weight, bias = e.term(operand(node)), e.term(operand(node, 1)), constant(input_at(node, 2))
+    if (factor != 1).any():
+        scaled, encoding = scaled_weight(matched)
+        weight = e.const(scaled)
+        CARRIED_ENCODING.set(weight.value, encoding)
+    shape = shape_of(node.outputs[0])
+    row = (0 if bias is None else bias * factor) + shift + np.zeros(shape[1 if node.op_type == "Conv" else -1], x.dtype)
+    if node.op_type != "MatMul":
+        return _through(links, x.apply(node.op_type, weight, row, **attributes(node)))
+    return _through(links, x.reshape(-1, x.shape[-1]).apply("Gemm", weight, row).reshape(*shape))
+
+
+@builds("matched_operand")
+def matched_operand(e: Emitter, *_: Term, matched: ir.Value) -> Term:
+    return e.term(matched)
+
+
+@builds("one_transpose")
+def one_transpose(e: Emitter, *_: Term, matched: Shuffle, **__: object) -> Term:
+    return e.term(matched.source).transpose(*matched.order).reshape(*e.result.shape)
+
+
+@builds("hard_swish")
+def hard_swish(e: Emitter, *_: Term, matched: ir.Value) -> Term:
+    return e.term(matched).apply("HardSwish")
+
+
+@builds("tanh_gelu")
+def tanh_gelu(e: Emitter, *_: Term, matched: ir.Value) -> Term:
+    return e.term(matched).apply("Gelu", approximate="tanh")
+
+
+@builds("by_head")
+def by_head(e: Emitter, *_: Term, matched: list[Link]) -> Term:
+    """The same ops with the same encodings, on one head at a time."""
+
+    def like(y: Term, old: ir.Value) -> Term:
+        return y.pinned(encoding) if is_rounded(old) and (encoding := carried_encoding(old)) else y
+
+    def share(x: Term | None, head: int) -> Term | None:
+        return like(x.slice(-3, head, head + 1), x.value) if x and x.rank >= 3 and x.shape[-3] > 1 else x
+
+    def attention(head: int) -> Term:
+        y = None
+        for link in matched:
+            inputs = enumerate(e.terms(link.node.inputs))
+            y = like(
+                _again(link, [y if y and slot == link.slot else share(x, head) for slot, x in inputs]), link.result
+            )
+        return cast(Term, y)
+
+    joined = e.concat([attention(head) for head in range(e.result.shape[1])], 1)
+    e.verbatim([e.term(node.outputs[0]) for node in e.nodes])
+    return joined

@@ -1,0 +1,35 @@
+"""Exact rewrites for speed. Each saves passes over memory, so it pays on any chip and not only in the estimate."""
+
+from __future__ import annotations
+
+from qdqsel.graph import slow_forms
+from qdqsel.policy.rule import Rule
+from qdqsel.policy.settings import UNQUANTIZED
+
+FASTER = "faster-form"
+_ARITHMETIC = "Add Sub Mul Div"
+
+# For a group that no other rule is about. The first row that holds is taken.
+# fmt: off
+SPEEDUPS = (
+    Rule(_ARITHMETIC, FASTER, lambda g: slow_forms.unchanged_operand(g.node), builder="matched_operand",
+         scope=UNQUANTIZED, detail="it changes nothing, and is dropped"),
+    Rule("Mul Div", FASTER, lambda g: slow_forms.hard_swish_input(g.node), builder="hard_swish",
+         detail="it ends a spelled-out HardSwish, which becomes one op"),
+    Rule("Mul Div", FASTER, lambda g: slow_forms.tanh_gelu_input(g.node), builder="tanh_gelu", scope=UNQUANTIZED,
+         detail="it ends a spelled-out Gelu, which becomes one op"),
+    Rule(_ARITHMETIC, FASTER, lambda g: slow_forms.affine_after_weights(g.node), builder="into_weights",
+         detail="its constant is folded into the weights and bias before it"),
+    Rule("Transpose", FASTER, lambda g: slow_forms.cancelling_transposes(g.node), builder="one_transpose",
+         detail="it is merged with the transposes before it"),
+)
+# fmt: on
+
+# One head's scores stay in the NPU's own memory, but each op has less to do at once. `optimize` tries both forms.
+BY_HEAD = Rule(
+    "MatMul",
+    FASTER,
+    lambda g: g.op == "MatMul" and slow_forms.attention_by_heads(g.node),
+    builder="by_head",
+    detail="the attention that it ends is split by head",
+)
