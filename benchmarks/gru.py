@@ -23,15 +23,14 @@ def rows():
         job = open_job(with_qdq(example, dtype).model, {"arch": arch})
         found = [estimate(model, job.settings.target) for model in (job.original, lower_job(job, verify=False).model)]
         cells = [
-            f"{each['estimated_us']:,}" + f" ({each['uncosted_ops']} uncosted)" * bool(each["uncosted_ops"])
-            for each in found
+            f"{each.estimated_us:,}" + f" ({each.uncosted_ops} uncosted)" * bool(each.uncosted_ops) for each in found
         ]
         yield (
             arch,
             f"u{8 * dtype.itemsize}",
             hidden,
             *cells,
-            f"{found[0]['estimated_us'] / found[1]['estimated_us']:.1f}",
+            f"{found[0].estimated_us / found[1].estimated_us:.1f}",
         )
 
 

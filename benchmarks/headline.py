@@ -30,8 +30,8 @@ def judged(name, tool, model, float_model, data):
     decibels = snr_db(joined(truth, output), joined(outcome.outputs, output))
     time = (
         ""
-        if latency["estimated_us"] is None
-        else f"{latency['estimated_us']:,}" + "+" * bool(latency["uncosted_ops"] or outcome.on_cpu)
+        if latency.estimated_us is None
+        else f"{latency.estimated_us:,}" + "+" * bool(latency.uncosted_ops or outcome.on_cpu)
     )
     return (
         name,

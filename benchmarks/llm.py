@@ -49,7 +49,7 @@ def rows(folder):
         found = estimate(model, find_target("v73"))
         yield (
             f"estimate per token on v73, {name}",
-            f"{found['estimated_us'] / 1000:.1f} ms ({found['uncosted_ops']} ops uncosted)",
+            f"{found.estimated_us / 1000:.1f} ms ({found.uncosted_ops} ops uncosted)",
         )
 
 

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from qdqsel import llm
     from qdqsel.auditing import audit
     from qdqsel.compiling import compile
+    from qdqsel.optimizing import optimize
     from qdqsel.pipeline.lower import lower
+    from qdqsel.profiling import profile
     from qdqsel.quantization import quantize
     from qdqsel.report.printable import Report
     from qdqsel.session import InferenceSession, install, register
@@ -29,6 +31,8 @@ __all__ = [
     "install",
     "llm",
     "lower",
+    "optimize",
+    "profile",
     "quantize",
     "register",
     "sweep",
@@ -43,6 +47,8 @@ _HOMES = {
     "compile": "compiling",
     "install": "session",
     "lower": "pipeline.lower",
+    "optimize": "optimizing",
+    "profile": "profiling",
     "quantize": "quantization",
     "register": "session",
     "sweep": "sweeps",

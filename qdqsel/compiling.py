@@ -43,7 +43,7 @@ def write_context(job: Job, path: Path, verify: bool) -> Lowered:
             outcome = lowered.verdict.outcome
         else:
             with progress.step("Compiling"):
-                outcome = ask(lowered.model, job.settings.target.soc_model, context=draft, extra=job.provider_options)
+                outcome = ask(lowered.shipped, job.settings.target.soc_model, context=draft, extra=job.provider_options)
         if outcome.failure or not outcome.partitions:
             cause = outcome.failure or "no node runs on the HTP"
             raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", lowered.report)
@@ -71,16 +71,15 @@ def cached(
     options: Options,
     folder: StrPath,
     verify: bool,
-    provider_options: Mapping[str, str],
 ) -> tuple[Path, Report | None]:
     """A valid context for this job, made now if the folder has none. A second process waits for the first."""
-    path = make_folder(folder) / f"{_key(job, source, options, {'verify': verify, **provider_options})}.onnx"
+    path = make_folder(folder) / f"{_key(job, source, options, {'verify': verify, **job.provider_options})}.onnx"
     if _is_valid(path):  # needs no lock, so a read-only cache works
         return path, None
     with FileLock(path.with_suffix(".lock")):
         if _is_valid(path):
             return path, None
-        return path, write_context(job.varied(provider_options=provider_options), path, verify).report
+        return path, write_context(job, path, verify).report
 
 
 def _is_valid(path: Path) -> bool:

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,12 @@ from qdqsel.errors import QdqselError, gist, public
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
+from qdqsel.graph.ports import usage_of
 from qdqsel.pipeline.job import Options, open_job, read_settings
 from qdqsel.pipeline.lower import lower_job, written
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, provider
+from qdqsel.runtime.ports import dequantized, laid_out, quantized
 
 _PREFIX = "qdqsel_"
 _OWN_KEYS = ("verify", "cache")
@@ -94,7 +97,7 @@ class InferenceSession(ort.InferenceSession):
             _for_provider(sess_options) | dict(provider_options or {}),
         )
         if not sess_options.has_providers():
-            provider.add_to(sess_options, self._qdqsel_soc_model, provider_options)
+            provider.add_to(sess_options, None, {**self._qdqsel_options, **(provider_options or {})})
         try:
             _plain_init(self, source, sess_options, enable_fallback=0)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -102,6 +105,7 @@ class InferenceSession(ort.InferenceSession):
                 f"The provider cannot load the model: {gist(error)}. Run `qdqsel audit` on it."
             ) from error
         _guard_trip_limit(self)
+        _take_floats(self)
 
 
 def _without_own(options: Mapping[str, Any]) -> Any:
@@ -180,22 +184,26 @@ def _lowered(
         path, report = Path(model), None
     else:
         job = open_job(model, given, data_folder)
+        job = replace(job, provider_options={**job.provider_options, **provider_options})
+        for key in job.provider_options.keys() - provider_options.keys() if session_options.has_providers() else ():
+            session_options.add_session_config_entry(f"ep.{provider.NAME.lower()}.{key}", job.provider_options[key])
+        provider_options = job.provider_options
         target, domains = job.settings.target, list(job.original.opset_imports)
         if options.get("cache") is not None:
-            path, report = cached(job, model, given, options["cache"], verify, provider_options)
+            path, report = cached(job, model, given, options["cache"], verify)
         else:
             lowered, folder = (
-                lower_job(job.varied(provider_options=provider_options), verify),
+                lower_job(job, verify),
                 tempfile.mkdtemp(prefix="qdqsel-"),
             )
             weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)
             # ONNX Runtime would look for the new weights in the user's data folder.
             path, report = (
-                io.write(lowered.model, Path(folder, "model.onnx"), embed=bool(data_folder)),
+                io.write(lowered.shipped, Path(folder, "model.onnx"), embed=bool(data_folder)),
                 written(job, lowered, None),
             )
     provider.add_custom_ops(session_options, domains)
-    session.qdqsel_report, session._qdqsel_soc_model = report, target.soc_model
+    session.qdqsel_report, session._qdqsel_options = report, provider.plain_options(target.soc_model, provider_options)
     return path
 
 
@@ -212,3 +220,22 @@ def _guard_trip_limit(session: Any) -> None:
         return results[:-1] if output_names else results
 
     session.run = guarded
+
+
+def _take_floats(session: Any) -> None:
+    """For a model with integer or channels-last ports. A caller who feeds its integers gets integers back."""
+    if not (ports := usage_of(session.get_modelmeta().custom_metadata_map).io):
+        return
+    run = vars(session).get("run") or functools.partial(type(session).run, weakref.proxy(session))
+    shapes, outputs = (
+        {each.name: each.shape for each in session.get_inputs()},
+        [each.name for each in session.get_outputs()],
+    )
+
+    def converting(output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Sequence[Any]:
+        results = run(output_names, quantized(laid_out(input_feed, ports, shapes), ports), run_options)
+        if any("scale" in ports.get(name, {}) and np.asarray(x).dtype.kind != "f" for name, x in input_feed.items()):
+            return results
+        return list(dequantized(dict(zip(output_names or outputs, results)), ports).values())
+
+    session.run = converting

@@ -115,7 +115,7 @@ class Editor:
         new.type = new.type or old.type
         if new.shape is None:
             new.shape = old.shape
-        for slot, output in enumerate(graph.outputs.data):
+        for slot, output in enumerate(graph.outputs[:]):  # a slice is far quicker to walk
             if output is old:
                 graph.outputs[slot] = new
 

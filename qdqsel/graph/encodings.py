@@ -14,6 +14,7 @@ from qdqsel.graph.ops import DEQUANTIZE
 from qdqsel.graph.values import attribute, input_at, is_constant, made_by, stored
 
 U8, I8, U16, I16, I32 = map(np.dtype, ("uint8", "int8", "uint16", "int16", "int32"))
+I4 = ir.DataType.INT4.numpy()
 _SUB_BYTE = {"uint4": (0, 15), "int4": (-8, 7), "uint2": (0, 3), "int2": (-2, 1)}
 _LEAST_SPAN = 1e-12  # so that the product of two scales, which a bias has, stays a normal float32
 

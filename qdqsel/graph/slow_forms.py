@@ -199,7 +199,7 @@ def tanh_gelu_input(node: ir.Node) -> ir.Value | None:
 
 def _factors(node: ir.Node) -> tuple[list[ir.Value], float]:
     """Of a tree of Muls, and Divs by a number: those that vary, and the product of the numbers."""
-    factors, scale = [], 1.0
+    factors, scale = list[ir.Value](), 1.0
     for slot, value in enumerate(map(operand, (node, node), (0, 1))):
         divides = node.op_type == "Div" and slot == 1
         if number := scalar(value):
@@ -214,8 +214,10 @@ def _factors(node: ir.Node) -> tuple[list[ir.Value], float]:
 
 def _polynomial(value: ir.Value, x: ir.Value, depth: int) -> Polynomial | None:
     """The value as a polynomial in x, however that is spelled."""
-    if value is x or (number := scalar(value)) is not None:
-        return Polynomial([0, 1] if value is x else [number])
+    if value is x:
+        return Polynomial([0, 1])
+    if (number := scalar(value)) is not None:
+        return Polynomial([number])
     if not depth or (node := made_by(value, "Add", "Mul", "Pow")) is None:
         return None
     a, b = (_polynomial(operand(node, slot), x, depth - 1) for slot in (0, 1))

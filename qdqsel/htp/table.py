@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor, detach
@@ -21,6 +22,8 @@ class Entry:
     result: Encoding | None = None  # what its producer's result is rounded to
     # The encodings through which each reader takes it. A weight has only these.
     readers: dict[Reader, tuple[Encoding, ...]] = field(default_factory=dict)
+    # What a reader takes in place of a constant: weights that were rounded with more care, or a corrected bias.
+    contents: dict[Reader, np.ndarray] = field(default_factory=dict)
     saturated: bool = False  # it is a Relu's or Clip's result, and the encoding before that op already does its work
 
 
@@ -30,6 +33,8 @@ EncodingTable = dict[str, Entry]
 def apply(editor: Editor, table: EncodingTable) -> None:
     """To the model that the table was chosen for, or to a copy of it."""
     conversions = {reader: steps for entry in table.values() for reader, steps in entry.readers.items()}
+    arrays = {id(array): editor.constant(array) for entry in table.values() for array in entry.contents.values()}
+    edited = {reader: arrays[id(array)] for entry in table.values() for reader, array in entry.contents.items()}
     nodes = list(walk(editor.model.graph))
     # Looked up first, since writing a Q/DQ pair before a graph output moves the output's name.
     results = {value: table[value.name] for node in nodes for value in node.outputs if value.name in table}
@@ -43,6 +48,8 @@ def apply(editor: Editor, table: EncodingTable) -> None:
 
     for node in nodes:
         for slot in range(len(node.inputs)):
+            if constant := edited.get((node.name or "", slot)):
+                node.replace_input_with(slot, constant)
             for encoding in conversions.get((node.name or "", slot), ()):
                 node.replace_input_with(slot, convert(node, operand(node, slot), encoding))
         for value in node.outputs:

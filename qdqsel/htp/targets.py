@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib import metadata
+from typing import NamedTuple
 
 from qdqsel.errors import QdqselError, unknown
 
@@ -22,13 +23,24 @@ def provider_version() -> tuple[int, ...]:
         return TESTED_PROVIDER
 
 
+class Costs(NamedTuple):
+    """An arch for which the compiler estimates latency."""
+
+    arch: str
+    soc_model: int
+    bytes_per_us: int  # the best rate at which it reckons that weights are read
+
+
+_V73_COSTS, _V81_COSTS = Costs("v73", 52, 44_000), Costs("v81", 72, 66_000)
+
+
 @dataclass(frozen=True)
 class Target:
     arch: str
     socs: Mapping[int, tuple[str, ...]]  # QNN's soc_model: the chip's names
     fp16: bool = True
     wide_products: bool = True  # 16-bit by 16-bit MatMul and Conv
-    estimate_soc: int | None = None  # a part of this arch for which the compiler estimates latency
+    costs: Costs = _V73_COSTS  # its own, or else the nearest
     chosen_soc: int | None = None
     provider: tuple[int, ...] = field(default_factory=provider_version, repr=False)  # its major and minor version
 
@@ -46,10 +58,10 @@ TARGETS = {
     for target in (
         Target("v68", {30: ("888", "SM8350"), 37: ("8cx Gen 3", "SC8280X")}, fp16=False, wide_products=False),
         Target("v69", {36: ("8 Gen 1", "SM8450"), 42: ("8+ Gen 1", "SM8475")}, wide_products=False),
-        Target("v73", {43: ("8 Gen 2", "SM8550"), 60: ("X Elite", "SC8380XP")}, estimate_soc=52),
+        Target("v73", {43: ("8 Gen 2", "SM8550"), 60: ("X Elite", "SC8380XP")}),
         Target("v75", {57: ("8 Gen 3", "SM8650")}),
-        Target("v79", {69: ("8 Elite", "SM8750")}),
-        Target("v81", {87: ("8 Elite Gen 5", "SM8850"), 88: ("X2 Elite",)}, estimate_soc=72),
+        Target("v79", {69: ("8 Elite", "SM8750")}, costs=_V81_COSTS),
+        Target("v81", {87: ("8 Elite Gen 5", "SM8850"), 88: ("X2 Elite",)}, costs=_V81_COSTS),
         Target("emulator", {}, wide_products=False),  # no soc_model: floats run at fp32
     )
 }

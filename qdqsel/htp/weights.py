@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import I8, I16, I32, U8, U16, Encoding, interval_of
+from qdqsel.graph.encodings import I4, I8, I16, I32, U8, U16, Encoding, interval_of
 from qdqsel.graph.ops import PRODUCTS
 from qdqsel.graph.values import attribute, operand, rank_of, shape_of
 from qdqsel.htp.activations import I16_TOP, covering, is_symmetric
@@ -19,6 +19,7 @@ _BIAS_STEPS = 2.0**30  # half of what int32 holds, which leaves the accumulator 
 _FINEST_CHANNEL = 2.0**-12  # of the coarsest channel's scale: the HTP rescales every channel by one shared exponent
 _DROPPED_STEPS = 0.8  # of the input, times the largest weight, whatever the length of the sum
 _WIDE_DILATION, _WIDE_REACH = 2, 8  # the most for which the kernel for 16-bit weights is right
+_KEPT_OF_PEAK = (1, 0.85, 0.7, 0.55)
 FREE_TO_WIDEN = 200_000  # weights. Up to here, the compiler estimates 16 bits to be as fast as 8
 
 
@@ -34,6 +35,7 @@ class WeightFormat(NamedTuple):
     granularity: Granularity
 
 
+INT4_WEIGHTS = WeightFormat(4, Granularity.CHANNEL)
 INT8_WEIGHTS = WeightFormat(8, Granularity.CHANNEL)
 INT16_WEIGHTS = WeightFormat(16, Granularity.TENSOR)  # the HTP is less accurate with a scale for each channel
 
@@ -67,7 +69,7 @@ def takes_weight(node: ir.Node, encoding: Encoding, activations: np.dtype) -> bo
         axis = encoding.axis % len(shape_of(operand(node, 1)))
         if axis != channel_axis(node) or not is_symmetric(encoding):
             return False
-        if encoding.dtype.name == "int4":
+        if encoding.dtype == I4:
             return True
     if encoding.dtype.itemsize == 1:
         return encoding.dtype in (U8, I8) and (node.op_type in PRODUCTS or encoding.dtype == U8)
@@ -102,8 +104,18 @@ def weight_encoding(node: ir.Node, array: np.ndarray, form: WeightFormat, least_
     others = tuple(n for n in range(array.ndim) if n != axis)
     peaks = np.maximum(array.max(others), -array.min(others))
     floor = max(float(peaks.max()), 1e-12) * _FINEST_CHANNEL  # a weight of zeros still needs a scale
+    if form.bits == 4:
+        scale = _least_squares_scale(np.moveaxis(array, axis, 0).reshape(len(peaks), -1), np.maximum(peaks, floor))
+        return Encoding.of(np.maximum(scale, least_scale), 0, I4, axis)
     top = min(np.iinfo(dtype).max, I16_TOP)
     return Encoding.of(np.maximum(np.maximum(peaks, floor) / top, least_scale), 0, dtype, axis)
+
+
+def _least_squares_scale(channels: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    """With only 16 steps, it pays to cut off a channel's largest weights."""
+    scales = np.array(_KEPT_OF_PEAK, np.float32)[:, None] * peaks / 7
+    errors = [np.square(np.clip(np.rint(channels / s), -8, 7) * s - channels).sum(1) for s in scales[:, :, None]]
+    return scales[np.argmin(errors, 0), np.arange(len(peaks))]
 
 
 def least_weight_scale(bias: np.ndarray, activations: Encoding) -> np.ndarray:

@@ -21,6 +21,7 @@ from qdqsel.frontend.prepare import prepare
 from qdqsel.frontend.structure import normalize
 from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.dialect import JUDGED_AS_IMPORTED, Dialect
+from qdqsel.graph.ports import PortChanges, usage_of
 from qdqsel.graph.values import fed_inputs
 from qdqsel.htp.targets import find_target
 from qdqsel.policy import tolerances
@@ -61,6 +62,7 @@ class Job:
     sources: Sequence[object] = ()  # the files that it was read from
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     provider_options: Mapping[str, str] = field(default_factory=dict)
+    ports: PortChanges = field(default_factory=PortChanges)
     notes: Sequence[str] = ()  # for the report
     attempt: Attempt = field(default_factory=Attempt)
     budget: Budget = field(default_factory=Budget)
@@ -96,7 +98,7 @@ class Job:
     def bench(self) -> Bench:
         return Bench(
             self.reference, self.prepared, self.settings, self.samples, self.state, self.budget, self.held_out,
-            self.float_model, self.context, self.provider_options,
+            self.float_model, self.context, self.provider_options, self.ports,
         )  # fmt: skip
 
     def feeds(self) -> list[Feed]:
@@ -184,6 +186,7 @@ def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrP
         samples,
         state,
         sources,
+        provider_options=usage_of(model.metadata_props).provider_options,
         notes=samples.notes if samples else (),
         attempt=attempt,
         budget=budget,

@@ -15,14 +15,17 @@ from qdqsel.errors import GateError, public
 from qdqsel.files import StrPath, check_output
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
+from qdqsel.graph.ports import as_shipped, usage_of
 from qdqsel.pipeline.findings import merge_imported
 from qdqsel.pipeline.job import Job, Options, open_job
+from qdqsel.pipeline.latency import add_latency
 from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.recovery import recover, with_inputs_through_u16
-from qdqsel.pipeline.reporting import import_warnings, placement_warnings, report_on
+from qdqsel.pipeline.reporting import import_warnings, placement_warnings, port_warnings, report_on
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
 from qdqsel.policy.settings import QUANTIZED
 from qdqsel.report.printable import Report
+from qdqsel.runtime import provider
 from qdqsel.verify import gates
 from qdqsel.verify.bench import OutOfTime
 
@@ -42,6 +45,11 @@ class Lowered:
     @property
     def model(self) -> ir.Model:
         return self.rewritten.model
+
+    @functools.cached_property
+    def shipped(self) -> ir.Model:
+        """With the inputs and outputs that were asked for."""
+        return as_shipped(self.model, self.job.ports, self.job.provider_options, self.job.state)
 
     @functools.cached_property
     def report(self) -> Report:
@@ -66,7 +74,9 @@ def lower(
 
 def save(job: Job, lowered: Lowered, path: Path) -> Report:
     check_output(path.with_name(f"{path.name}.data"), *job.sources)
-    io.save(lowered.model, path)
+    io.save(lowered.shipped, path)
+    if lowered.verdict:
+        add_latency(job, lowered.shipped, lowered.job.provider_options, lowered.report)
     return written(job, lowered, path)
 
 
@@ -76,6 +86,11 @@ def written(job: Job, lowered: Lowered, path: Path | None) -> Report:
     report.warnings += list(import_warnings(job, lowered.model, lowered.verdict is not None))
     report.groups = merge_imported(report.groups)
     report.warnings += list(placement_warnings(report))
+    report.warnings += list(port_warnings(job, lowered.shipped))
+    report.result["provider_options"] = provider.plain_options(
+        job.settings.target.soc_model, lowered.job.provider_options
+    )
+    report.result["io"] = usage_of(lowered.shipped.metadata_props).io
     report.result |= {"path": str(path)} if path else {}
     return report
 

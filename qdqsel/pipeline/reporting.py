@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qdqsel.graph import io
 from qdqsel.graph.dialect import JUDGED_AS_IMPORTED
 from qdqsel.graph.ops import DEQUANTIZE
-from qdqsel.graph.values import op_of, stored_tensor, walk
+from qdqsel.graph.values import is_float, op_of, stored_tensor, walk
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.recovery import broken_node
@@ -140,3 +140,9 @@ def _figures(outcome: Outcome) -> dict[str, object]:
         "float_ops": outcome.in_float.total(),
         **outcome.versions,
     }
+
+
+def port_warnings(job: Job, shipped: ir.Model) -> Iterator[str]:
+    floats = [value.name or "" for value in (*shipped.graph.inputs, *shipped.graph.outputs) if is_float(value)]
+    if job.ports.integer and floats:
+        yield f"--io integer left {some(floats)} in float: it is state, or no one encoding holds it."

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
+from contextlib import ExitStack
 from typing import Any, Unpack
 
-from qdqsel.errors import QdqselError, public, unknown
+from qdqsel.errors import QdqselError as QdqselError
+from qdqsel.errors import public, unknown
 from qdqsel.files import StrPath, check_output
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.pipeline.job import Job, Options, open_job
+from qdqsel.pipeline.job import Job as Job
+from qdqsel.pipeline.job import Options
+from qdqsel.pipeline.job import open_job as open_job
+from qdqsel.pipeline.latency import add_fp16_latency
 from qdqsel.pipeline.lower import save
-from qdqsel.quantization.calibration import METHODS
-from qdqsel.quantization.held_out import hold_out
-from qdqsel.quantization.snr_target import Wanted, reach_goals
-from qdqsel.quantization.stages import ACTIVATIONS, plan_quantization, with_given_encodings
+from qdqsel.quantization.calibration import METHODS as METHODS
+from qdqsel.quantization.held_out import hold_out as hold_out
+from qdqsel.quantization.request import open_with_samples, wanted_of
+from qdqsel.quantization.snr_target import Seeker
+from qdqsel.quantization.stages import ACTIVATIONS, WEIGHT_FORMATS, plan_quantization, with_given_encodings
+from qdqsel.quantization.yardstick import Yardstick
 from qdqsel.report.printable import Report
-from qdqsel.verify.measures import MOST_DB
-from qdqsel.verify.outputs import Kind, outputs_of
+from qdqsel.verify.measures import MOST_DB as MOST_DB
+from qdqsel.verify.outputs import Kind as Kind
+from qdqsel.verify.outputs import outputs_of as outputs_of
 from qdqsel.verify.quality import FLOOR_DB
 
 
@@ -34,33 +41,27 @@ def quantize(
     min_snr: float = FLOOR_DB,
     validation: Any = None,
     encodings: StrPath | None = None,
+    weights: str = "int8",
+    io: str = "float",
+    nhwc: Sequence[str] | None = None,
     **options: Unpack[Options],
 ) -> Report:
     """Quantize a float model on `data`, prove on other samples that it still does its job, and write it to `output`."""
     path = check_output(output, model)
-    if options.get("data") is None:
-        raise QdqselError("Quantizing needs samples to calibrate on. Pass them with --data.")
     if activations not in ACTIVATIONS:
         raise unknown("activation type", activations, ACTIVATIONS)
-    if calibration not in METHODS:
-        raise unknown("calibration method", calibration, METHODS)
-    if target_snr is not None and not (isinstance(target_snr, Real) and 0 < target_snr < MOST_DB):
-        raise QdqselError(f"--target-snr is in decibels, such as 30, and cannot be {target_snr!r}.")
-    if not (isinstance(min_snr, Real) and -MOST_DB < min_snr < MOST_DB):
-        raise QdqselError(f"--min-snr is in decibels, such as 20, and cannot be {min_snr!r}.")
-    job = hold_out(open_job(model, options), validation, options.get("freeze") or ())
+    if weights not in WEIGHT_FORMATS:
+        raise unknown("weight type", weights, WEIGHT_FORMATS)
+    job = open_with_samples(model, options, validation, io, nhwc)
     job = job if encodings is None else with_given_encodings(job, encodings)
     check_output(path, *job.sources)
-    # Someone who asks for less than the floor has said what is enough.
-    floor = min_snr if target_snr is None or snr_outputs else min(min_snr, target_snr)
-    wanted = Wanted(floor, target_snr, _targeted(job, snr_outputs), may_clip=METHODS[calibration] > 0)
-    plan, report = plan_quantization(job, activations, calibration, verify)
-    return save(job, reach_goals(job, plan, report, wanted, verify), path)
-
-
-def _targeted(job: Job, named: Sequence[str] | None) -> list[str]:
-    outputs = [name for name, output in outputs_of(job.prepared).items() if output.kind is not Kind.EXACT]
-    for name in named or ():
-        if name not in outputs:
-            raise unknown("output", name, outputs)
-    return list(named or outputs)
+    wanted = wanted_of(job, target_snr, min_snr, snr_outputs, calibration)
+    plan, floats = plan_quantization(job, activations, calibration, verify, weights)
+    with ExitStack() as sessions:
+        seeker = Seeker(job, plan, Yardstick(job, plan.flat, wanted), sessions)
+        seeker.reach_on_cpu()
+        lowered = seeker.prove(floats, verify)
+    report = save(job, lowered, path)
+    if verify:
+        add_fp16_latency(job, lowered.model, report)
+    return report

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,24 +12,26 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor
-from qdqsel.graph.encodings import U16
+from qdqsel.graph.encodings import U16, Encoding
 from qdqsel.graph.lineage import lineage
-from qdqsel.graph.ops import CLAMPS, MOVERS, QDQ, names
+from qdqsel.graph.ops import CLAMPS, MOVERS, PRODUCTS, QDQ, names
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import is_constant, is_float, only_consumer, op_of, operand
+from qdqsel.graph.values import is_constant, is_float, only_consumer, op_of, operand, shape_of, static_shape
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.encoder import choose
 from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.htp.precision import Precision
-from qdqsel.htp.table import EncodingTable, apply
-from qdqsel.htp.weights import INT16_WEIGHTS, gains_by_wide
+from qdqsel.htp.table import EncodingTable, Entry, apply
+from qdqsel.htp.weights import INT8_WEIGHTS, INT16_WEIGHTS, gains_by_wide
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.decision import FLOAT
 
 HEADROOM = 1.5  # over the calibrated range: 16 bits can spare 0.6 of one for unseen data, and 8 bits cannot
+_SUMS_PER_BYTE = 256  # the multiplications that the HTP does while memory delivers one byte, roughly
+_LEAST_COST = 20_000  # bytes that take as long as any op does to start
 WEIGHTS, TENSOR = "weights", "tensor"
-WIDE_WEIGHTS, WIDE, IN_FLOAT = "16-bit weights", "u16", "float"
+BYTE_WEIGHTS, WIDE_WEIGHTS, WIDE, IN_FLOAT = "8-bit weights", "16-bit weights", "u16", "float"
 _INDEX_ARITHMETIC = MOVERS | names("Add Sub Mul Div Neg Abs Floor Ceil Round Sign Clip Relu Min Max Where Concat")
 
 
@@ -37,6 +40,14 @@ class Unit(NamedTuple):
 
     kind: str
     role: object
+
+
+class Edit(NamedTuple):
+    """Other contents for a product's constants, for as long as its weight has this encoding."""
+
+    encoding: Encoding
+    weight: np.ndarray | None = None
+    bias: np.ndarray | None = None
 
 
 def tensor_unit(value: ir.Value) -> Unit:
@@ -81,12 +92,25 @@ def quantizable(flat: Rewritten, casts: set[str]) -> list[ir.Node]:
     return [node for node in chosen if node.op_type not in (*QDQ, "Cast") and not node.domain and real_inputs(node)]
 
 
+def _size(value: ir.Value) -> int:
+    return math.prod(static_shape(value) or ())
+
+
+def _terms(node: ir.Node) -> int:
+    """How many multiplications go into each element of the result."""
+    if node.op_type.startswith("Conv"):
+        return math.prod(shape_of(operand(node, 1))[1:])
+    return shape_of(operand(node))[-1] if node.op_type in PRODUCTS else 0
+
+
 @dataclass
 class Plan:
     flat: ir.Model
     nodes: Sequence[ir.Node]
     ranges: Mapping[str, Observed]
     base: Precision
+    method: str = "minmax"  # by which the ranges were calibrated
+    edits: Mapping[str | None, Edit] = field(default_factory=dict)  # by node
     promoted: dict[Unit, str] = field(default_factory=dict)
     shares: dict[Unit, float] = field(default_factory=dict)  # of each promoted unit, in the noise that it was ranked by
     headroom: float = HEADROOM
@@ -127,6 +151,8 @@ class Plan:
             for name in (node.name or "" for node in self.touching[unit] if node.name in chosen):
                 if level == IN_FLOAT:
                     del chosen[name]
+                elif level == BYTE_WEIGHTS:
+                    chosen[name] = chosen[name]._replace(weights=INT8_WEIGHTS)
                 elif level == WIDE_WEIGHTS:
                     chosen[name] = chosen[name]._replace(activations=U16, weights=INT16_WEIGHTS)
                 else:
@@ -147,7 +173,14 @@ class Plan:
             name: seen if name in narrow else seen._replace(interval=seen.interval.widen(self.headroom))
             for name, seen in self.ranges.items()
         }
-        return choose(plan, ranges)[0]
+        table = choose(plan, ranges)[0]
+        for node in (node for node in plan if node.name in self.edits):
+            (encoding, *arrays), name = self.edits[node.name], node.name or ""
+            if table.get(operand(node, 1).name or "", Entry()).readers.get((name, 1)) == (encoding,):
+                for slot, array in enumerate(arrays, 1):
+                    if array is not None:
+                        table[operand(node, slot).name or ""].contents[name, slot] = array
+        return table
 
     def encoded(self, showing: Iterable[str] = ()) -> ir.Model:
         """`showing` names tensors that become further outputs, as their readers see them."""
@@ -161,6 +194,15 @@ class Plan:
     def takes_wide(self, unit: Unit) -> bool:
         """Whether these weights can be promoted to 16 bits."""
         return self.base.wide_products and all(map(gains_by_wide, self.touching[unit]))
+
+    def cost(self, unit: Unit) -> float:
+        """What a promotion adds to each run, in bytes moved. Arithmetic counts as the bytes that take as long."""
+        nodes = self.touching[unit]
+        sums = sum(_size(node.outputs[0]) * _terms(node) for node in nodes) / _SUMS_PER_BYTE
+        held = (value for node in nodes for value in (*node.inputs, *node.outputs) if value)
+        moved = {value for value in held if is_constant(value) == (unit.kind == WEIGHTS)}
+        looked_up = all(node.op_type == "Gather" for node in nodes)  # only some of a table's rows are read
+        return sums + sum(map(_size, [node.outputs[0] for node in nodes] if looked_up else moved)) + _LEAST_COST
 
     def fits_fp16(self, unit: Unit) -> bool:
         values = (value for node in self.touching[unit] for value in (*node.inputs, *node.outputs) if value)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor, remove_dead
-from qdqsel.graph.encodings import U16, carried_encoding, constant
+from qdqsel.graph.encodings import I4, U16, carried_encoding, constant
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import DEQUANTIZE, PRODUCTS, QUANTIZE
 from qdqsel.graph.qdq import real_inputs
@@ -33,9 +33,10 @@ class Simulation:
         self._editor = Editor(plan.encoded(showing=[goal.part.output for goal in goals]))
         self._dials: dict[Unit, ir.Value] = {}
         self._weights: dict[str, tuple[Unit, np.ndarray, np.ndarray]] = {}
+        self.in_4_bits: set[Unit] = set()
         self._sums: dict[str, tuple[Unit, Unit]] = {}
         self._expose_sums({node.name: node for node in plan.nodes})
-        self._expose_weights({node.name: node for node in plan.nodes})
+        self._expose_weights({node.name: node for node in plan.nodes}, plan.edits)
         self._expose_tensors(
             {value.name: value for node in plan.nodes for value in (*node.inputs, *node.outputs) if value}
         )
@@ -75,13 +76,16 @@ class Simulation:
                 editor.replace(y, noisy, keep=[noisy.producer() or node])
                 editor.take_name(y, noisy)
 
-    def _expose_weights(self, originals: Mapping[str | None, ir.Node]) -> None:
+    def _expose_weights(self, originals: Mapping[str | None, ir.Node], edited: Container[str | None]) -> None:
         inputs: dict[ir.Value, ir.Value] = {}
         for node in self._editor.model.graph:
             for slot, value in real_inputs(node) if node.name in originals else ():
                 exact, grid = operand(originals[node.name], slot), carried_encoding(value)
-                if not is_constant(exact) or grid is None or grid.dtype.itemsize > 1:
+                corrected = slot == 2 and node.name in edited  # that bias is right only beside the rounded weight
+                if not is_constant(exact) or grid is None or (grid.dtype.itemsize > 1 and not corrected):
                     continue
+                if grid.dtype == I4:
+                    self.in_4_bits.add(Unit(WEIGHTS, lineage(node).role))
                 if value not in inputs:
                     inputs[value] = self._input(value.shape)
                     arrays = np.asarray(constant(value)), np.asarray(constant(exact))
@@ -122,10 +126,14 @@ class Simulation:
             for name, (x, weight) in self._sums.items()
         }
         settings |= {
-            name: rounded if dials.get(unit) else exact for name, (unit, rounded, exact) in self._weights.items()
+            name: _between(exact, rounded, dials.get(unit, 0)) for name, (unit, rounded, exact) in self._weights.items()
         }
         return list(stream(lambda feed: self._run(feed | settings), self._feeds, self._state))
 
     def noise(self, dials: Dials) -> float:
         """As a multiple of what the goals allow."""
         return excess_noise(self._goals, self._truth, self._results(dials))
+
+
+def _between(exact: np.ndarray, rounded: np.ndarray, dial: float) -> np.ndarray:
+    return {0: exact, 1: rounded}[int(dial)] if dial in (0, 1) else exact + dial * (rounded - exact)

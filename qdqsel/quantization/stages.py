@@ -16,7 +16,7 @@ from qdqsel.graph.encodings import U8, U16
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.values import walk
 from qdqsel.htp.precision import Precision
-from qdqsel.htp.weights import INT8_WEIGHTS
+from qdqsel.htp.weights import INT4_WEIGHTS, INT8_WEIGHTS
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.lower import Lowered, lower_job
@@ -29,22 +29,27 @@ from qdqsel.report.printable import Report
 from qdqsel.runtime.foreign import infer_foreign
 
 ACTIVATIONS = {"u8": U8, "u16": U16}
+WEIGHT_FORMATS = {"int8": INT8_WEIGHTS, "int4": INT4_WEIGHTS}
 
 
 def flatten(job: Job, verify: bool) -> tuple[Lowered, list[ir.Node]]:
     """The model lowered in float, as if it were quantized already, and the nodes of it that will be."""
     level = mask_level(job)
     flat = lower_job(
-        with_tamed_inputs(job, level).retried(quantizing=True, completing=False, mask_level=level), verify, on_htp=False
+        with_tamed_inputs(job, level).retried(quantizing=True, completing=False, mask_level=level, by_head=False),
+        verify,
+        on_htp=False,
     )
     return flat, quantizable(flat.rewritten, {name for name, op in node_list(job.original) if op == "Cast"})
 
 
-def base_precision(job: Job, activations: np.dtype) -> Precision:
-    return Precision(activations, INT8_WEIGHTS, job.settings.target.wide_products)
+def base_precision(job: Job, activations: np.dtype, weights: str = "int8") -> Precision:
+    return Precision(activations, WEIGHT_FORMATS[weights], job.settings.target.wide_products)
 
 
-def plan_quantization(job: Job, activations: str, method: str, verify: bool) -> tuple[Plan, Report]:
+def plan_quantization(
+    job: Job, activations: str, method: str, verify: bool, weights: str = "int8"
+) -> tuple[Plan, Report]:
     """Everything up to the choice of precisions."""
     (flat, nodes), dtype = flatten(job, verify), ACTIVATIONS[activations]
     ranges, warnings = calibrate(job, flat.model, nodes, method)
@@ -52,7 +57,7 @@ def plan_quantization(job: Job, activations: str, method: str, verify: bool) -> 
     for row, stock in zip(flat.report.groups, as_given):
         row.stock, row.silently_wrong = stock.stock, stock.silently_wrong
     flat.report.warnings[:0] = warnings
-    return Plan(flat.model, nodes, ranges, base_precision(job, dtype)), flat.report
+    return Plan(flat.model, nodes, ranges, base_precision(job, dtype, weights), method), flat.report
 
 
 def job_for_encoded(job: Job, encoded: ir.Model) -> Job:

@@ -9,10 +9,12 @@ from typing import Any
 
 import jinja2
 
+from qdqsel.report import speed
 from qdqsel.report.findings import Finding, ReportData
 from qdqsel.report.wording import count, sweep_verdict, tally, topics, verdict
 
 Strip = tuple[str, str, list[dict[str, Any]]]  # a name, a caption and coloured blocks
+_MOST_PLOTTED_DB = 80
 _DECADES = 6  # the charts run from 0.0001% to 100%
 
 
@@ -134,3 +136,44 @@ def sweep_page(rows: Sequence[Mapping[str, Any]]) -> str:
             ],
         },
     )
+
+
+def candidates_page(report: ReportData, target_db: float) -> str:
+    rows = report.result["candidates"]
+    shown = [row for row in rows if row["snr_db"] is not None and row["estimated_us"] is not None]
+    slowest = 1.25 * max((row["estimated_us"] for row in shown), default=0) or 1
+    top = 10 * math.ceil(min(max([target_db, *(row["snr_db"] for row in shown)]), _MOST_PLOTTED_DB) / 10 + 0.5)
+
+    def height(decibels: float) -> float:
+        return round(100 * (1 - min(max(decibels / top, 0), 1)), 2)
+
+    points = [
+        {
+            "x": round(100 * row["estimated_us"] / slowest, 2),
+            "y": height(row["snr_db"]),
+            "kind": {"chosen": "integer", "slower": "cpu"}.get(row["status"], "wrong"),
+            "label": row["name"],
+        }
+        for row in shown
+    ]
+    scatter = {
+        "points": points,
+        "target": height(target_db),
+        "rows": [(height(level), f"{level} dB") for level in range(0, top + 1, 10)],
+        "columns": [(share, f"{slowest * share / 100:,.0f} µs") for share in range(0, 101, 25)],
+    }
+    subtitle = f"{speed.latency_heading(report.result, report.arch)}. SNR is of the worst output, on held-out samples."
+    table = list(map(speed.candidate_cells, rows))
+    return _page(verdict(report), table, title=f"{report.model} on {report.arch}", subtitle=subtitle, scatter=scatter)
+
+
+def profile_page(report: ReportData) -> str:
+    profile = report.result["profile"]
+    table, longest = speed.profile_rows(profile), max(row["us"] or 1 for row in profile["stretches"])
+    bars = [
+        {"label": f"{cells['nodes']}: {cells['time']}"}
+        | {key: round(100 * min((row[key] or 0) / longest, 1), 2) for key in ("us", "floor_us")}
+        for row, cells in zip(profile["stretches"], table)
+    ]
+    title, subtitle = f"{report.model} on {report.arch}", speed.profile_caption(profile)
+    return _page((speed.profile_headline(profile), True), table, title=title, subtitle=subtitle, bars=bars)

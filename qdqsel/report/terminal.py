@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from rich.text import Text
 
 from qdqsel.errors import printable
 from qdqsel.policy.reasons import MEASURED, SEEN, asks_for_action
+from qdqsel.report import speed
 from qdqsel.report.findings import ReportData
 from qdqsel.report.wording import Topic, count, figures, some, sweep_verdict, tally, topics, verdict
 
@@ -67,6 +69,8 @@ def _outcome(report: ReportData) -> Iterator[RenderableType]:
         yield plain(f"{count(len(report.promotions), 'promotion')}", "bold")
         rows = [(each.node, each.op, each.to, f"{each.share:.1%} of the error") for each in report.promotions]
         yield _columns(*rows[:_ROWS], styles=())
+    if edits := report.result.get("weight_edits"):
+        yield from (Text(), plain(f"The weights gained by {' and '.join(edits)}."))
     if report.gates:
         marks = {True: plain("pass", "green"), False: plain("FAIL", "bold red")}
         yield Text()
@@ -77,14 +81,38 @@ def _outcome(report: ReportData) -> Iterator[RenderableType]:
         yield Text()
         yield plain(f"Against the float model, on {result['measured_on']}", "bold")
         yield _columns(*((each["part"], figures(each)) for each in result["accuracy"][:_ROWS]), styles=())
-    if result.get("estimated_us") is not None:
-        caveat = f", too low: {count(result['uncosted_ops'], 'op')} uncosted" if result["uncosted_ops"] else ""
-        yield plain(f"Latency: {result['estimated_us']:,} µs, estimated by the compiler{caveat}.")
+    yield from _speed(report)
     for warning in report.warnings:
         yield plain(f"Warning: {warning}", "yellow")
 
 
+def _table(rows: Sequence[Mapping[str, str]]) -> Padding:
+    return _columns(tuple(plain(name, "dim") for name in rows[0]), *(tuple(row.values()) for row in rows), styles=())
+
+
+def _speed(report: ReportData) -> Iterator[RenderableType]:
+    result = report.result
+    if "candidates" in result:
+        yield from (Text(), plain("Candidates", "bold"), _table(list(map(speed.candidate_cells, result["candidates"]))))
+    if "estimated_for" in result:
+        yield from (
+            Text(),
+            plain(speed.latency_heading(result, report.arch), "bold"),
+            _columns(*speed.latency_rows(result)),
+        )
+    if result.get("provider_options"):
+        yield from (Text(), plain("To run it in plain ONNX Runtime", "bold"))
+        ports = (
+            (name, ", ".join(f"{key} {value}" for key, value in port.items())) for name, port in result["io"].items()
+        )
+        yield _columns(("QNN options", json.dumps(result["provider_options"])), *ports)
+
+
 def render(report: ReportData) -> Iterator[RenderableType]:
+    if profile := report.result.get("profile"):
+        yield from (plain(speed.profile_headline(profile), "bold"), plain(speed.profile_caption(profile)), Text())
+        yield _table(speed.profile_rows(profile))
+        return
     sentence, good = verdict(report)
     summary = report.summary
     yield plain(sentence, "bold green" if good else "bold yellow")

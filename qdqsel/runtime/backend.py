@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import shutil
 import subprocess
@@ -45,6 +46,8 @@ class Outcome:
     outputs: list[Feed] = field(default_factory=list)
     estimated_us: int | None = None
     uncosted_ops: int = 0
+    read_bytes: int = 0  # from memory, by the compiler's estimate: weights and inputs
+    spilled_bytes: int = 0  # values that do not fit the NPU's own memory, and are written out and read again
     measured_us: int | None = None
     on_device: bool = False
     chip: str = ""
@@ -149,10 +152,12 @@ def ask(
     return outcome
 
 
-def estimate(model: ir.Model, target: Target) -> dict[str, int | None]:
-    """The compiler's estimate of the latency. It has a cost model for some archs only."""
-    outcome = Outcome() if target.estimate_soc is None else ask(model, target.estimate_soc, profile=True)
-    return {"estimated_us": outcome.estimated_us, "uncosted_ops": outcome.uncosted_ops}
+def estimate(
+    model: ir.Model, target: Target, options: Mapping[str, str] | None = None, seconds: float = limits.BACKEND_SECONDS
+) -> Outcome:
+    """The compiler's estimate of the latency, for the nearest arch that it has costs for."""
+    runner = functools.partial(run_here, timeout=seconds)
+    return ask(model, target.costs.soc_model, profile=True, runner=runner, extra=options)
 
 
 def _interpret(raw: dict[str, Any], tags: Tags) -> Outcome:

@@ -64,12 +64,15 @@ def has_npu() -> bool:
     return devices()[0].device.type == ort.OrtHardwareDeviceType.NPU
 
 
-def add_to(options: ort.SessionOptions, soc_model: int | None, extra: Mapping[str, str] | None = None) -> None:
+def plain_options(soc_model: int | None, extra: Mapping[str, str] | None = None) -> dict[str, str]:
     """Without a soc_model, floats run at fp32 and many float ops fail to finalize."""
-    chosen = {"backend_path": _package().get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
-    if soc_model is not None:
-        chosen["soc_model"] = str(soc_model)
-    options.add_provider_for_devices(devices(), {**chosen, **(extra or {})})
+    chip = {} if soc_model is None else {"soc_model": str(soc_model)}
+    return {**chip, "offload_graph_io_quantization": "0", **(extra or {})}
+
+
+def add_to(options: ort.SessionOptions, soc_model: int | None, extra: Mapping[str, str] | None = None) -> None:
+    backend = {"backend_path": _package().get_qnn_htp_path()}
+    options.add_provider_for_devices(devices(), backend | plain_options(soc_model, extra))
 
 
 def add_custom_ops(options: ort.SessionOptions, domains: Iterable[str]) -> None:

@@ -97,7 +97,15 @@ def _estimate(profile: Path) -> dict[str, Any]:
         rows = [(row["Event Identifier"] or "", row["Time"]) for row in csv.DictReader(file)]
     times = [int(value) for label, value in rows if label == "Simulated (Accelerator exec time us)"]
     uncosted = sum(int(value) for label, value in rows if label.startswith("Missing Ops"))
-    return {"estimated_us": sum(times) if times else None, "uncosted_ops": uncosted}
+    read, spilled = (
+        sum(int(value) for label, value in rows if label == kind) for kind in ("Input Fill", "Intermediate Spill")
+    )
+    return {
+        "estimated_us": sum(times) if times else None,
+        "uncosted_ops": uncosted,
+        "read_bytes": read,
+        "spilled_bytes": spilled,
+    }
 
 
 def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:

@@ -127,9 +127,9 @@ def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outco
         )
     latency: dict[str, Any] = {"latency_us": outcome.measured_us, "latency_source": "measured on the device"}
     if outcome.measured_us is None:
-        found = estimate(rewritten.model, target)
-        label = None if found["estimated_us"] is None else "estimated by the compiler"
-        latency = {"latency_us": found["estimated_us"], "latency_source": label, "uncosted_ops": found["uncosted_ops"]}
+        found = estimate(rewritten.model, target) if target.costs.arch == target.arch else Outcome()
+        label = None if found.estimated_us is None else "estimated by the compiler"
+        latency = {"latency_us": found.estimated_us, "latency_source": label, "uncosted_ops": found.uncosted_ops}
     return task.row(
         FAIL if faults else PASS,
         "; ".join(faults) or worst.note,

@@ -13,9 +13,11 @@ import onnx_ir as ir
 from qdqsel import limits
 from qdqsel.errors import GateError
 from qdqsel.graph import io
+from qdqsel.graph.ports import PortChanges, as_shipped, usage_of
 from qdqsel.policy.settings import Settings
 from qdqsel.runtime.backend import Outcome, ask, run_here
 from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.ports import dequantized, laid_out, quantized
 from qdqsel.verify.samples import Samples
 from qdqsel.verify.screening import most_extreme
 from qdqsel.verify.seeded import seeded_samples
@@ -59,6 +61,7 @@ class Bench:
     float_model: ir.Model | None = None  # the truth, if `original` was quantized from it
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     provider_options: Mapping[str, str] = field(default_factory=dict)
+    ports: PortChanges = field(default_factory=PortChanges)
 
     @property
     def sample_count(self) -> int:
@@ -91,19 +94,22 @@ class Bench:
         return min(len(self.held_out), self.sample_count if self.state else max(self.sample_count - 1, 1))
 
     def run(self, model: ir.Model, feeds: Sequence[Feed] = (), whole: bool = False) -> Outcome:
-        """On the HTP, for as many feeds as there is time. Only the `whole` result has state, and is compiled."""
+        """On the HTP, for as many feeds as there is time. Only the `whole` result runs as it will be shipped."""
         budget, start = self.budget, time.monotonic()
         left = limits.BACKEND_SECONDS if budget.seconds is None else max(budget.seconds - budget.spent, 0)
+        model = as_shipped(model, self.ports, self.provider_options, self.state) if whole else model
+        ports = usage_of(model.metadata_props).io if whole and any(self.ports) else {}
         outcome = ask(
             model,
             self.settings.target.soc_model,
-            feeds,
+            [quantized(laid_out(feed, ports), ports) for feed in feeds],
             self.state if whole else None,
             runner=functools.partial(run_here, timeout=left),
             context=self.context if whole else None,
             extra=self.provider_options,
             seconds=_RUN_SECONDS if budget.seconds is None else left / 2,  # the rest is for a retry
         )
+        outcome.outputs = [dequantized(each, ports) for each in outcome.outputs]
         budget.spent += time.monotonic() - start
         if outcome.failure and budget.seconds is not None:
             budget.check()

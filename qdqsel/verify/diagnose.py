@@ -41,7 +41,7 @@ def groups_of(model: ir.Model) -> list[Group]:
     return [group for node in model.graph if (group := select(node)) and not all(map(is_constant, node.outputs))]
 
 
-def _with_conversions(groups: Sequence[Group]) -> list[ir.Node]:
+def with_conversions(groups: Sequence[Group]) -> list[ir.Node]:
     """The groups' nodes, with the Q before each DQ and the DQs after each Q, so that the part speaks in floats."""
     nodes = dict.fromkeys(node for group in groups for node in group.members() if node.graph is group.node.graph)
     for node in list(nodes):
@@ -50,7 +50,7 @@ def _with_conversions(groups: Sequence[Group]) -> list[ir.Node]:
     return list(nodes)
 
 
-def _inputs_for(model: ir.Model, piece: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
+def inputs_for(model: ir.Model, piece: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
     names = [value.name or "" for value in fed_inputs(piece.graph)]
     at_hand = all(name in feed for feed in feeds for name in names)
     return [{name: seen[name] for name in names} for seen in (feeds if at_hand else watch(model, names, feeds, {}))]
@@ -116,15 +116,15 @@ def _shortest(bench: Bench, model: ir.Model, groups: Sequence[Group], feeds: Seq
 
     It is longer than one op if the provider fuses them wrongly, or if the last only magnifies the first one's error.
     """
-    whole = part(model, _with_conversions(groups))
-    feeds, originals, groups = _inputs_for(model, whole, feeds), {g.node.name: g.node for g in groups}, groups_of(whole)
+    whole = part(model, with_conversions(groups))
+    feeds, originals, groups = inputs_for(model, whole, feeds), {g.node.name: g.node for g in groups}, groups_of(whole)
 
     @functools.cache
     def error(first: int, last: int) -> float:
         """Zero if it passes."""
         bench.budget.check()
-        piece = part(whole, _with_conversions(groups[first : last + 1]))
-        inputs = _inputs_for(whole, piece, feeds)
+        piece = part(whole, with_conversions(groups[first : last + 1]))
+        inputs = inputs_for(whole, piece, feeds)
         outcome = bench.run(piece, inputs)
         if outcome.failure or not feeds:
             return math.inf if outcome.failure else 0
@@ -187,8 +187,8 @@ def first_fault_on_htp(bench: Bench, model: ir.Model, feeds: Sequence[Feed], tol
 
 def save_reproducer(model: ir.Model, node: ir.Node, feeds: Sequence[Feed], folder: Path, stem: str) -> Path:
     """The one group, and the inputs that it had."""
-    piece = part(model, _with_conversions([group for group in groups_of(model) if group.node is node]))
-    inputs = _inputs_for(model, piece, feeds)
+    piece = part(model, with_conversions([group for group in groups_of(model) if group.node is node]))
+    inputs = inputs_for(model, piece, feeds)
     path = make_folder(folder) / f"{stem}.onnx"
     with staged(path) as draft:
         io.write(piece, draft)

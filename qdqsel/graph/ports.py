@@ -1,0 +1,112 @@
+"""Integer inputs and outputs, and channels-last images. What a caller needs to know of them is in the metadata."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from qdqsel.errors import QdqselError
+from qdqsel.graph.editing import Editor, remove_dead
+from qdqsel.graph.encodings import Encoding, encoding_of
+from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
+from qdqsel.graph.qdq import insert_qdq
+from qdqsel.graph.values import made_by, op_of, operand, shape_of
+
+METADATA_KEY, FORMAT_VERSION = "qdqsel", 1
+MODE = "htp_graph_finalization_optimization_mode"
+NHWC = "NHWC"
+
+
+class PortChanges(NamedTuple):
+    integer: bool = False
+    nhwc: tuple[str, ...] = ()
+
+
+class Usage(NamedTuple):
+    """How to run a model."""
+
+    io: Mapping[str, Mapping[str, Any]] = {}  # by name: type, scale and zero_point; layout
+    provider_options: Mapping[str, str] = {}
+
+
+def usage_of(metadata: Mapping[str, str]) -> Usage:
+    if METADATA_KEY not in metadata:
+        return Usage()
+    try:
+        stored = json.loads(metadata[METADATA_KEY])
+        if stored["format_version"] > FORMAT_VERSION:
+            raise QdqselError("The model was written by a later qdqsel. Upgrade qdqsel.")
+        options = {key: str(text) for key, text in stored["provider_options"].items() if key == MODE}  # never a path
+        return Usage({name: dict(port) for name, port in stored["io"].items()}, options)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise QdqselError(f"The model's metadata {METADATA_KEY!r} is damaged. Write the model again.") from None
+
+
+def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str], state: Mapping[str, str]) -> ir.Model:
+    """A copy with the changes made and noted. State stays in float, since its two ends need not share an encoding."""
+    known = usage_of(model.metadata_props)
+    kept = {key: text for key, text in options.items() if key == MODE}
+    if not any(changes) and kept == known.provider_options:
+        return model
+    editor, ports = Editor(model.clone()), defaultdict[str, dict[str, Any]](dict)
+    ports.update({name: dict(port) for name, port in known.io.items()})
+    graph, floats = editor.model.graph, {*state, *state.values()}
+    for value in (value for value in graph.inputs if value.name in changes.nhwc):
+        _put_channels_last(editor, value)
+        ports[value.name or ""]["layout"] = NHWC
+    for value in (*graph.inputs, *graph.outputs) if changes.integer else ():
+        name, convert = value.name or "", _take_integers if value.is_graph_input() else _give_integers
+        if name not in floats and (encoding := convert(editor, value)):
+            ports[name] |= {
+                "type": encoding.dtype.name,
+                "scale": encoding.step,
+                "zero_point": encoding.zero_point.item(),
+            }
+    remove_dead(graph)
+    usage = {"format_version": FORMAT_VERSION, **Usage(ports, kept)._asdict()}
+    editor.model.metadata_props[METADATA_KEY] = json.dumps(usage)
+    return editor.model
+
+
+def _input_encoding(value: ir.Value) -> Encoding | None:
+    """If only Qs read it, and they agree."""
+    encodings = {encoding_of(node) if (op_of(node), slot) == (QUANTIZE, 0) else None for node, slot in value.uses()}
+    encoding = encodings.pop() if len(encodings) == 1 and not value.is_graph_output() else None
+    return encoding if encoding and encoding.per_tensor else None
+
+
+def _put_channels_last(editor: Editor, value: ir.Value) -> None:
+    """The provider works channels-last, so this Transpose cancels its own."""
+    first, encoding, readers = editor.model.graph[0], _input_encoding(value), list(value.uses())
+    batch, channels, *sizes = shape = shape_of(value)
+    value.shape = ir.Shape([batch, *sizes, channels])
+    source = insert_qdq(editor, first, value, encoding) if encoding else value
+    moved = editor.add("Transpose", [source], first, perm=[0, 3, 1, 2])
+    moved.shape = ir.Shape(shape)
+    for reader, slot in readers:
+        reader.replace_input_with(slot, moved)
+
+
+def _take_integers(editor: Editor, value: ir.Value) -> Encoding | None:
+    encoding = _input_encoding(value)
+    for quantize in value.consumers() if encoding else ():
+        value.type = quantize.outputs[0].type
+        editor.replace(quantize.outputs[0], value)
+    return encoding
+
+
+def _give_integers(editor: Editor, value: ir.Value) -> Encoding | None:
+    dequantize = made_by(value, DEQUANTIZE)
+    encoding = dequantize and encoding_of(dequantize)
+    if not (dequantize and encoding and encoding.per_tensor and (integers := operand(dequantize)).producer()):
+        return None
+    if integers.is_graph_output():
+        return None
+    editor.take_name(value, integers)
+    outputs = editor.model.graph.outputs
+    outputs[outputs.index(value)] = integers
+    return encoding

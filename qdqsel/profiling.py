@@ -1,0 +1,104 @@
+"""`profile`: where a model's time goes. There is no cost for one op, but the estimates of a model's parts add up."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel import progress
+from qdqsel.errors import GateError, QdqselError, public
+from qdqsel.files import StrPath, check_output, write_text
+from qdqsel.frontend.loading import ModelSource
+from qdqsel.graph.group import Group
+from qdqsel.graph.lineage import lineage
+from qdqsel.graph.ops import QDQ, RESHAPES
+from qdqsel.graph.parts import part
+from qdqsel.graph.ports import PortChanges, as_shipped, usage_of
+from qdqsel.graph.values import behind, static_shape
+from qdqsel.pipeline.findings import merge_imported
+from qdqsel.pipeline.job import Job, Options, open_job
+from qdqsel.pipeline.lower import lower_job
+from qdqsel.report.html import profile_page
+from qdqsel.report.printable import Report
+from qdqsel.runtime import provider
+from qdqsel.runtime.backend import ask, estimate
+from qdqsel.runtime.ports import quantized
+from qdqsel.verify.diagnose import groups_of, inputs_for, with_conversions
+
+_STRETCHES = 12
+_LEEWAY = 0.4  # of a stretch, by which a cut may move to a place where little crosses it
+
+
+@public
+def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpack[Options]) -> Report:
+    """Time the model as `lower` would leave it, stretch by stretch: on this machine's NPU, or by estimate."""
+    job = open_job(model, options)
+    page = check_output(html, *job.sources) if html else None
+    lowered = lower_job(job, verify=False)
+    if not (groups := groups_of(lowered.model)):
+        raise QdqselError("The model computes nothing, so there is nothing to profile.")
+    whole, stretches = _timed(job, lowered.model, lowered.model), list(_stretches(groups))
+    if whole["us"] is None:
+        raise GateError(
+            f"The model cannot be timed: {whole['failure'] or 'nothing runs on the HTP'}. Run `qdqsel audit`."
+        )
+    rows = []
+    for stretch in progress.track(stretches, "Timing each stretch", len(stretches)):
+        piece = part(lowered.model, with_conversions(stretch))
+        nodes = list(dict.fromkeys(lineage(group.node).origin for group in stretch))
+        ops = Counter(group.op for group in stretch if group.op not in RESHAPES)
+        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **_timed(job, lowered.model, piece)})
+    report = lowered.report
+    report.groups = merge_imported(report.groups)
+    source = (
+        "measured on the device"
+        if provider.has_npu()
+        else f"estimated by the compiler for {job.settings.target.costs.arch}"
+    )
+    report.result["profile"] = {"source": source, "whole": whole, "stretches": rows}
+    if page:
+        write_text(page, profile_page(report))
+    return report
+
+
+def _stretches(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
+    """Of about equal length, cut where the fewest values cross, as between two layers."""
+    place, crossing = {group.node: n for n, group in enumerate(groups)}, np.zeros(len(groups) + 1)
+    for n, group in enumerate(groups):
+        for port in (port for port in group.inputs if port and not port.is_constant):
+            if (source := behind(port.value, QDQ).producer()) in place and source:
+                crossing[place[source] + 1 : n + 1] += math.prod(static_shape(port.value) or ())
+    length = len(groups) / min(_STRETCHES, len(groups))
+    cuts = {0, len(groups)}
+    for middle in np.arange(1, round(len(groups) / length)) * length:
+        first, last = round(middle - _LEEWAY * length), round(middle + _LEEWAY * length)
+        cuts.add(first + int(crossing[first : last + 1].argmin()))
+    return (groups[start:end] for start, end in itertools.pairwise(sorted(cuts)))
+
+
+def _timed(job: Job, whole: ir.Model, piece: ir.Model) -> dict[str, Any]:
+    """A cut passes integers, as it does inside the model."""
+    target, changes = job.settings.target, PortChanges(integer=piece is not whole)
+    ends = {value.name or "": value.name or "" for value in (*whole.graph.inputs, *whole.graph.outputs)}
+    cut = as_shipped(piece, changes, job.provider_options, ends)
+    outcome = estimate(cut, target, job.provider_options)
+    micros = outcome.estimated_us
+    if provider.has_npu():
+        (feed,) = inputs_for(whole, piece, job.feeds()[:1])
+        ports = usage_of(cut.metadata_props).io
+        micros = ask(cut, None, [quantized(feed, ports)], timed=True, extra=job.provider_options).measured_us
+    return {
+        "us": micros,
+        "floor_us": round(outcome.read_bytes / target.costs.bytes_per_us),
+        "read_bytes": outcome.read_bytes,
+        "spilled_bytes": outcome.spilled_bytes,
+        "uncosted_ops": outcome.uncosted_ops,
+        "cpu_nodes": outcome.on_cpu.total(),
+        "failure": outcome.failure or None,
+    }

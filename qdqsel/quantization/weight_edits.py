@@ -1,0 +1,153 @@
+"""Edits that make narrow weights more accurate. Each gives a plan to try, or None if it has nothing to change."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.graph.chains import maker
+from qdqsel.graph.editing import Editor, remove_dead
+from qdqsel.graph.encodings import I4, I8, Encoding, carried_encoding, constant
+from qdqsel.graph.matrices import as_matrices, as_rows, as_weight, is_plain_product
+from qdqsel.graph.values import attribute, attributes, input_at, is_constant, operand
+from qdqsel.htp.table import Entry
+from qdqsel.pipeline.job import Job
+from qdqsel.quantization.calibration import calibrate
+from qdqsel.quantization.plan import Edit, Plan
+from qdqsel.quantization.rounding import compensated
+from qdqsel.runtime.cpu import watch
+
+_ROWS = 1024  # of each product's input, from each sample
+_MOST_SAMPLES = 64
+_MOST_MOMENTS = 1 << 27  # numbers held at once, which is 512 MB
+
+
+def _narrow_products(plan: Plan) -> dict[ir.Node, Encoding]:
+    """Those whose weights lose something to 8 bits or fewer."""
+    table, found = plan.table(), {}
+    for node in filter(is_plain_product, plan.nodes):
+        weight = operand(node, 1)
+        for encoding in table.get(weight.name or "", Entry()).readers.get((node.name or "", 1), ()):
+            if encoding.dtype in (I4, I8) and carried_encoding(weight) != encoding:
+                found[node] = encoding
+    return found
+
+
+def _inputs(job: Job, plan: Plan, nodes: Sequence[ir.Node]) -> Iterator[tuple[ir.Node, np.ndarray]]:
+    assert job.samples is not None
+    feeds = job.samples.pick(_MOST_SAMPLES, bool(job.state))
+    for seen in watch(plan.flat, {operand(node).name or "" for node in nodes}, feeds, job.state):
+        yield from ((node, as_rows(node, seen[operand(node).name or ""], _ROWS)) for node in nodes)
+
+
+def _weight(node: ir.Node) -> np.ndarray:
+    return np.asarray(constant(node.inputs[1]))
+
+
+def _in_batches(weights: dict[ir.Value, list[ir.Node]]) -> Iterator[list[ir.Node]]:
+    """The readers of as many weights as there is memory for."""
+    batch, held = list[ir.Node](), 0
+    for readers in weights.values():
+        groups, inputs, _ = as_matrices(readers[0], _weight(readers[0])).shape
+        if (size := groups * inputs**2) > _MOST_MOMENTS:
+            continue
+        if held + size > _MOST_MOMENTS:
+            yield batch
+            batch, held = [], 0
+        batch, held = batch + readers, held + size
+    yield batch
+
+
+def with_compensated_rounding(job: Job, plan: Plan) -> Plan | None:
+    encodings, readers, edits = _narrow_products(plan), defaultdict(list), dict[str | None, Edit]()
+    for node in encodings:  # all steps of a loop read one weight
+        readers[operand(node, 1)].append(node)
+    alike = {weight: nodes for weight, nodes in readers.items() if len({repr(attributes(n)) for n in nodes}) == 1}
+    for nodes in filter(None, _in_batches(alike)):
+        moments, seen = dict[ir.Value, Any](), Counter[ir.Value]()
+        for node, rows in _inputs(job, plan, nodes):
+            weight = operand(node, 1)
+            moments[weight], seen[weight] = (
+                moments.get(weight, 0) + rows.swapaxes(1, 2) @ rows,
+                seen[weight] + rows.shape[1],
+            )
+        for weight in (weight for weight in moments if np.isfinite(moments[weight]).all()):
+            node = readers[weight][0]
+            matrices, encoding = as_matrices(node, _weight(node)), encodings[node]
+            scale = encoding.scale if encoding.per_tensor else encoding.scale.reshape(len(matrices), 1, -1)
+            rounded = compensated(
+                matrices, scale, (-8, 7) if encoding.dtype == I4 else (-127, 127), moments[weight], seen[weight]
+            )
+            edits |= dict.fromkeys((each.name for each in readers[weight]), Edit(encoding, as_weight(node, rounded)))
+    return replace(plan, edits=edits) if edits else None
+
+
+def with_corrected_biases(job: Job, plan: Plan) -> Plan | None:
+    """The bias takes over the mean of the error that rounding the weights makes."""
+    encodings = {node: each for node, each in _narrow_products(plan).items() if is_constant(input_at(node, 2))}
+    means, edits = defaultdict(list), dict(plan.edits)
+    for node, rows in _inputs(job, plan, list(encodings)) if encodings else ():
+        means[node].append(rows.mean(1, keepdims=True))
+    for node, encoding in encodings.items():
+        edit = edits.get(node.name) or Edit(encoding)
+        rounded = encoding.dequantize(encoding.quantize(_weight(node))) if edit.weight is None else edit.weight
+        shift = np.nan_to_num(np.mean(means[node], 0) @ as_matrices(node, _weight(node) - rounded))
+        edits[node.name] = edit._replace(bias=np.asarray(constant(node.inputs[2])) + shift.ravel())
+    return replace(plan, edits=edits) if encodings else None
+
+
+def _conv_pairs(nodes: Sequence[ir.Node]) -> Iterator[tuple[ir.Node, ir.Node]]:
+    """Convolutions with at most a Relu or the like between them, through which a positive factor passes."""
+    convs = dict.fromkeys(node for node in nodes if node.op_type == "Conv" and all(map(_is_own_float, node.inputs[1:])))
+    for second in convs:
+        between = maker(operand(second), "Relu", "LeakyRelu", "PRelu")
+        first = maker(operand(between or second), "Conv")
+        if first is not None and first in convs:
+            yield first, second
+
+
+def _is_own_float(value: ir.Value | None) -> bool:
+    return value is None or (value.const_value is not None and carried_encoding(value) is None)
+
+
+def equalized(job: Job, plan: Plan) -> Plan | None:
+    """Cross-layer equalization: a channel is scaled down in one layer and up in the next, until both peaks are equal.
+
+    The tensors between them change, so they are calibrated again.
+    """
+    if not any(_conv_pairs(plan.nodes)):
+        return None
+    editor = Editor(plan.flat.clone())
+    copies = {node.name: node for node in editor.model.graph}
+    nodes = [copies[node.name] for node in plan.nodes]
+
+    def scale(node: ir.Node, slot: int, factors: np.ndarray) -> None:
+        if (array := constant(input_at(node, slot))) is not None:
+            editor.register(
+                scaled := editor.constant(array * factors.reshape(*factors.shape, *[1] * (array.ndim - factors.ndim)))
+            )
+            node.replace_input_with(slot, scaled)
+
+    for first, second in _conv_pairs(nodes):
+        (outputs, inputs, *_), groups = _weight(second).shape, attribute(second, "group", 1)
+        made = abs(_weight(first)).reshape(groups * inputs, -1).max(1)
+        read = abs(_weight(second)).reshape(groups, outputs // groups, inputs, -1).max((1, 3)).ravel()
+        factors = np.sqrt(np.divide(made, read, out=np.ones_like(made), where=made * read > 0))
+        scale(first, 1, 1 / factors)
+        scale(first, 2, 1 / factors)
+        scale(second, 1, factors.reshape(groups, inputs).repeat(outputs // groups, 0))
+    remove_dead(editor.model.graph)
+    return replace(plan, flat=editor.model, nodes=nodes, ranges=calibrate(job, editor.model, nodes, plan.method).ranges)
+
+
+# In the order in which they are tried.
+WEIGHT_EDITS = {
+    "cross-layer equalization": equalized,
+    "error-compensating rounding": with_compensated_rounding,
+    "bias correction": with_corrected_biases,
+}

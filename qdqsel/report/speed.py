@@ -1,0 +1,76 @@
+"""Latency in words and as rows of a table, for the terminal and for HTML alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from qdqsel.report.wording import count, some
+
+Row = Mapping[str, Any]
+
+
+def micros(time: int | None, uncosted: int = 0, cpu_nodes: int = 0) -> str:
+    """With what the figure leaves out."""
+    lacking = [count(uncosted, "uncosted op")] * bool(uncosted) + [count(cpu_nodes, "CPU node")] * bool(cpu_nodes)
+    return "none" if time is None else " + ".join([f"{time:,} µs", *lacking])
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.{1 if size >= 1e5 or not size else 3}f} MB"
+
+
+def latency_rows(result: Row) -> list[tuple[str, str]]:
+    stages = {"before": result["before"], "in fp16": result.get("fp16"), "after": result}
+    return [
+        (name, micros(each["estimated_us"], each["uncosted_ops"], each.get("cpu_nodes", 0)))
+        for name, each in stages.items()
+        if each
+    ]
+
+
+def latency_heading(result: Row, arch: str) -> str:
+    stand_in = "" if result["estimated_for"] == arch else f", since it has no costs for {arch}"
+    return f"Latency, estimated by the compiler for {result['estimated_for']}{stand_in}"
+
+
+def candidate_cells(row: Row) -> dict[str, str]:
+    return {
+        "candidate": row["name"] + ", by head" * row["by_head"],
+        "estimate": micros(row["estimated_us"], row["uncosted_ops"]),
+        "mode": row["mode"],
+        "weights": megabytes(row["bytes"]),
+        "SNR": "" if row["snr_db"] is None else f"{row['snr_db']:.1f} dB, on the {row['measured_on']}",
+        "": row["status"],
+    }
+
+
+def stretch_cells(row: Row, total: int) -> dict[str, str]:
+    nodes = row["nodes"]
+    return {
+        "nodes": nodes[0] if len(nodes) == 1 else f"{nodes[0]} … {nodes[-1]}",
+        "time": micros(row["us"], row["uncosted_ops"], row["cpu_nodes"]),
+        "share": f"{(row['us'] or 0) / max(total, 1):.0%}",
+        "floor": micros(row["floor_us"]),
+        "read": megabytes(row["read_bytes"]),
+        "spilled": megabytes(row["spilled_bytes"]),
+        "ops": some([f"{number} {op}" for op, number in row["ops"].items()], 2),
+    }
+
+
+def profile_rows(profile: Row) -> list[dict[str, str]]:
+    total = sum(row["us"] or 0 for row in profile["stretches"])
+    return [stretch_cells(row, total) for row in profile["stretches"]]
+
+
+def profile_headline(profile: Row) -> str:
+    whole = profile["whole"]
+    return f"{micros(whole['us'], whole['uncosted_ops'], whole['cpu_nodes'])}, {profile['source']}."
+
+
+def profile_caption(profile: Row) -> str:
+    whole, total = profile["whole"], sum(row["us"] or 0 for row in profile["stretches"])
+    return (
+        f"It reads {megabytes(whole['read_bytes'])}, which alone takes {micros(whole['floor_us'])}: the floor. "
+        f"It spills {megabytes(whole['spilled_bytes'])}. Timed one by one, its stretches add up to {micros(total)}."
+    )
