@@ -108,7 +108,7 @@ def _in_fp16(job: Job, yardstick: Yardstick) -> Iterator[Candidate]:
     reading = yardstick.read(in_fp16(model))
 
     def prove(job: Job) -> Lowered:
-        lowered = lower_job(job.varied(float_model=job.truth), verify=True)
+        lowered = lower_job(job.varied(float_model=job.truth, enough_db=yardstick.wanted.enough_db), verify=True)
         if (shortfall := yardstick.judge(lowered, reading)) and shortfall.missing > 0:
             raise yardstick.refusal(shortfall, "the HTP's fp16 arithmetic", lowered.report)
         return lowered

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -67,6 +68,7 @@ class Job:
     attempt: Attempt = field(default_factory=Attempt)
     budget: Budget = field(default_factory=Budget)
     held_out: Sequence[Feed] = ()  # samples that shape nothing, and only judge
+    enough_db: float = math.inf  # against `float_model`. With this much, no fault is looked for
     float_model: ir.Model | None = None  # the truth, if `original` was quantized from it
 
     @functools.cached_property

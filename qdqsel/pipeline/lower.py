@@ -116,8 +116,11 @@ def _tried(job: Job, on_htp: bool = True) -> Lowered:
         if on_cpu.failed or on_cpu.breaks:
             return _tried(_keeping_roundings(job), on_htp)
     verdict = check(on_htp)
-    if verdict.failed and job.attempt.error_is_spread and verdict.could_be_spread():
-        verdict.accept_as_spread()
+    if verdict.failed and verdict.could_be_spread():
+        if verdict.snr_db >= job.enough_db:
+            verdict.accept_as_spread(f"it still has {verdict.snr_db:.0f} dB")
+        elif job.attempt.error_is_spread:
+            verdict.accept_as_spread()
     return Lowered(job, rewritten, verdict)
 
 

@@ -38,7 +38,7 @@ CATALOGUE = {row.code: row for row in (
     Reason("output-is-graph-output", "An output is a graph output with no Q, so the op runs in float.",
            "Add Q and DQ before the output.", STRUCTURE),
     Reason("not-quantized", "The op has no Q/DQ nodes, so it runs in float.", _REQUANTIZE, STRUCTURE),
-    Reason("faster-form", "This {op} has a faster equal: {detail}.", LOWER, ESTIMATED),
+    Reason("faster-form", "The op has a faster equal: {detail}.", LOWER, ESTIMATED),
     # What the HTP cannot take
     Reason("custom-op", "{op} is not a standard ONNX op, so it stays on the CPU.",
            "Export the model with standard ops in its place, or run it before or after the model.", STRUCTURE),

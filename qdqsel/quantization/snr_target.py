@@ -116,6 +116,7 @@ class Seeker:
 
     def prove(self, floats: Report, verify: bool) -> Lowered:
         """Promote further where the HTP falls short. What the gates learn of its faults is kept for the next try."""
+        self.job = self.job.varied(enough_db=self.yardstick.wanted.enough_db)
         for trial in itertools.count(1):
             if (worst := self.reading.worst) and worst.missing > 0:  # the emulator would only take long to agree
                 raise self._refusal(worst, floats)

@@ -22,6 +22,7 @@ from qdqsel.verify.outputs import Kind, outputs_of
 from qdqsel.verify.quality import parts_of, score
 
 _POOR_AGREEMENT = 0.8
+_ABOVE_SUSPICION = 10  # decibels over the floor
 
 
 class Wanted(NamedTuple):
@@ -29,6 +30,11 @@ class Wanted(NamedTuple):
     target: float | None
     targeted: Container[str]  # the outputs that `target` is for
     may_clip: bool  # outliers among the calibration samples are lost on purpose
+
+    @property
+    def enough_db(self) -> float:
+        """A result that is this good on the HTP has no fault that would be worth a search."""
+        return max(self.floor + _ABOVE_SUSPICION, self.target or 0)
 
 
 class Reading(NamedTuple):

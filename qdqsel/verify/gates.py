@@ -78,9 +78,9 @@ class Verdict:
         """Whether the last gate may pass after all, if no op is at fault."""
         return self.gates[-1].name == ON_HTP and bool(self.errors) and still_usable(self.errors)
 
-    def accept_as_spread(self) -> None:
+    def accept_as_spread(self, note: str = "no one op is at fault") -> None:
         for each in self.errors:
-            each.note, each.excused = (each.note, each.excused) if each.passed else ("no one op is at fault", True)
+            each.note, each.excused = (each.note, each.excused) if each.passed else (note, True)
             each.passed = True
         self.gates[-1], self.spread = Gate(ON_HTP, True, f"{describe(self.errors)}, {self.coverage}"), True
 

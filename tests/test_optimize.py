@@ -1,0 +1,150 @@
+"""`optimize`, `profile`, latency in reports, and integer or channels-last ports."""
+
+import json
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+import pytest
+from support import FLOAT_MODEL, SAMPLES, cli, on_cpu, worst_error
+
+import qdqsel
+from qdqsel.graph.ports import MODE
+from qdqsel.htp.targets import find_target
+from qdqsel.pipeline.latency import charged
+from qdqsel.runtime.backend import Outcome
+from qdqsel.sweeps.cases import Draw
+from qdqsel.sweeps.small_models import from_text
+
+_D = Draw(0, 1)
+CNN = from_text(
+    "[wide] h = Conv <pads = [1, 1, 1, 1]> (x, w)  r = Relu(h)  [deep] c = Conv <strides = [2, 2]> (r, v)  y = Tanh(c)",
+    {"x": _D(1, 3, 16, 12), "w": _D.weight(256, 3, 3, 3, reach=0.3), "v": _D.weight(256, 256, 3, 3, reach=0.02)},
+).model
+FEEDS = [{"x": _D(1, 3, 16, 12)} for _ in range(6)]
+
+
+@pytest.fixture(scope="module")
+def optimized(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("optimized")
+    return qdqsel.optimize(
+        CNN, folder / "o.onnx", data=FEEDS, target_snr=25, gate_samples=2, html=folder / "o.html"
+    ), folder
+
+
+def test_the_fastest_candidate_that_meets_the_target_is_written(optimized):
+    report, folder = optimized
+    rows = report.result["candidates"]
+    (chosen,) = (row for row in rows if row["status"] == "chosen")
+    assert {"fp16", "u16", "u8"} <= {row["name"] for row in rows}
+    assert (
+        chosen["estimated_us"]
+        == report.result["estimated_us"]
+        == min(row["estimated_us"] for row in rows if row["snr_db"] >= 25)
+    )
+    assert report.result["estimated_us"] < report.result["before"]["estimated_us"]
+    assert worst_error(on_cpu(ir.load(folder / "o.onnx"), FEEDS), on_cpu(CNN, FEEDS)) < 0.05
+    assert (folder / "o.html").read_text("utf-8").count("<circle") == len(rows)
+    assert "Candidates" in str(report)
+
+
+def test_the_mode_travels_with_the_model(optimized, tmp_path):
+    model = onnx.load(optimized[1] / "o.onnx")
+    (entry,) = model.metadata_props
+    assert json.loads(entry.value)["provider_options"] == {MODE: optimized[0].result["provider_options"][MODE]}
+    entry.value = json.dumps({"format_version": 1, "io": {}, "provider_options": {MODE: "3", "backend_path": "x"}})
+    session = qdqsel.InferenceSession(model, verify=False)
+    compiled = qdqsel.compile(model, tmp_path / "c.onnx", verify=False)
+    expected = {"soc_model": "43", "offload_graph_io_quantization": "0", MODE: "3"}
+    assert session.qdqsel_report.result["provider_options"] == compiled.result["provider_options"] == expected
+    assert session.get_session_options().get_session_config_entry(f"ep.qnnexecutionprovider.{MODE}") == "3"
+
+
+@pytest.mark.parametrize(("text", "message"), [("{", "damaged"), ('{"format_version": 2}', "later qdqsel")])
+def test_metadata_that_cannot_be_read_is_refused(text, message):
+    model = onnx.ModelProto.FromString(CNN.SerializeToString())
+    model.metadata_props.add(key="qdqsel", value=text)
+    with pytest.raises(qdqsel.QdqselError, match=message):
+        qdqsel.audit(model, static=True)
+
+
+def test_fp16_wins_where_no_integer_form_is_accurate_enough(d, tmp_path):
+    """Each sample spans a range of its own, which no fixed encoding follows."""
+    model = from_text("y = Log(x)", {"x": d(4, 64, low=1)}).model
+    feeds = [{"x": np.exp(d(4, 64, low=-9, high=9))} for _ in range(6)]
+    report = qdqsel.optimize(model, tmp_path / "o.onnx", data=feeds, target_snr=50)
+    assert (report.result["integer_ops"], report.result["snr_db"] > 50) == (0, True)
+
+
+def test_a_target_that_nothing_meets_writes_nothing(tmp_path):
+    done = cli("optimize", FLOAT_MODEL, "-o", tmp_path / "o.onnx", "--data", SAMPLES, "--target-snr", "150")
+    assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "out of reach" in done.stderr
+
+
+def test_an_uncosted_op_is_never_a_gain():
+    model, target = ir.from_proto(onnx.shape_inference.infer_shapes(CNN)), find_target()
+    assert charged(Outcome(estimated_us=100, uncosted_ops=3), model, target) > charged(
+        Outcome(estimated_us=110), model, target
+    )
+
+
+@pytest.fixture(scope="module")
+def with_ports(tmp_path_factory):
+    path = tmp_path_factory.mktemp("ports") / "q.onnx"
+    return qdqsel.quantize(
+        CNN, path, data=FEEDS, activations="u8", io="integer", nhwc=["x"], gate_samples=2, arch="v75"
+    ), path
+
+
+def test_integer_channels_last_ports_work_as_the_report_says(with_ports):
+    report, path = with_ports
+    x, y = (report.result["io"][name] for name in "xy")
+    assert (x["type"], x["layout"], y["type"], "layout" in y) == ("uint8", "NHWC", "uint8", False)
+    image = np.clip(np.rint(np.moveaxis(FEEDS[0]["x"], 1, -1) / x["scale"]) + x["zero_point"], 0, 255).astype("uint8")
+    (got,) = ort.InferenceSession(path).run(None, {"x": image})
+    assert worst_error([{"y": (got.astype(float) - y["zero_point"]) * y["scale"]}], on_cpu(CNN, FEEDS[:1])) < 0.05
+
+
+def test_a_session_still_takes_floats_also_from_a_compiled_context(with_ports, tmp_path):
+    qdqsel.compile(with_ports[1], tmp_path / "c.onnx", verify=False)
+    for session in (qdqsel.InferenceSession(with_ports[1], verify=False), qdqsel.InferenceSession(tmp_path / "c.onnx")):
+        assert worst_error([{"y": session.run(None, FEEDS[0])[0]}], on_cpu(CNN, FEEDS[:1])) < 0.05
+        assert session.run(["y"], {"x": np.zeros((1, 16, 12, 3), "uint8")})[0].dtype == "uint8"
+
+
+def test_an_arch_without_costs_borrows_the_nearest_and_says_so(with_ports):
+    assert "for v73, since it has no costs for v75" in str(with_ports[0])
+    assert with_ports[0].result["fp16"]["estimated_us"] > with_ports[0].result["estimated_us"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nhwc": ["frames"]}, "image of 4 axes"),
+        ({"nhwc": ["y"]}, "Unknown input"),
+        ({"io": "int"}, "'int'"),
+        ({"weights": "int2"}, "'int2'"),
+    ],
+)
+def test_bad_options_are_refused(options, message, tmp_path):
+    with pytest.raises(qdqsel.QdqselError, match=message):
+        qdqsel.quantize(FLOAT_MODEL, tmp_path / "q.onnx", data=SAMPLES, **options)
+
+
+def test_quantize_warns_if_fp16_would_be_as_fast(d, tmp_path):
+    model, feeds = from_text("y = Relu(x)", {"x": d(1, 1024, 1024)})
+    report = qdqsel.quantize(model, tmp_path / "q.onnx", data=feeds * 3, gate_samples=1)
+    assert any("fp16 would be as fast" in line for line in report.warnings)
+
+
+def test_the_profile_finds_the_layer_that_takes_the_time(tmp_path):
+    onnx.save(CNN, tmp_path / "m.onnx")
+    done = cli("profile", tmp_path / "m.onnx", "--json", "--html", tmp_path / "p.html")
+    profile = json.loads(done.stdout)["result"]["profile"]
+    slowest = max(profile["stretches"], key=lambda row: row["us"])
+    assert ("deep" in slowest["nodes"], profile["source"]) == (True, "estimated by the compiler for v73")
+    assert slowest["read_bytes"] == pytest.approx(256 * 256 * 9 * 2, rel=0.25)
+    assert 0 < profile["whole"]["floor_us"] < profile["whole"]["us"]
+    assert "deep" in (tmp_path / "p.html").read_text("utf-8")

@@ -1,0 +1,155 @@
+"""Rewrites for speed give the same answers as ONNX Runtime does on the original, with fewer ops."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, real, typed, worst_error
+
+from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.lower import lower_job
+from qdqsel.sweeps.cases import Draw
+from qdqsel.sweeps.small_models import Fixed, from_text
+
+LINEAR = "m = MatMul(x, w)  a = Add(m, b)"
+HEADS = "r = Reshape(a, split)  q = Transpose <perm = [0, 2, 1, 3]> (r)"
+
+
+def example(text, d, **more):
+    given = {"x": d(1, 5, 8), "w": d.weight(8, 8), "b": d.weight(8), "c": d.weight(8), "split": Fixed([1, 5, 2, 4])}
+    given |= {
+        name: real(value) for name, value in {"half": 0.5, "one": 1, "three": 3, "six": 6, "zero": 0}.items()
+    } | more
+    return from_text(text, {name: value for name, value in given.items() if re.search(rf"\b{name}\b", text)})
+
+
+def arithmetic(model):
+    return Counter(op for op in ops(model) if op != "Reshape")
+
+
+# name: (the nodes, further inputs, the ops that are left)
+SLOW = {
+    "bias and layer scale": (f"{LINEAR}  y = Mul(c, a)", {}, "Gemm"),
+    "minus and divide": ("m = MatMul(x, w)  a = Sub(m, b)  y = Div(a, six)", {}, "Gemm"),
+    "scale on queries": (f"{LINEAR}  {HEADS}  y = Mul(q, half)", {}, "Gemm Transpose"),
+    "scale on scores": (f"{LINEAR}  {HEADS}  s = MatMul(q, k)  y = Div(s, three)", {"k": Draw(1, 1)(1, 2, 4, 5)}, "Gemm Transpose MatMul"),
+    "after a conv": ("v = Conv(x, k)  a = Mul(v, s)  y = Add(a, s)", {"k": Draw(1, 1).weight(3, 5, 2), "s": Draw(2, 1).weight(3, 1)}, "Conv"),
+    "after a norm": ("n = LayerNormalization(x, b)  a = Mul(n, c)  y = Add(a, half)", {}, "LayerNormalization"),
+    "a mask of zeros": ("t = Tanh(x)  y = Add(t, zero)", {}, "Tanh"),
+    "hard swish": ("a = Add(x, three)  k = Clip(a, zero, six)  m = Mul(x, k)  y = Div(m, six)", {}, "HardSwish"),
+    "hard swish, the other way": ("a = Add(x, three)  k = Clip(a, zero, six)  m = Div(k, six)  y = Mul(m, x)", {}, "HardSwish"),
+    "gate by HardSigmoid": ("g = HardSigmoid <alpha = 0.16666667> (x)  y = Mul(x, g)", {}, "HardSwish"),
+    "gelu by tanh": ("p = Pow(x, three)  s = Mul(p, k)  a = Add(x, s)  i = Mul(a, root)  t = Tanh(i)  g = Add(t, one)  h = Mul(x, half)  y = Mul(h, g)", {"k": real(0.044715), "root": real(0.7978845608)}, "Gelu"),
+}  # fmt: skip
+# Each differs from a row above in one thing that makes the rewrite wrong.
+LOOK_ALIKE = {
+    "a scale for each token": (f"{LINEAR}  y = Mul(a, k)", {"k": Draw(1, 1).weight(5, 1)}, "Gemm Mul"),
+    "a channel scale after a transpose": ("m = MatMul(k, w)  t = Transpose(m)  y = Mul(t, c)", {"k": Draw(1, 1)(8, 8)}, "MatMul Transpose Mul"),
+    "a second reader": (f"{LINEAR}  s = Mul(a, c)  y = Add(s, a)", {}, "Gemm Mul Add"),
+    "constant minus product": ("m = MatMul(x, w)  y = Sub(b, m)", {}, "MatMul Sub"),
+    "a shift on scores": (f"{LINEAR}  {HEADS}  s = MatMul(q, k)  y = Add(s, three)", {"k": Draw(1, 1)(1, 2, 4, 5)}, "Gemm Transpose MatMul Add"),
+    "another gate": ("g = HardSigmoid(x)  y = Mul(x, g)", {}, "HardSigmoid Mul"),
+    "another shift": ("a = Add(x, one)  k = Clip(a, zero, six)  m = Mul(x, k)  y = Div(m, six)", {}, "Add Clip Mul Div"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", [*SLOW, *LOOK_ALIKE])
+def test_in_float(d, name):
+    text, more, left = (SLOW | LOOK_ALIKE)[name]
+    model, feeds = example(text, d, **more)
+    result = lowered(model)
+    assert arithmetic(result.model) == Counter(left.split())
+    assert worst_error(on_cpu(result.model, feeds), on_cpu(model, feeds)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["u8", "u16"])
+def test_a_quantized_bias_joins_its_product_and_keeps_the_weights_integers(d, kind):
+    roomy = example(
+        f"{LINEAR}  y = Tanh(a)",
+        d,
+        x=np.concatenate([d(1, 200, 8), 2 * np.sign(d(1, 200, 8))], 1),
+        b=d.weight(8, reach=0.05),
+    )
+    model = typed(roomy, kind)
+    result = assert_on_htp(model, integer=True)
+    assert arithmetic(result.model) == Counter(["Gemm", "Tanh"])
+    before, after = (
+        [x for value in each.graph.initializers.values() if (x := value.const_value.numpy()).shape == (8, 8)]
+        for each in (ir.from_proto(model.model), result.model)
+    )
+    assert np.corrcoef(before[0].ravel(), after[0].ravel())[0, 1] > 0.999999
+    assert "Add" in ops(lowered(model.model).model)  # without the gates, nothing shows that no saturation is lost
+
+
+def test_a_saturation_between_product_and_bias_is_kept():
+    weights = ", ".join(map(str, range(100, 164)))
+    model = parse(f"""g (float[4,8] x) => (float[4,8] y) <float s = {{0.02}}, float t = {{0.002}}, uint8 z = {{128}}, uint8[8,8] k = {{{weights}}}, uint8[8] b = {{1, 50, 90, 128, 130, 170, 200, 255}}> {{
+        q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)  w = DequantizeLinear(k, s, z)  m = MatMul(a, w)
+        n = QuantizeLinear(m, t, z)  c = DequantizeLinear(n, t, z)  e = DequantizeLinear(b, t, z)  f = Add(c, e)
+        p = QuantizeLinear(f, s, z)  y = DequantizeLinear(p, s, z) }}""")
+    result = lowered(model, verify=True)
+    assert ops(result.model) == ["MatMul", "Add"]
+    assert not result.report.warnings
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([(2, 3, 4), (6, 4), (1, 2, 3, 4), (4, 6), (2, 12), (3, 2, 2, 2)]), st.randoms()),
+        min_size=2,
+        max_size=3,
+    )
+)
+def test_any_run_of_reshapes_and_transposes(steps):
+    given, text = {"v0": np.arange(24, dtype="f")}, ""
+    for n, (shape, random) in enumerate(steps):
+        given[f"s{n}"], order = Fixed(list(shape)), random.sample(range(len(shape)), len(shape))
+        text += f"r{n} = Reshape(v{n}, s{n})  v{n + 1} = Transpose <perm = {order}> (r{n})  "
+    model, feeds = from_text(text, given, [f"v{len(steps)}"])
+    assert worst_error(on_cpu(lowered(model).model, feeds), on_cpu(model, feeds)) == 0
+
+
+def test_pytorchs_transposed_keys_take_one_transpose(d):
+    text = "a = Transpose <perm = [0, 2, 1, 3]> (k)  r = Reshape(a, flat)  t = Transpose <perm = [0, 2, 1]> (r)  y = Reshape(t, back)"
+    model, _ = example(text, d, k=d(1, 5, 2, 4), flat=Fixed([2, 5, 4]), back=Fixed([1, 2, 4, 5]))
+    assert arithmetic(lowered(model).model) == Counter(["Transpose"])
+
+
+GUARDED = "s = MatMul(x, w)  {}  a = Add(s, m)  p = Softmax(a)  n = IsNaN(p)  y = Where(n, zero, p)"
+SEEN = np.tri(5, 8, -1, bool)  # the first row sees nothing
+
+
+@pytest.mark.parametrize(
+    ("mask", "given", "wheres"),
+    [
+        ("m = Identity(k)", {"k": real(np.where(np.tri(5, 8), 0, -np.inf))}, 0),
+        ("m = Identity(k)", {"k": real(np.where(SEEN, 0, -np.inf))}, 1),
+        ("m = Where(seen, zero, k)", {"seen": SEEN, "k": real(-np.inf)}, 3),
+    ],
+)
+def test_the_guard_against_nan_goes_and_a_fully_masked_row_is_still_zero(d, mask, given, wheres):
+    guarded = example(GUARDED.format(mask), d, **given)
+    result = assert_on_htp(guarded, integer=False, data=guarded.feeds)
+    assert (ops(result.model).count("IsNaN"), ops(result.model).count("Where")) == (0, wheres)
+    assert worst_error(on_cpu(result.model, guarded.feeds), on_cpu(guarded.model, guarded.feeds)) < 1e-6
+
+
+def test_the_guard_stays_where_an_input_may_bring_infinity(d):
+    assert "IsNaN" in ops(lowered(example(GUARDED.format(""), d, m=d(5, 8)).model).model)
+
+
+@pytest.mark.parametrize("kind", ["float", "u8", "u16"])
+def test_attention_by_head_gives_the_same_numbers(d, kind):
+    text = "s = MatMul(q, k)  a = Add(s, m)  p = Softmax(a)  y = MatMul(p, v)"
+    model, feeds = typed(
+        from_text(text, {"q": d(1, 3, 5, 4), "k": d(1, 3, 4, 6), "m": d.weight(3, 5, 6), "v": d(1, 3, 6, 4)}), kind
+    )
+    whole, split = (lower_job(open_job(model, {}).retried(by_head=flag), verify=True) for flag in (False, True))
+    assert (ops(whole.model).count("Softmax"), ops(split.model).count("Softmax")) == (1, 3)
+    assert "diverged" not in codes(split.report)
+    assert split.report.result["float_ops"] == 0 or kind == "float"
+    assert worst_error(on_cpu(split.model, feeds), on_cpu(whole.model, feeds)) < 1e-4

@@ -1,0 +1,110 @@
+"""Better rounding, 4-bit weights, and the edits that are kept only if they help."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import on_cpu, worst_error
+
+import qdqsel
+from qdqsel.graph.matrices import as_matrices, as_rows, as_weight
+from qdqsel.pipeline.job import open_job
+from qdqsel.quantization import weight_edits
+from qdqsel.quantization.rounding import compensated
+from qdqsel.quantization.stages import plan_quantization
+from qdqsel.sweeps.cases import Draw
+from qdqsel.sweeps.small_models import from_text, single_op
+
+
+@settings(max_examples=20)
+@given(st.sampled_from([1, 2, 4]), st.integers(1, 2), st.integers(1, 2), st.integers(0, 2))
+def test_a_conv_is_its_rows_by_its_matrices(group, stride, dilation, pad):
+    d = Draw(0, 1)
+    x, weight = d(2, 4, 7, 6), d.weight(8, 4 // group, 3, 2)
+    model, feeds = single_op(
+        "Conv", x, weight, group=group, strides=[stride, 1], dilations=[1, dilation], pads=[pad, 0, 1, pad]
+    )
+    (node,) = open_job(model, {}).prepared.graph
+    matrices = as_matrices(node, weight.value)
+    got = np.concatenate(as_rows(node, x, 999) @ matrices, 1)
+    np.testing.assert_allclose(got, np.moveaxis(on_cpu(model, feeds)[0]["out0"], 1, -1).reshape(-1, 8), atol=1e-5)
+    np.testing.assert_array_equal(as_weight(node, matrices), weight.value)
+
+
+def correlated(d, *shape):
+    return d(*shape[:-1], 6) @ Draw(9, 1)(6, shape[-1]) / 3 + d(*shape) / 20 + 0.3
+
+
+def test_compensated_rounding_stays_on_the_steps_and_beats_the_nearest_on_new_inputs(d):
+    weight, seen, unseen, scale = d(1, 200, 16), correlated(d, 1, 999, 200), correlated(d, 99, 200), np.float32(2 / 7)
+    rounded = compensated(weight, scale, (-8, 7), seen.swapaxes(1, 2) @ seen, 999)
+    np.testing.assert_allclose(rounded / scale, np.rint(rounded / scale).clip(-8, 7), atol=1e-5)
+    ours, nearest = (np.linalg.norm(unseen @ (each - weight)) for each in (rounded, np.rint(weight / scale) * scale))
+    assert ours < nearest / 3
+
+
+def two_layers(d):
+    given = {
+        "x": d(8, 64),
+        "w": d.weight(64, 64, reach=0.2),
+        "b": d.weight(64),
+        "v": d.weight(64, 16, reach=0.2),
+        "c": d.weight(16),
+    }
+    return from_text("[first] h = Gemm(x, w, b)  t = Tanh(h)  [second] y = Gemm(t, v, c)", given).model
+
+
+def stored_types(path):
+    return sorted(
+        value.dtype.name for value in ir.load(path).graph.initializers.values() if value.const_value.size > 999
+    )
+
+
+def test_4_bit_weights_run_in_integers_and_are_promoted_where_they_cost_too_much(d, tmp_path):
+    model, feeds = two_layers(d), [{"x": correlated(d, 8, 64)} for _ in range(40)]
+    report = qdqsel.quantize(model, tmp_path / "q.onnx", data=feeds, weights="int4")
+    assert (stored_types(tmp_path / "q.onnx"), report.result["float_ops"]) == (["INT4", "INT4"], 0)
+    assert "error-compensating rounding" in report.result["weight_edits"]
+    report = qdqsel.quantize(model, tmp_path / "q.onnx", data=feeds, weights="int4", target_snr=42)
+    assert stored_types(tmp_path / "q.onnx") == ["INT8", "INT8"]
+    assert {each.to for each in report.promotions} == {"8-bit weights"}
+
+
+def test_an_edit_that_does_not_help_on_held_out_samples_is_dropped(d, tmp_path):
+    model, seen = two_layers(d), [{"x": correlated(d, 8, 64)} for _ in range(40)]
+    unlike = [{"x": d(8, 64) / 2} for _ in range(8)]
+    report = qdqsel.quantize(
+        model, tmp_path / "q.onnx", data=seen, validation=unlike, weights="int4", min_snr=5, verify=False
+    )
+    assert "error-compensating rounding" not in report.result["weight_edits"]
+
+
+def planned(model, feeds, activations="u16", weights="int8"):
+    job = open_job(model, {"data": feeds})
+    return job, plan_quantization(job, activations, "minmax", False, weights)[0]
+
+
+def test_a_corrected_bias_removes_the_mean_error(d):
+    model, feeds = single_op("Gemm", d(64, 32), d.weight(32, 8), d.weight(8)).model, [{"in0": d(64, 32, low=1)}]
+    job, plan = planned(model, feeds, weights="int4")
+    plain, corrected = (
+        abs((on_cpu(each.encoded(), feeds)[0]["out0"] - on_cpu(model, feeds)[0]["out0"]).mean(0)).max()
+        for each in (plan, weight_edits.with_corrected_biases(job, plan))
+    )
+    assert corrected < plain / 50
+
+
+@pytest.mark.parametrize("group", [1, 2, 4])
+def test_equalized_layers_are_the_same_function_and_quantize_better(d, group):
+    sizes = np.float32([30, 1, 0.03, 1])
+    first, second = d.weight(4, 3, 1, 1), d.weight(4, 4 // group, 3, 3)
+    first.value[:] *= sizes[:, None, None, None]
+    second.value[:] /= sizes.reshape(group, -1).repeat(4 // group, 0)[:, :, None, None]
+    model, feeds = from_text(
+        f"h = Conv(x, w)  r = Relu(h)  y = Conv <group = {group}> (r, v)", {"x": d.image(), "w": first, "v": second}
+    )
+    job, plan = planned(model, feeds, "u8")
+    better, truth = weight_edits.equalized(job, plan), on_cpu(model, feeds)
+    assert worst_error(on_cpu(better.flat, feeds), truth) < 1e-5
+    assert worst_error(on_cpu(better.encoded(), feeds), truth) < worst_error(on_cpu(plan.encoded(), feeds), truth) / 4
