@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 from common import table
-from peer import minilm, quantize_with_ort
+from ort_recipe import minilm, quantize_with_ort
 
 import qdqsel
 from qdqsel.graph.encodings import U16

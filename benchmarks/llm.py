@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from common import command, table
-from peer import prose
+from ort_recipe import prose
 
 from qdqsel.frontend import loading
 from qdqsel.htp.targets import find_target

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from common import command, measured, table
-from peer import minilm
+from ort_recipe import minilm
 
 
 def rows(folder):
@@ -17,7 +17,7 @@ def rows(folder):
     yield (
         "MiniLM",
         "ORT's QNN quantizer",
-        *measured(f"import peer; peer.quantize_with_ort{model, str(out), str(samples)}", here),
+        *measured(f"import ort_recipe; ort_recipe.quantize_with_ort{model, str(out), str(samples)}", here),
     )
     yield "MiniLM", "`quantize --no-verify`", *command("quantize", model, "-o", out, "--data", samples, "--no-verify")
     for name, path, data in [

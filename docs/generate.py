@@ -7,6 +7,7 @@ from qdqsel.policy import every_op
 from qdqsel.policy.operators import REFINEMENTS, RULES
 from qdqsel.policy.reasons import CATALOGUE, MEASURED
 from qdqsel.policy.rule import DEGRADE, LEAVE, REENCODE, always
+from qdqsel.policy.speedups import BY_HEAD, SPEEDUPS
 
 NOTICE = "<!-- Written by docs/generate.py from the policy tables. -->"
 STOCK = {"cpu": "CPU", "wrong": "**wrong**", "fails": "fails", "float": "float", "integer": "integer"}
@@ -60,6 +61,12 @@ Reshape next to it stays on the CPU.
 ## For every quantized group
 
 {table(header, map(row_of, every_op.ENCODINGS))}
+
+## For speed
+
+These apply to a group that no other row is about. [Speed](speed.md) explains them.
+
+{table(["ops", "groups", "reason"], (row_of(rule)[:3] for rule in (*SPEEDUPS, BY_HEAD)))}
 
 ## After a failed gate
 
