@@ -9,7 +9,6 @@ from qdqsel import progress
 from qdqsel.errors import QdqselError, public
 from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.annotations import IMPORTED_FROM
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
@@ -22,7 +21,6 @@ from qdqsel.report.printable import Report
 from qdqsel.report.wording import count
 from qdqsel.runtime import provider
 from qdqsel.runtime.backend import Outcome
-from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.verify import diagnose
 from qdqsel.verify.accuracy import Judge
 from qdqsel.verify.gates import describe, still_usable, worst_first
@@ -39,9 +37,7 @@ def audit(
     job = open_job(model, options)
     page = None if html is None else check_output(html, *job.sources)
     nodes, asking = node_list(job.original), not static and provider.is_installed()
-    prepared = (
-        job.prepared if asking else prepare(job.original, infer_foreign).model
-    )  # only the provider needs the original
+    prepared = job.prepared if asking else job.prepare(job.original)  # only the provider needs the original
     report = Report(
         job.label,
         job.settings.target.arch,

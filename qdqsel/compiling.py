@@ -58,7 +58,7 @@ def _key(job: Job, source: ModelSource, options: Options, more: Mapping[str, obj
         model if isinstance(model, bytes) else sha256(Path(model)),
         *map(sha256, loading.data_files(job.original)),
         (VERSION, provider.versions()),
-        (job.settings.chosen(), sorted(job.state.items()), sorted(more.items())),
+        (job.settings.chosen(), sorted(job.state.items()), job.kept, sorted(more.items())),
         [(value.name, str(value.shape)) for value in job.original.graph.inputs],
         sorted((name, np.asarray(value).tolist()) for name, value in (options.get("freeze") or {}).items()),
     ]

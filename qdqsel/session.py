@@ -30,7 +30,8 @@ from qdqsel.runtime.ports import dequantized, laid_out, quantized
 
 _PREFIX = "qdqsel_"
 _OWN_KEYS = ("verify", "cache")
-_AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "patch", "verify", "gate_samples", "gate_seconds")
+_LISTS = ("patch", "keep_float", "keep_cpu")
+_AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "verify", "gate_samples", "gate_seconds", *_LISTS)
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # The provider's options that change what it builds or computes. The gates must run under the same.
 _SHAPING = (
@@ -124,7 +125,7 @@ def _from_text(name: str, text: Any) -> Any:
     try:
         return json.loads(text) if name in _AS_JSON and isinstance(text, str) else text
     except json.JSONDecodeError:
-        if name == "patch":
+        if name in _LISTS:
             return text
         raise QdqselError(f"The option {_PREFIX}{name} must be JSON, not {text!r}.") from None
 

@@ -41,7 +41,7 @@ def test_the_public_api():
     assert qdqsel.llm.__all__ == ["Model", "Token", "build", "generate"]
     assert (
         " ".join(Options.__annotations__)
-        == "arch soc policy tolerance tolerances data shape freeze state max_trips node_budget patch gate_samples gate_seconds"
+        == "arch soc policy tolerance tolerances data shape freeze state max_trips node_budget patch keep_float keep_cpu gate_samples gate_seconds"
     )
 
 

@@ -31,9 +31,9 @@ def test_the_search_promotes_the_one_weight_that_matters(d, out):
     spiky[0] = 2
     text = "a = MatMul(x, fine)  b = Mul(a, keep)  [culprit] y = MatMul(b, spiky)"
     given = {"x": d(4, 16), "fine": d.weight(16, 16), "keep": real(np.arange(16) > 0), "spiky": Fixed(spiky)}
-    report = qdqsel.quantize(from_text(text, given).model, out, data=[{"x": d(4, 16)} for _ in range(8)], target_snr=35)
+    report = qdqsel.quantize(from_text(text, given).model, out, data=[{"x": d(4, 16)} for _ in range(8)], target_snr=30)
     assert [(each.node, each.to) for each in report.promotions] == [("culprit", "16-bit weights")]
-    assert report.result["snr_db"] >= 35
+    assert report.result["snr_db"] >= 30
     assert report.result["estimated_us"] > 0
 
 

@@ -25,6 +25,8 @@ SHARED = {
     "tolerance": _option(str, "SHARE", "The error allowed, as a share of an output's range (default 0.4%).", "Policy"),
     "tolerances": _option(Path, "FILE", "Your own bounds, as `sweep` writes them.", "Policy"),
     "patch": _option(list[str], "OP", "Rewrite this op even where the provider does not need it.", "Policy"),
+    "keep_float": _option(list[str], "NODE", "Run this node in float. A name or a glob.", "Policy"),
+    "keep_cpu": _option(list[str], "NODE", "Run this node on the CPU. A name or a glob.", "Policy"),
     "max_trips": _option(int, "N", "A bound for loops that data ends.", "Policy"),
     "node_budget": _option(int, "N", "The most nodes that one group may unroll to (default 20000).", "Policy"),
     "gate_samples": _option(int, "N", "The most samples to send to the HTP (default 32, or 8 if it is slow).", "Gates"),

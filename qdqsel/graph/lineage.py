@@ -19,6 +19,7 @@ class Lineage(NamedTuple):
     role: tuple[object, ...]  # equal for the copies of one operation in every step or trip
     guards: tuple[tuple[str, bool], ...] = ()  # boolean values, and what each must be for this node to matter
     generated: bool = False  # made by a builder, rather than copied from the user's graph
+    kept: str = ""  # "float" or "cpu", if it must run there
 
 
 def lineage(node: ir.Node) -> Lineage:
@@ -27,3 +28,7 @@ def lineage(node: ir.Node) -> Lineage:
 
 def set_lineage(node: ir.Node, value: Lineage | None) -> None:
     LINEAGE.set(node, value)
+
+
+def keep(node: ir.Node, where: str) -> None:
+    set_lineage(node, lineage(node)._replace(kept=where))

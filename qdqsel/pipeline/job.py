@@ -16,6 +16,7 @@ from qdqsel.errors import QdqselError, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend import loading
 from qdqsel.frontend.inputs import fix_shapes, freeze_inputs
+from qdqsel.frontend.keeping import mark_kept
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.opsets import WORKING
 from qdqsel.frontend.prepare import prepare
@@ -23,10 +24,11 @@ from qdqsel.frontend.structure import normalize
 from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.dialect import JUDGED_AS_IMPORTED, Dialect
 from qdqsel.graph.ports import PortChanges, usage_of
-from qdqsel.graph.values import fed_inputs
+from qdqsel.graph.values import fed_inputs, walk
 from qdqsel.htp.targets import find_target
 from qdqsel.policy import tolerances
 from qdqsel.policy.by_rules import patchable
+from qdqsel.policy.decision import CPU, FLOAT
 from qdqsel.policy.settings import DEFAULT_TOLERANCE, POLICIES, Attempt, Settings
 from qdqsel.runtime.feeds import Feed, State
 from qdqsel.runtime.foreign import infer_foreign
@@ -49,6 +51,8 @@ class Options(TypedDict, total=False):
     max_trips: int | None
     node_budget: int | None
     patch: Sequence[str] | None
+    keep_float: Sequence[str] | None
+    keep_cpu: Sequence[str] | None
     gate_samples: int | None
     gate_seconds: float | None
 
@@ -64,6 +68,7 @@ class Job:
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     provider_options: Mapping[str, str] = field(default_factory=dict)
     ports: PortChanges = field(default_factory=PortChanges)
+    kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by place: the patterns of the nodes kept there
     notes: Sequence[str] = ()  # for the report
     attempt: Attempt = field(default_factory=Attempt)
     budget: Budget = field(default_factory=Budget)
@@ -73,7 +78,14 @@ class Job:
 
     @functools.cached_property
     def prepared(self) -> ir.Model:
-        return prepare(self.original.clone(), infer_foreign).model
+        return self.prepare(self.original.clone())
+
+    def prepare(self, model: ir.Model) -> ir.Model:
+        """In place."""
+        names = [node.name or "" for node in walk(model.graph)] if any(self.kept.values()) else []
+        prepared = prepare(model, infer_foreign).model
+        mark_kept(prepared, names, self.kept)
+        return prepared
 
     @property
     def dialects(self) -> frozenset[Dialect]:
@@ -114,6 +126,15 @@ def _whole(options: Mapping[str, Any], name: str, least: int, most: int) -> int 
     return value
 
 
+def listed(options: Mapping[str, Any], name: str) -> list[str]:
+    """An option that takes one name or several."""
+    given = options.get(name) or []
+    names = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
+    if not all(isinstance(each, str) for each in names):
+        raise QdqselError(f"The option {name} is a name or a list of names, not {given!r}.")
+    return names
+
+
 def read_settings(options: Options) -> Settings:
     for name in options:
         if name not in Options.__annotations__:
@@ -126,8 +147,7 @@ def read_settings(options: Options) -> Settings:
             raise QdqselError(
                 f"The option {name} is a dict with an input's name for each key, not {options.get(name)!r}."
             )
-    given = options.get("patch") or []
-    patches = [op.strip() for each in ([given] if isinstance(given, str) else given) for op in each.split(",")]
+    patches = [op.strip() for each in listed(options, "patch") for op in each.split(",")]
     spelling = {op.lower(): op for op in patchable()}
     for op in patches:
         if op.lower() not in spelling:
@@ -189,6 +209,7 @@ def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrP
         state,
         sources,
         provider_options=usage_of(model.metadata_props).provider_options,
+        kept={place: listed(options, f"keep_{place}") for place in (FLOAT, CPU)},
         notes=samples.notes if samples else (),
         attempt=attempt,
         budget=budget,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ from qdqsel.verify import gates
 from qdqsel.verify.bench import OutOfTime
 
 _MENDS = 2  # tries at a fault that only a stress sample shows
-_MENDING_SECONDS = 60  # in the backend. A model that has taken longer gets the warning instead
+_MENDING_SECONDS = 60  # a model that took longer to pass gets the warning instead
 _ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to get past
 
 
@@ -99,9 +100,11 @@ def lower_job(job: Job, verify: bool, reproducer: StrPath | None = None, on_htp:
     if not verify:
         job = _keeping_roundings(job)
         return Lowered(job, rewrite(job.prepared, job.settings, job.attempt, observer_for(job)))
+    start = time.monotonic()
     best = last = _until_it_passes(job, reproducer, on_htp)
+    mending = [_mended] if time.monotonic() - start < _MENDING_SECONDS else []
     with suppress(OutOfTime) if not job.context else nullcontext():  # a result that passed is at hand
-        for improve in (_mended, _with_finer_inputs) if on_htp else ():
+        for improve in (*mending, _with_finer_inputs) if on_htp else ():
             for last, better in improve(best):
                 best = last if better else best
     return _tried(best.job, on_htp) if job.context and best is not last else best  # the context on disk is the last's
@@ -152,7 +155,7 @@ def _mended(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
     for _ in range(_MENDS):
         assert first.verdict and lowered.verdict
         broken = next((each for each in lowered.verdict.breaks if each.sample.allowed), None)
-        if broken is None or lowered.verdict.failed or lowered.job.budget.spent > _MENDING_SECONDS:
+        if broken is None or lowered.verdict.failed:
             return
         following = recover(lowered.job, lowered.rewritten, lowered.verdict.failing_on(broken), None, "").job
         if following is None:

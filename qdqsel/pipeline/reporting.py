@@ -16,7 +16,7 @@ from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.recovery import broken_node
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.decision import CPU, FLOAT, INTEGER, OFF_INTEGERS, PLANS
-from qdqsel.policy.reasons import UNQUANTIZED
+from qdqsel.policy.reasons import KEPT, UNQUANTIZED
 from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
 from qdqsel.report.wording import count, some
@@ -98,8 +98,9 @@ def _narrow_weights(model: ir.Model) -> int:
 
 def placement_warnings(report: Report) -> Iterator[str]:
     """For the finished report, in the user's own nodes."""
+    unasked = [row for row in report.counted() if not any(each.code in KEPT for each in row.reasons)]
     for stock, after in (((INTEGER, FLOAT), CPU), ((INTEGER,), FLOAT)):
-        if rows := [row for row in report.counted() if row.stock in stock and row.after == after]:
+        if rows := [row for row in unasked if row.stock in stock and row.after == after]:
             why = ", ".join(
                 dict.fromkeys(each.code for row in rows for each in row.reasons if each.code not in UNQUANTIZED)
             )

@@ -62,6 +62,7 @@ def rewrite(prepared: ir.Model, settings: Settings, attempt: Attempt, observer: 
     """`prepared` is left as it is. `observer` measures the ranges of new nodes, if there is data."""
     driver = _Driver(Editor(prepared.clone()), settings, attempt)
     editor, result = driver.editor, driver.result
+    driver.set_kept_apart()
     if attempt.completing and (nodes := [node for node in unfinished(editor.model.graph) if driver.can_quantize(node)]):
         _encode(driver, dict.fromkeys(nodes, Precision(U16, wide_products=settings.target.wide_products)), observer)
     for _ in range(limits.ROUNDS):
@@ -104,7 +105,7 @@ class _Driver:
 
     def can_quantize(self, node: ir.Node) -> bool:
         group = select(node)
-        return group is None or decide(group, self.settings, self.attempt).plan != CPU
+        return not lineage(node).kept and (group is None or decide(group, self.settings, self.attempt).plan != CPU)
 
     def set_back(self, node: ir.Node, plan: str, reasons: Sequence[Reason]) -> None:
         self.result.setbacks.setdefault(lineage(node).origin, []).extend((plan, each) for each in reasons)
@@ -116,17 +117,29 @@ class _Driver:
         if (group := select(node)) and group.quantized:
             self.failed.update({(node.name or "", plan): unbounded for plan in (NATIVE, REWRITTEN)})
 
+    def set_kept_apart(self) -> None:
+        """Before a neighbour's rewrite can swallow them."""
+        for node in [node for node in self.editor.model.graph if lineage(node).kept]:
+            group = select(node) if node.graph else None
+            if group and decide(group, self.settings, self.attempt).plan in (DEGRADED, CPU):
+                self._note(node, self._carry_out(group))
+        if self.built:
+            simplify(self.editor)
+
+    def _note(self, node: ir.Node, decision: Decision) -> None:
+        origin = lineage(node)
+        if not origin.generated:
+            self.result.tried[origin.origin] = decision
+        elif decision.plan in (DEGRADED, CPU) and (decision.builder or not self.built):
+            self.set_back(node, decision.plan, decision.reasons)
+
     def visit(self, graph: ir.Graph, on_cpu: bool = False) -> None:
         for node in list(graph):
             alive = node.graph is not None and any(map(is_used, node.outputs))
             if not alive or (group := select(node)) is None:
                 continue
             decision = self._carry_out(group)
-            origin = lineage(node)
-            if not origin.generated:
-                self.result.tried[origin.origin] = decision
-            elif decision.plan in (DEGRADED, CPU) and (decision.builder or not self.built):
-                self.set_back(node, decision.plan, decision.reasons)
+            self._note(node, decision)
             if decision.builder is None:
                 stays = on_cpu or decision.plan != NATIVE
                 self.result.expected[node] = CPU if stays else decision.after

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
-from qdqsel.graph.ops import CONTROL_FLOW
+from qdqsel.graph.ops import CONTROL_FLOW, QDQ
 from qdqsel.graph.values import is_float
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import Attempt, Settings
@@ -51,11 +51,21 @@ def as_written(group: Group) -> str:
     return FLOAT if not in_integers and any(is_float(port.value) for port in group.ports) else INTEGER
 
 
+def kept(group: Group) -> str:
+    """Where the group must run, if that was said."""
+    places = {lineage(node).kept for node in (group.node, group.activation) if node and node.op_type not in QDQ}
+    return CPU if CPU in places else FLOAT if FLOAT in places else ""
+
+
 def _objections(group: Group, settings: Settings, attempt: Attempt, path: Path) -> Iterator[Reason]:
     yield from path.against
     origin = lineage(group.node)
     if path.plan == CPU:
         return
+    if kept(group) == CPU:
+        yield reason("kept-on-cpu", op=group.op)
+    elif kept(group) == FLOAT and group.quantized and path.plan != DEGRADED:
+        yield reason("kept-in-float", op=group.op)
     for name in {group.node.name or ""} if origin.generated else {group.node.name or "", origin.origin}:
         if failure := attempt.failed.get((name, path.plan)):
             yield failure
@@ -91,6 +101,8 @@ def first_open(
             break
     if path.plan == CPU and path.builder is None and (taken := attempt.failed.get((group.node.name or "", CPU))):
         path = Path(CPU, "pin_to_cpu", notes=[taken])  # the provider took it after all, or gave up on the whole model
+    elif kept(group) == CPU:
+        path = to_cpu(stock)
     row = lookup(settings.table, group.op, path.plan, group.precision, settings.target.arch) if path.own_bound else None
     return Decision(
         path.plan,

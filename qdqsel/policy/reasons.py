@@ -132,6 +132,8 @@ CATALOGUE = {row.code: row for row in (
     Reason("over-tolerance", "The {path} path of {op} has a bound of {bound} ({source}), over the tolerance of "
            "{tolerance}.", "Raise --tolerance, or measure your device with `qdqsel sweep`.", "the tolerance table"),
     Reason("policy", "--policy {policy} rules out the integer form.", "Use --policy auto.", STRUCTURE),
+    Reason("kept-in-float", "{op} is kept in float, by --keep-float or for accuracy.", _NOTHING, STRUCTURE),
+    Reason("kept-on-cpu", "--keep-cpu keeps {op} on the CPU.", _NOTHING, STRUCTURE),
     Reason("patch-requested", "--patch asked for {op} to be rewritten.", _NOTHING, STRUCTURE),
     Reason("constant-folded", "The node is constant or has no effect, and is removed.", _NOTHING, STRUCTURE),
     # Found by trying
@@ -148,6 +150,8 @@ CATALOGUE = {row.code: row for row in (
 
 # The codes that say only that an op lacks Q/DQ nodes.
 UNQUANTIZED = names("not-quantized input-not-quantized output-not-quantized output-is-graph-output")
+# The codes for a placement that was asked for.
+KEPT = names("kept-in-float kept-on-cpu")
 # The codes that, on a group marked as silently wrong, say why it is.
 SILENT_FAULTS = names(
     "miscomputed negative-indices fp16-overflow extreme-mask false-fusion shared-initializer signed-activation "

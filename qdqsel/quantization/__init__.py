@@ -6,25 +6,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Unpack
 
-from qdqsel.errors import QdqselError as QdqselError
 from qdqsel.errors import public, unknown
 from qdqsel.files import StrPath, check_output
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.pipeline.job import Job as Job
 from qdqsel.pipeline.job import Options
-from qdqsel.pipeline.job import open_job as open_job
 from qdqsel.pipeline.latency import add_fp16_latency
 from qdqsel.pipeline.lower import save
-from qdqsel.quantization.calibration import METHODS as METHODS
-from qdqsel.quantization.held_out import hold_out as hold_out
 from qdqsel.quantization.request import open_with_samples, wanted_of
 from qdqsel.quantization.snr_target import Seeker
 from qdqsel.quantization.stages import ACTIVATIONS, WEIGHT_FORMATS, plan_quantization, with_given_encodings
 from qdqsel.quantization.yardstick import Yardstick
 from qdqsel.report.printable import Report
-from qdqsel.verify.measures import MOST_DB as MOST_DB
-from qdqsel.verify.outputs import Kind as Kind
-from qdqsel.verify.outputs import outputs_of as outputs_of
 from qdqsel.verify.quality import FLOOR_DB
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import U16, Encoding
-from qdqsel.graph.lineage import lineage
+from qdqsel.graph.lineage import keep, lineage
 from qdqsel.graph.ops import CLAMPS, MOVERS, PRODUCTS, QDQ, names
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
@@ -89,6 +89,7 @@ def quantizable(flat: Rewritten, casts: set[str]) -> list[ir.Node]:
                     else set()
                 )
     chosen = (node for node in flat.model.graph if flat.expected.get(node) == FLOAT and node not in exact)
+    chosen = (node for node in chosen if not lineage(node).kept)
     return [node for node in chosen if node.op_type not in (*QDQ, "Cast") and not node.domain and real_inputs(node)]
 
 
@@ -187,6 +188,9 @@ class Plan:
         editor = Editor(self.flat.clone())
         graph, shown = editor.model.graph, set(showing)
         graph.outputs.extend(v for node in graph for v in node.outputs if v.name in shown and not v.is_graph_output())
+        in_float = {node.name for node in self.nodes} - self.precisions().keys()
+        for node in (node for node in graph if node.name in in_float):  # its neighbours' Q/DQ may make a group of it
+            keep(node, FLOAT)
         apply(editor, self.table())
         simplify(editor)
         return editor.model

@@ -10,11 +10,10 @@ import onnx_ir as ir
 
 from qdqsel.files import StrPath
 from qdqsel.frontend.aimet import with_encodings
-from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.annotations import DIALECTS, IMPORTED_FROM
 from qdqsel.graph.encodings import U8, U16
-from qdqsel.graph.lineage import lineage, set_lineage
-from qdqsel.graph.values import walk
+from qdqsel.graph.lineage import Lineage, keep, lineage, set_lineage
+from qdqsel.graph.values import bodies, walk
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.weights import INT4_WEIGHTS, INT8_WEIGHTS
 from qdqsel.pipeline.findings import findings_for, node_list
@@ -26,7 +25,6 @@ from qdqsel.quantization.calibration import calibrate, mask_level, with_tamed_in
 from qdqsel.quantization.plan import Plan, quantizable
 from qdqsel.report.findings import Finding, Promotion
 from qdqsel.report.printable import Report
-from qdqsel.runtime.foreign import infer_foreign
 
 ACTIVATIONS = {"u8": U8, "u16": U16}
 WEIGHT_FORMATS = {"int8": INT8_WEIGHTS, "int4": INT4_WEIGHTS}
@@ -40,7 +38,18 @@ def flatten(job: Job, verify: bool) -> tuple[Lowered, list[ir.Node]]:
         verify,
         on_htp=False,
     )
+    _keep_what_absorbed_the_kept(job.prepared, flat.model)
     return flat, quantizable(flat.rewritten, {name for name, op in node_list(job.original) if op == "Cast"})
+
+
+def _keep_what_absorbed_the_kept(prepared: ir.Model, flat: ir.Model) -> None:
+    """A node that was fused into a later one passes --keep-float on to it."""
+    alive, heirs = {lineage(node).origin for node in flat.graph}, set[str | None]()
+    for node in prepared.graph:
+        if (lineage(node).kept == FLOAT or node.name in heirs) and node.name not in alive and not bodies(node):
+            heirs.update(each.name for each in node.successors())
+    for node in (node for node in flat.graph if lineage(node).origin in heirs and not lineage(node).kept):
+        keep(node, FLOAT)
 
 
 def base_precision(job: Job, activations: np.dtype, weights: str = "int8") -> Precision:
@@ -63,7 +72,7 @@ def plan_quantization(
 def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
     """The quantized model is lowered like any user's."""
     for node in walk(encoded.graph):
-        set_lineage(node, None)
+        set_lineage(node, Lineage(node.name or "", (node.name,), kept=lineage(node).kept))
         IMPORTED_FROM.set(node, None)
     DIALECTS.set(encoded, None)
     attempt = replace(job.attempt, opset=encoded.opset_imports[""], completing=False, speedups=())
@@ -103,5 +112,5 @@ def _in_users_terms(
 
 def with_given_encodings(job: Job, path: StrPath) -> Job:
     """The model with these encodings is what gets quantized, and the float model stays the truth."""
-    encoded = prepare(with_encodings(job.original, path), infer_foreign).model
+    encoded = job.prepare(with_encodings(job.original, path))
     return job.varied(encoded, original=encoded, float_model=job.reference, sources=[*job.sources, path])

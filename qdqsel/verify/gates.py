@@ -82,6 +82,7 @@ class Verdict:
         for each in self.errors:
             each.note, each.excused = (each.note, each.excused) if each.passed else (note, True)
             each.passed = True
+        progress.note(f"That is accepted, since {note}.")
         self.gates[-1], self.spread = Gate(ON_HTP, True, f"{describe(self.errors)}, {self.coverage}"), True
 
     def failing_on(self, broken: Break) -> Verdict:
