@@ -8,8 +8,8 @@ from common import table
 
 from qdqsel import quantize
 from qdqsel.graph.encodings import U16
-from qdqsel.pipeline.job import open_job
-from qdqsel.pipeline.lower import lower_job
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import from_text, single_op, with_qdq
 

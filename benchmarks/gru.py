@@ -5,8 +5,8 @@ import itertools
 from common import table
 
 from qdqsel.graph.encodings import U8, U16
-from qdqsel.pipeline.job import open_job
-from qdqsel.pipeline.lower import lower_job
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.runtime.backend import estimate
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import single_op, with_qdq

@@ -9,7 +9,7 @@ from ort_recipe import minilm, quantize_with_ort
 
 import qdqsel
 from qdqsel.graph.encodings import U16
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.runtime.backend import ask, estimate
 from qdqsel.runtime.cpu import run_on_cpu
 from qdqsel.sweeps.cases import PATCHED, Draw, recurrent

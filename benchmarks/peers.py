@@ -16,7 +16,7 @@ from ort_recipe import quantize_with_ort
 import qdqsel
 from qdqsel.graph import io
 from qdqsel.graph.ports import MODE
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.report.speed import megabytes, micros
 from qdqsel.runtime.backend import ask, estimate
 from qdqsel.runtime.cpu import run_on_cpu

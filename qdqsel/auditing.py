@@ -12,8 +12,10 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.annotations import IMPORTED_FROM
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
-from qdqsel.pipeline.findings import findings_for, merge_imported, node_list
-from qdqsel.pipeline.job import Job, Options, open_job
+from qdqsel.pipeline.findings import findings_for, in_users_terms, node_list
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.options import Options
 from qdqsel.policy.decision import CPU, FAILS, FLOAT, INTEGER
 from qdqsel.policy.reasons import reason
 from qdqsel.report.findings import Finding
@@ -41,7 +43,7 @@ def audit(
     report = Report(
         job.label,
         job.settings.target.arch,
-        merge_imported(findings_for(prepared, nodes, job.settings, job.attempt)),
+        in_users_terms(prepared, findings_for(prepared, nodes, job.settings, job.attempt), not job.state),
         warnings=list(job.notes),
     )
     if asking:

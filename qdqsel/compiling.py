@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,8 +17,11 @@ from qdqsel.errors import GateError, QdqselError, public
 from qdqsel.files import StrPath, check_output, fingerprint, make_folder, sha256, staged
 from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.pipeline.job import Job, Options, open_job
-from qdqsel.pipeline.lower import Lowered, lower_job, written
+from qdqsel.pipeline.attempts import Lowered, Maker, lower_job
+from qdqsel.pipeline.delivery import deliver_buckets, open_for_writing, written
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.options import Options, listed
+from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, provider
 from qdqsel.runtime.backend import ask
@@ -28,17 +32,19 @@ from qdqsel.version import VERSION
 @public
 def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **options: Unpack[Options]) -> Report:
     """Write an EPContext model to `output`, with its binary and a manifest beside it."""
-    path = check_output(output, model)
-    job = open_job(model, options)
-    for each in (path, contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
+    job, path = open_for_writing(model, output, options)
+    make = functools.partial(lower_job, verify=verify)
+    if job.buckets:
+        return deliver_buckets(job, make, path, verify, write_context).report
+    for each in (contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
         check_output(each, *job.sources)
-    return write_context(job, path, verify).report
+    return write_context(job, make, path).report
 
 
-def write_context(job: Job, path: Path, verify: bool) -> Lowered:
+def write_context(job: Job, make: Maker, path: Path) -> Lowered:
     """The gates run the compiled context itself, loaded back from its files."""
     with staged(path) as draft:
-        lowered = lower_job(job.varied(context=draft), verify)
+        lowered = made_whole(job.varied(context=draft), make)
         if lowered.verdict:
             outcome = lowered.verdict.outcome
         else:
@@ -58,7 +64,7 @@ def _key(job: Job, source: ModelSource, options: Options, more: Mapping[str, obj
         model if isinstance(model, bytes) else sha256(Path(model)),
         *map(sha256, loading.data_files(job.original)),
         (VERSION, provider.versions()),
-        (job.settings.chosen(), sorted(job.state.items()), job.kept, sorted(more.items())),
+        (job.settings.chosen(), sorted(job.state.items()), job.kept, listed(options, "to"), sorted(more.items())),
         [(value.name, str(value.shape)) for value in job.original.graph.inputs],
         sorted((name, np.asarray(value).tolist()) for name, value in (options.get("freeze") or {}).items()),
     ]
@@ -79,7 +85,7 @@ def cached(
     with FileLock(path.with_suffix(".lock")):
         if _is_valid(path):
             return path, None
-        return path, write_context(job, path, verify).report
+        return path, write_context(job, functools.partial(lower_job, verify=verify), path).report
 
 
 def _is_valid(path: Path) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 import hashlib
 import os
+import secrets
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -69,15 +71,42 @@ def scratch() -> Iterator[Path]:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a stand-in for `path`. On success, all files beside the stand-in move into place, `path` last."""
+def _draft_folder(path: Path) -> Iterator[Path]:
+    """Beside `path`. A temporary folder would do, but on Windows its owner-only rights pass on to its files."""
+    folder = path.parent / f".qdqsel-{secrets.token_hex(6)}"
     try:
-        with tempfile.TemporaryDirectory(prefix=".qdqsel-", dir=path.parent) as folder:
-            yield Path(folder, path.name)
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
-                file.replace(path.parent / file.name)
+        folder.mkdir()
+        yield folder
     except OSError as error:
         raise QdqselError(f"Cannot write {path}: {error.strerror or error}. Check the space and rights.") from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _move_files(source: Path, folder: Path, last: str) -> None:
+    for file in sorted(source.iterdir(), key=lambda file: file.name == last):
+        file.replace(folder / file.name)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a stand-in for `path`. On success, all files beside the stand-in move into place, `path` last."""
+    with _draft_folder(path) as draft:
+        yield draft / path.name
+        _move_files(draft, path.parent, path.name)
+
+
+@contextmanager
+def staged_folder(folder: Path, outdated: Iterable[Path], last: str) -> Iterator[Path]:
+    """Yield a stand-in for `folder`. On success, its files take the place of the `outdated` ones."""
+    with _draft_folder(folder.absolute()) as draft:
+        yield draft
+        if not folder.exists():
+            draft.rename(folder)
+            return
+        for file in outdated:
+            file.unlink(missing_ok=True)
+        _move_files(draft, folder, last)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -16,10 +16,13 @@ from qdqsel.errors import GateError, public
 from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io as model_io
+from qdqsel.graph.encodings import U16
 from qdqsel.graph.ports import MODE, as_shipped
-from qdqsel.pipeline.job import Job, Options
+from qdqsel.pipeline.attempts import Lowered, lower_job
+from qdqsel.pipeline.delivery import deliver
+from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.latency import charged, figures_of
-from qdqsel.pipeline.lower import Lowered, lower_job, save
+from qdqsel.pipeline.options import Options
 from qdqsel.pipeline.rewrite import rewrite
 from qdqsel.quantization.plan import Plan
 from qdqsel.quantization.request import open_with_samples, wanted_of
@@ -69,19 +72,18 @@ def optimize(
     **options: Unpack[Options],
 ) -> Report:
     """Of the models that meet `target_snr` on held-out data, write the one that the compiler estimates fastest."""
-    path = check_output(output, model)
-    job = open_with_samples(model, options, validation, io, nhwc)
+    job, path = open_with_samples(model, output, options, validation, io, nhwc)
     page = check_output(html, path, *job.sources) if html else None
-    check_output(path, *job.sources)
-    lowered = fastest(job, wanted_of(job, target_snr, FLOOR_DB, snr_outputs, "minmax"))
-    report = save(job, lowered, path)
+    report = deliver(
+        job, lambda job: fastest(job, wanted_of(job, target_snr, FLOOR_DB, snr_outputs, "minmax")), path, verify=True
+    ).report
     if page:
         write_text(page, candidates_page(report, target_snr))
     return report
 
 
 def fastest(job: Job, wanted: Wanted) -> Lowered:
-    plan, floats = plan_quantization(job, "u16", "minmax", verify=True)
+    plan, floats = plan_quantization(job, base_precision(job, U16), "minmax", verify=True)
     with ExitStack() as sessions:
         yardstick = Yardstick(job, plan.flat, wanted)
         candidates = [*_in_fp16(job, yardstick), *_quantized(job, plan, floats, yardstick, sessions)]
@@ -102,18 +104,22 @@ def _candidate(name: str, model: ir.Model, reading: Reading, prove: Callable[[Jo
 
 
 def _in_fp16(job: Job, yardstick: Yardstick) -> Iterator[Candidate]:
-    if not job.settings.target.fp16:
-        return
-    model = lower_job(job, verify=False).model
-    reading = yardstick.read(in_fp16(model))
+    if job.settings.target.fp16:
+        model = lower_job(job, verify=False).model
+        yield _candidate("fp16", model, yardstick.read(in_fp16(model)), functools.partial(_prove_fp16, yardstick))
 
-    def prove(job: Job) -> Lowered:
-        lowered = lower_job(job.varied(float_model=job.truth, enough_db=yardstick.wanted.enough_db), verify=True)
-        if (shortfall := yardstick.judge(lowered, reading)) and shortfall.missing > 0:
-            raise yardstick.refusal(shortfall, "the HTP's fp16 arithmetic", lowered.report)
-        return lowered
 
-    yield _candidate("fp16", model, reading, prove)
+def _prove_fp16(yardstick: Yardstick, job: Job) -> Lowered:
+    lowered = lower_job(job.varied(float_model=job.truth, enough_db=yardstick.wanted.enough_db), verify=True)
+    if (shortfall := yardstick.judge(lowered, Reading([], []))) and shortfall.missing > 0:
+        raise yardstick.refusal(shortfall, "the HTP's fp16 arithmetic", lowered.report)
+
+    def make_alike(other: Job) -> Lowered:
+        other = other.varied(provider_options=job.provider_options).retried(by_head=job.attempt.by_head)
+        return _prove_fp16(Yardstick(other, other.prepared, yardstick.wanted), other)
+
+    lowered.make_alike = make_alike
+    return lowered
 
 
 def _quantized(job: Job, plan: Plan, floats: Report, yardstick: Yardstick, sessions: ExitStack) -> Iterator[Candidate]:

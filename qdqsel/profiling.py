@@ -21,9 +21,11 @@ from qdqsel.graph.ops import QDQ, RESHAPES
 from qdqsel.graph.parts import part
 from qdqsel.graph.ports import PortChanges, as_shipped, usage_of
 from qdqsel.graph.values import behind, static_shape
-from qdqsel.pipeline.findings import merge_imported
-from qdqsel.pipeline.job import Job, Options, open_job
-from qdqsel.pipeline.lower import lower_job
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.findings import in_users_terms
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.options import Options
 from qdqsel.report.html import profile_page
 from qdqsel.report.printable import Report
 from qdqsel.runtime import provider
@@ -55,7 +57,7 @@ def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpac
         ops = Counter(group.op for group in stretch if group.op not in RESHAPES)
         rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **_timed(job, lowered.model, piece)})
     report = lowered.report
-    report.groups = merge_imported(report.groups)
+    report.groups = in_users_terms(job.prepared, report.groups, has_tail=False)
     source = (
         "measured on the device"
         if provider.has_npu()

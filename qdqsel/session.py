@@ -18,19 +18,28 @@ import onnxruntime as ort
 
 from qdqsel.compiling import cached
 from qdqsel.errors import QdqselError, gist, public
+from qdqsel.files import StrPath
+from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.graph.ports import usage_of
-from qdqsel.pipeline.job import Options, open_job, read_settings
-from qdqsel.pipeline.lower import lower_job, written
+from qdqsel.htp.targets import Target, find_target
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.delivery import written
+from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.options import Options, read_settings
+from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, provider
+from qdqsel.runtime.bucket_folders import model_file, open_bucket_folder
+from qdqsel.runtime.bucket_runner import BucketRunner
+from qdqsel.runtime.buckets import Sizes
 from qdqsel.runtime.ports import dequantized, laid_out, quantized
 
 _PREFIX = "qdqsel_"
 _OWN_KEYS = ("verify", "cache")
-_LISTS = ("patch", "keep_float", "keep_cpu")
+_LISTS = ("patch", "keep_float", "keep_cpu", "from_", "to")
 _AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "verify", "gate_samples", "gate_seconds", *_LISTS)
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # The provider's options that change what it builds or computes. The gates must run under the same.
@@ -81,6 +90,10 @@ class InferenceSession(ort.InferenceSession):
 
     qdqsel_report: Report | None  # None if a compiled context was loaded, and so nothing was lowered
 
+    def __new__(cls, model: ModelSource, *_: Any, **__: Any) -> InferenceSession:
+        is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
+        return super().__new__(_BucketSession if is_folder else cls)
+
     def __init__(
         self,
         model: ModelSource,
@@ -97,8 +110,11 @@ class InferenceSession(ort.InferenceSession):
             _requested(sess_options) | options,
             _for_provider(sess_options) | dict(provider_options or {}),
         )
+        self._load(source, sess_options, provider_options or {})
+
+    def _load(self, source: Path, sess_options: ort.SessionOptions, provider_options: Mapping[str, str]) -> None:
         if not sess_options.has_providers():
-            provider.add_to(sess_options, None, {**self._qdqsel_options, **(provider_options or {})})
+            provider.add_to(sess_options, None, {**self._qdqsel_options, **provider_options})
         try:
             _plain_init(self, source, sess_options, enable_fallback=0)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -107,6 +123,52 @@ class InferenceSession(ort.InferenceSession):
             ) from error
         _guard_trip_limit(self)
         _take_floats(self)
+
+
+class _BucketSession(BucketRunner, InferenceSession):
+    """For a folder that --bucket wrote."""
+
+    def __init__(
+        self,
+        model: StrPath,
+        sess_options: ort.SessionOptions | None = None,
+        *,
+        provider_options: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        read_settings(_without_own(options))
+        folder, self.qdqsel_report = open_bucket_folder(Path(model)), None
+        if not {"arch", "soc"} & options.keys():
+            options |= {"arch": folder.target.arch, "soc": folder.target.soc_model}
+        same_target = find_target(options.get("arch"), options.get("soc")) == folder.target
+        changed = (
+            options.keys() - {"arch", "soc"}
+            or _for_provider(sess_options)
+            or (provider_options or {}).keys() & _SHAPING
+        )
+
+        def load(sizes: Sizes) -> InferenceSession:
+            path = Path(model, model_file(sizes))
+            if same_target and not changed and not contexts.manifest_path(path).exists():
+                return _as_it_is(path, folder.target, sess_options or ort.SessionOptions(), provider_options or {})
+            return InferenceSession(path, sess_options, provider_options=provider_options, **options)
+
+        BucketRunner.__init__(self, folder, load)
+
+
+def _as_it_is(
+    path: Path, target: Target, sess_options: ort.SessionOptions, extra: Mapping[str, str]
+) -> InferenceSession:
+    """For a model that was lowered for this very target, and is known to be whole."""
+    session, model = InferenceSession.__new__(InferenceSession, path), loading.parse(path)
+    usage = usage_of({each.key: each.value for each in model.metadata_props})
+    session.qdqsel_report, session._qdqsel_options = (
+        None,
+        provider.plain_options(target.soc_model, usage.provider_options),
+    )
+    provider.add_custom_ops(sess_options, [each.domain for each in model.opset_import])
+    session._load(path, sess_options, extra)
+    return session
 
 
 def _without_own(options: Mapping[str, Any]) -> Any:
@@ -184,6 +246,8 @@ def _lowered(
         target, domains = contexts.check(Path(model), options.get("arch"), options.get("soc"))
         path, report = Path(model), None
     else:
+        if given.get("bucket"):
+            raise QdqselError("Buckets are made ahead of time. Pass bucket= to qdqsel.lower, and open its folder.")
         job = open_job(model, given, data_folder)
         job = replace(job, provider_options={**job.provider_options, **provider_options})
         for key in job.provider_options.keys() - provider_options.keys() if session_options.has_providers() else ():
@@ -194,7 +258,7 @@ def _lowered(
             path, report = cached(job, model, given, options["cache"], verify)
         else:
             lowered, folder = (
-                lower_job(job, verify),
+                made_whole(job, functools.partial(lower_job, verify=verify)),
                 tempfile.mkdtemp(prefix="qdqsel-"),
             )
             weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 import qdqsel
 from qdqsel.graph.encodings import U8, U16
-from qdqsel.pipeline.job import open_job
-from qdqsel.pipeline.lower import lower_job
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import by_rules
 from qdqsel.runtime.backend import ask
 from qdqsel.runtime.cpu import run_on_cpu

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, typed, worst_error
 
 import qdqsel
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Example, Fixed, from_text
 

@@ -12,7 +12,7 @@ from qdqsel.htp.encoder import choose
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.table import apply
 from qdqsel.htp.weights import INT8_WEIGHTS, INT16_WEIGHTS, Granularity, WeightFormat
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.sweeps.small_models import from_text
 
 

@@ -8,7 +8,7 @@ from support import QDQ_MODEL, SAMPLES, codes, forget_rules, lowered, on_cpu, on
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.sweeps.cases import PATCHED, Draw
 from qdqsel.sweeps.small_models import Fixed, from_text, single_op
 from qdqsel.verify.accuracy import Judge

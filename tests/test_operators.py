@@ -13,7 +13,7 @@ from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, parse, p
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
 from qdqsel.graph.encodings import I16, U16
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import by_rules, every_op
 from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.operators import REFINEMENTS, RULES

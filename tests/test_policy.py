@@ -7,7 +7,7 @@ from support import lowered, parse, plan_of, typed
 from qdqsel import QdqselError
 from qdqsel.graph.encodings import I16, U16
 from qdqsel.htp.targets import find_target
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import tolerances
 from qdqsel.policy.rule import Rule
 from qdqsel.policy.tolerances import Key

@@ -16,7 +16,7 @@ import pytest
 from support import ROOT, cli
 
 import qdqsel
-from qdqsel.pipeline.job import Options
+from qdqsel.pipeline.options import Options
 from qdqsel.policy import tolerances
 from qdqsel.sweeps import results
 
@@ -41,7 +41,7 @@ def test_the_public_api():
     assert qdqsel.llm.__all__ == ["Model", "Token", "build", "generate"]
     assert (
         " ".join(Options.__annotations__)
-        == "arch soc policy tolerance tolerances data shape freeze state max_trips node_budget patch keep_float keep_cpu gate_samples gate_seconds"
+        == "arch soc policy tolerance tolerances data shape freeze state max_trips node_budget patch keep_float keep_cpu from_ to bucket pad_value gate_samples gate_seconds"
     )
 
 

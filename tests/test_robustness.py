@@ -18,8 +18,8 @@ from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, lowered, on_cpu, ops, 
 
 import qdqsel
 from qdqsel import QdqselError
-from qdqsel.pipeline.job import open_job
-from qdqsel.pipeline.lower import lower_job
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import tolerances
 from qdqsel.runtime import provider
 from qdqsel.sweeps.cases import PATCHED, Draw

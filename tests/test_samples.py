@@ -4,7 +4,7 @@ import pytest
 from support import parse
 
 from qdqsel import QdqselError
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 
 MODEL = parse("g (float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
 FEEDS = [{"x": np.float32([n, -n]), "i": np.int64([n % 2])} for n in range(12)]

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, real, typed, worst_error
 
-from qdqsel.pipeline.job import open_job
-from qdqsel.pipeline.lower import lower_job
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Fixed, from_text
 

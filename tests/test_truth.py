@@ -7,8 +7,8 @@ from support import QDQ_MODEL, cli, codes, forget_rules, lowered, on_cpu, on_htp
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
-from qdqsel.pipeline.job import open_job
-from qdqsel.pipeline.lower import lower_job
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import every_op
 from qdqsel.policy.rule import LEAVE, Rule
 from qdqsel.sweeps.cases import Draw, recurrent

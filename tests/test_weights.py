@@ -9,7 +9,7 @@ from support import on_cpu, worst_error
 
 import qdqsel
 from qdqsel.graph.matrices import as_matrices, as_rows, as_weight
-from qdqsel.pipeline.job import open_job
+from qdqsel.pipeline.opening import open_job
 from qdqsel.quantization import weight_edits
 from qdqsel.quantization.rounding import compensated
 from qdqsel.quantization.stages import plan_quantization

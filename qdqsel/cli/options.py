@@ -14,8 +14,10 @@ import typer
 from qdqsel.errors import QdqselError
 
 
-def _option(kind: Any, metavar: str, text: str, panel: str) -> Any:
-    return Annotated[kind | None, typer.Option(metavar=metavar, help=text, rich_help_panel=panel, show_default=False)]
+def _option(kind: Any, metavar: str, text: str, panel: str, *flag: str) -> Any:
+    return Annotated[
+        kind | None, typer.Option(*flag, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+    ]
 
 
 SHARED = {
@@ -35,6 +37,10 @@ SHARED = {
     "shape": _option(list[str], "NAME=1,3,224,224", "Fix an input's shape.", "Inputs"),
     "freeze": _option(list[str], "NAME=VALUE[,VALUE...]", "Make an input a constant.", "Inputs"),
     "state": _option(list[str], "IN=OUT", "Feed an output back into an input, from sample to sample.", "Inputs"),
+    "bucket": _option(list[str], "INPUT:AXIS=16,32,64", "One model for each length. OUT is then a folder.", "Inputs"),
+    "pad_value": _option(list[str], "[NAME=]VALUE", "What buckets pad an input with (default 0).", "Inputs"),
+    "from_": _option(list[str], "TENSOR", "Begin at this tensor, which becomes an input.", "Part", "--from"),
+    "to": _option(list[str], "TENSOR", "End at this tensor, which becomes an output.", "Part"),
 }
 
 
@@ -54,22 +60,23 @@ _PAIRS: dict[str, tuple[Callable[[str], Any], str]] = {
     "shape": (lambda text: [int(size) for size in re.split("[,x]", text.strip("[]() ")) if text], "x=1,3,224,224"),
     "freeze": (_values, "sr=16000"),
     "state": (str, "h_in=h_out"),
+    "pad_value": (_number, "input_ids=1"),
 }
 
 
-def _pairs(option: str, given: list[str]) -> dict[str, Any]:
-    parse, example = _PAIRS[option]
+def _pairs(option: str, given: list[str]) -> Any:
+    (parse, example), flag = _PAIRS[option], f"--{option.replace('_', '-')}"
     pairs = {}
     for item in given:
         name, _, text = item.rpartition("=")
         try:
+            if option == "pad_value" and not name and len(given) == 1:
+                return parse(text)
             if not name or name in pairs:
                 raise ValueError
             pairs[name] = parse(text)
         except ValueError:
-            raise QdqselError(
-                f"Cannot read --{option} {item}. Name each input once, like --{option} {example}."
-            ) from None
+            raise QdqselError(f"Cannot read {flag} {item}. Name each input once, like {flag} {example}.") from None
     return pairs
 
 

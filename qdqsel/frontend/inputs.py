@@ -30,15 +30,21 @@ def fits(value: ir.Value, shape: Sequence[int]) -> bool:
 
 def fix_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
     """Each input is fixed apart from the others, since exporters give unrelated dimensions the same name."""
-    changed = False
     for name, shape in shapes.items():
         value = _input(model, name)
         if not all(isinstance(size, int | np.integer) and 0 <= size < 1 << 31 for size in shape):
             raise QdqselError(f"The shape of {name!r} must be whole numbers, like 1,3,224,224, not {shape}.")
         if not fits(value, shape):
             raise QdqselError(f"The shape {list(shape)} does not fit {name!r}, which is {value.shape}. Correct it.")
+    set_shapes(model, {name: list(map(int, shape)) for name, shape in shapes.items()})
+
+
+def set_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | None]]) -> None:
+    changed = False
+    for name, shape in shapes.items():
+        value = _input(model, name)
         changed |= static_shape(value) != tuple(shape)
-        value.shape = ir.Shape(map(int, shape))
+        value.shape = ir.Shape(shape)
     for node in walk(model.graph) if changed else ():
         for value in node.outputs if not node.domain else ():
             if not value.is_graph_output():

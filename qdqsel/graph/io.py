@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,10 +11,11 @@ import onnx_ir as ir
 from qdqsel.errors import QdqselError, root_cause
 from qdqsel.files import staged
 from qdqsel.graph.editing import all_graphs
-from qdqsel.graph.values import walk
+from qdqsel.graph.values import array_of, walk
 
 INLINE_BYTES = 1 << 30  # more weights than this go to a file beside the model
 _ALWAYS_INLINE_BYTES = 4096  # shapes and scales stay in the model, where shape inference needs them
+_ALIGNMENT = 64  # bytes, so that ONNX Runtime can use a weight where it is mapped
 SCRATCH_INLINE_BYTES = 16 << 20  # for working copies, where a separate file saves memory
 
 
@@ -53,3 +55,42 @@ def write(model: ir.Model, path: Path, inline_bytes: int = INLINE_BYTES, embed: 
 def save(model: ir.Model, path: Path) -> None:
     with staged(path) as draft:
         write(model, draft)
+
+
+def write_sharing(model: ir.Model, path: Path, location: str) -> None:
+    """With its weights in a file beside it that other models use too. Those that it holds already are not added."""
+    copy, shared = model.clone(), path.with_name(location)
+    known = {
+        hashlib.sha256(tensor.tobytes()).digest(): tensor.offset
+        for other in path.parent.glob("*.onnx")
+        for tensor in _released(external_tensors(ir.load(other)))
+    }
+    with shared.open("ab") as file:
+        for value in (value for graph in all_graphs(copy.graph) for value in graph.initializers.values()):
+            tensor = value.const_value
+            if tensor is None or tensor.dtype == ir.DataType.STRING:
+                continue
+            if tensor.nbytes <= _ALWAYS_INLINE_BYTES:
+                value.const_value = ir.Tensor(array_of(tensor), tensor.dtype, name=value.name)
+                continue
+            raw = tensor.tobytes()
+            if (key := hashlib.sha256(raw).digest()) not in known:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                known[key] = file.tell()
+                file.write(raw)
+            value.const_value = ir.ExternalTensor(
+                location,
+                known[key],
+                len(raw),
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=value.name or "",
+            )
+    ir.save(copy, path, "protobuf")
+
+
+def _released(tensors: Iterable[ir.ExternalTensor]) -> Iterator[ir.ExternalTensor]:
+    """Windows cannot move a file that is mapped."""
+    for tensor in tensors:
+        yield tensor
+        tensor.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +28,9 @@ from qdqsel.llm.checkpoint import EMBEDDINGS, Checkpoint
 from qdqsel.llm.decoding import Graph
 from qdqsel.llm.reference import first_token_cache, float_graph
 from qdqsel.llm.text import Text, chat_settings
-from qdqsel.pipeline.job import Options, open_job, read_settings
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.options import Options, read_settings
 from qdqsel.quantization.calibration import calibrate
 from qdqsel.quantization.plan import HEADROOM, Plan
 from qdqsel.quantization.stages import base_precision, flatten, job_for_encoded
@@ -189,7 +192,9 @@ def _make_graph(
         flat, nodes = flatten(job, verify=False)
         types = {graphs.cache_names(name).joined: each.dtype for name, each in calibration.encodings.items()}
         encoded = Plan(flat.model, nodes, calibration.ranges, base_precision(job, U16), types=types).encoded()
-    lowered = write_context(job_for_encoded(job, encoded), folder / files.compiled_file(name), verify)
+    lowered = write_context(
+        job_for_encoded(job, encoded), functools.partial(lower_job, verify=verify), folder / files.compiled_file(name)
+    )
     result = lowered.report.result
     del result["path"]  # it is still in a staging folder
     if verify and (result["partitions"] != 1 or result["cpu_nodes"]):

@@ -17,6 +17,7 @@ from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import attribute, op_of, walk
 from qdqsel.htp.kernels import TAKEN_AS_IT_IS
+from qdqsel.pipeline.dynamic_findings import with_causes
 from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, FLOAT, INTEGER, NATIVE, PLACEMENTS, PLANS, REWRITTEN
 from qdqsel.policy.reasons import UNQUANTIZED, reason
@@ -93,7 +94,7 @@ def findings_for(prepared: ir.Model, nodes: Sequence[NodeName], settings: Settin
     return rows
 
 
-def merge_imported(rows: Sequence[Finding]) -> list[Finding]:
+def _merge_imported(rows: Sequence[Finding]) -> list[Finding]:
     """One finding for each imported node, with the worst that becomes of its parts."""
     merged = []
     for source, run in itertools.groupby(rows, lambda row: row.part_of):
@@ -111,3 +112,8 @@ def merge_imported(rows: Sequence[Finding]) -> list[Finding]:
             Finding(name, op, stock, plan, after, tuple(dict.fromkeys(reasons)), False, members, parent=parts[0].parent)
         )
     return merged
+
+
+def in_users_terms(prepared: ir.Model, rows: Sequence[Finding], has_tail: bool) -> list[Finding]:
+    """The last step before findings are shown."""
+    return _merge_imported(with_causes(prepared.graph, rows, has_tail))

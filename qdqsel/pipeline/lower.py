@@ -1,60 +1,17 @@
-"""`lower`: rewrite, verify, and when a gate fails, give the group at fault its next path."""
+"""`lower`: a model that runs rightly on the HTP, at the precision that it came with."""
 
 from __future__ import annotations
 
 import functools
-import time
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Unpack
 
-import onnx_ir as ir
-
-from qdqsel.errors import GateError, public
-from qdqsel.files import StrPath, check_output
+from qdqsel.errors import public
+from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.graph import io
-from qdqsel.graph.ports import as_shipped, usage_of
-from qdqsel.pipeline.findings import merge_imported
-from qdqsel.pipeline.job import Job, Options, open_job
-from qdqsel.pipeline.latency import add_latency
-from qdqsel.pipeline.narrowing import observer_for
-from qdqsel.pipeline.recovery import recover, with_inputs_through_u16
-from qdqsel.pipeline.reporting import import_warnings, placement_warnings, port_warnings, report_on
-from qdqsel.pipeline.rewrite import Rewritten, rewrite
-from qdqsel.policy.settings import QUANTIZED
+from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.delivery import deliver, open_for_writing
+from qdqsel.pipeline.options import Options
 from qdqsel.report.printable import Report
-from qdqsel.runtime import provider
-from qdqsel.verify import gates
-from qdqsel.verify.bench import OutOfTime
-
-_MENDS = 2  # tries at a fault that only a stress sample shows
-_MENDING_SECONDS = 60  # a model that took longer to pass gets the warning instead
-_ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to get past
-
-
-@dataclass
-class Lowered:
-    """One attempt at a job."""
-
-    job: Job
-    rewritten: Rewritten
-    verdict: gates.Verdict | None = None
-
-    @property
-    def model(self) -> ir.Model:
-        return self.rewritten.model
-
-    @functools.cached_property
-    def shipped(self) -> ir.Model:
-        """With the inputs and outputs that were asked for."""
-        return as_shipped(self.model, self.job.ports, self.job.provider_options, self.job.state)
-
-    @functools.cached_property
-    def report(self) -> Report:
-        return report_on(self.job, self.rewritten, self.verdict)
 
 
 @public
@@ -67,110 +24,5 @@ def lower(
     **options: Unpack[Options],
 ) -> Report:
     """Rewrite a model so that the stock provider runs it rightly on the HTP, prove that, and write it to `output`."""
-    path = check_output(output, model)
-    job = open_job(model, options)
-    check_output(path, *job.sources)
-    return save(job, lower_job(job, verify, reproducer), path)
-
-
-def save(job: Job, lowered: Lowered, path: Path) -> Report:
-    check_output(path.with_name(f"{path.name}.data"), *job.sources)
-    io.save(lowered.shipped, path)
-    if lowered.verdict:
-        add_latency(job, lowered.shipped, lowered.job.provider_options, lowered.report)
-    return written(job, lowered, path)
-
-
-def written(job: Job, lowered: Lowered, path: Path | None) -> Report:
-    """The last word on a model that the user gets."""
-    report = lowered.report
-    report.warnings += list(import_warnings(job, lowered.model, lowered.verdict is not None))
-    report.groups = merge_imported(report.groups)
-    report.warnings += list(placement_warnings(report))
-    report.warnings += list(port_warnings(job, lowered.shipped))
-    report.result["provider_options"] = provider.plain_options(
-        job.settings.target.soc_model, lowered.job.provider_options
-    )
-    report.result["io"] = usage_of(lowered.shipped.metadata_props).io
-    report.result |= {"path": str(path)} if path else {}
-    return report
-
-
-def lower_job(job: Job, verify: bool, reproducer: StrPath | None = None, on_htp: bool = True) -> Lowered:
-    if not verify:
-        job = _keeping_roundings(job)
-        return Lowered(job, rewrite(job.prepared, job.settings, job.attempt, observer_for(job)))
-    start = time.monotonic()
-    best = last = _until_it_passes(job, reproducer, on_htp)
-    mending = [_mended] if time.monotonic() - start < _MENDING_SECONDS else []
-    with suppress(OutOfTime) if not job.context else nullcontext():  # a result that passed is at hand
-        for improve in (*mending, _with_finer_inputs) if on_htp else ():
-            for last, better in improve(best):
-                best = last if better else best
-    return _tried(best.job, on_htp) if job.context and best is not last else best  # the context on disk is the last's
-
-
-def _tried(job: Job, on_htp: bool = True) -> Lowered:
-    rewritten = rewrite(job.prepared, job.settings, job.attempt, observer_for(job))
-    tolerances = rewritten.allowances(job.prepared, job.settings.tolerance)
-    check = functools.partial(gates.verify, job.bench(), rewritten.model, rewritten.expected, tolerances)
-    if rewritten.drops_roundings and QUANTIZED in job.attempt.speedups:
-        on_cpu = check(on_htp=False)
-        if on_cpu.failed or on_cpu.breaks:
-            return _tried(_keeping_roundings(job), on_htp)
-    verdict = check(on_htp)
-    if verdict.failed and verdict.could_be_spread():
-        if verdict.snr_db >= job.enough_db:
-            verdict.accept_as_spread(f"it still has {verdict.snr_db:.0f} dB")
-        elif job.attempt.error_is_spread:
-            verdict.accept_as_spread()
-    return Lowered(job, rewritten, verdict)
-
-
-def _keeping_roundings(job: Job) -> Job:
-    """For when nothing shows that the model does not rely on a saturation between two of its groups."""
-    return job.retried(speedups=tuple(scope for scope in job.attempt.speedups if scope != QUANTIZED))
-
-
-def _until_it_passes(job: Job, reproducer: StrPath | None, on_htp: bool) -> Lowered:
-    lowered, number = _tried(job, on_htp), 1
-    while (verdict := lowered.verdict) and (gate := verdict.failed):
-        try:
-            job.budget.check()
-            following, dead_end = recover(job, lowered.rewritten, verdict, reproducer, f"fault-{number}")
-        except OutOfTime as error:
-            following, dead_end = None, str(error)
-        if following and following.attempt.error_is_spread and verdict.could_be_spread():
-            verdict.accept_as_spread()
-            return replace(lowered, job=following)
-        if following is None or number == _ATTEMPTS:
-            raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {dead_end}', lowered.report)
-        job, lowered, number = following, _tried(following, on_htp), number + 1
-    return lowered
-
-
-def _mended(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
-    """Attempts that may be right on an input which the model allows, and whether each is, at no cost in CPU nodes."""
-    lowered = first
-    for _ in range(_MENDS):
-        assert first.verdict and lowered.verdict
-        broken = next((each for each in lowered.verdict.breaks if each.sample.allowed), None)
-        if broken is None or lowered.verdict.failed:
-            return
-        following = recover(lowered.job, lowered.rewritten, lowered.verdict.failing_on(broken), None, "").job
-        if following is None:
-            return
-        lowered = _tried(following)
-        verdict = lowered.verdict
-        assert verdict
-        right = not (verdict.failed or verdict.breaks)
-        yield lowered, right and verdict.outcome.on_cpu.total() <= first.verdict.outcome.on_cpu.total()
-
-
-def _with_finer_inputs(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
-    if first.verdict and (finer := with_inputs_through_u16(first.job, first.rewritten, first.verdict)):
-        second = _tried(finer)
-        yield (
-            second,
-            bool(second.verdict and not second.verdict.failed and second.verdict.differing < first.verdict.differing),
-        )
+    job, path = open_for_writing(model, output, options)
+    return deliver(job, functools.partial(lower_job, verify=verify, reproducer=reproducer), path, verify).report

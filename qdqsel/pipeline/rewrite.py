@@ -20,6 +20,7 @@ from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import U16
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import PINNED, TRIP_LIMIT_HIT, lineage
+from qdqsel.graph.pinning import pin
 from qdqsel.graph.simplify import simplify
 from qdqsel.graph.values import bodies, is_used, reads, walk
 from qdqsel.htp.bounds import Observed
@@ -71,6 +72,7 @@ def rewrite(prepared: ir.Model, settings: Settings, attempt: Attempt, observer: 
         if not driver.built:
             keep_qdq_off_high_ranks(editor)
             quantize_inputs_directly(editor)
+            driver.pin_cheap_partitions()
             result.expected = {node: where for node, where in result.expected.items() if node.graph is not None}
             if Dialect.HALF in (DIALECTS.get(prepared) or ()) and not attempt.quantizing:
                 store_in_fp16(editor)
@@ -125,6 +127,14 @@ class _Driver:
                 self._note(node, self._carry_out(group))
         if self.built:
             simplify(self.editor)
+
+    def pin_cheap_partitions(self) -> None:
+        names = self.attempt.not_worth_a_partition
+        nodes = [node for node in self.editor.model.graph if node.name in names] if names else []
+        for node in (node for node in nodes if node in self.result.expected):
+            self.result.expected[node] = CPU
+            self.set_back(node, CPU, [reason("cheap-partition")])
+        pin(self.editor, nodes)
 
     def _note(self, node: ir.Node, decision: Decision) -> None:
         origin = lineage(node)

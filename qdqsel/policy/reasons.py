@@ -51,6 +51,8 @@ CATALOGUE = {row.code: row for row in (
     Reason("no-patch", "The HTP has no {op}, and no exact form of it in other ops is known.",
            "Compute it before or after the model, or export it as other ops."),
     Reason("dynamic-shape", "A shape is not static, and the HTP needs static shapes.", _SHAPES),
+    Reason("decides-a-shape", "It only leads to a shape that depends on data, which a small error would change. "
+           "It stays on the CPU.", _NOTHING, STRUCTURE),
     Reason("run-time-parameter", "{op} takes a parameter that is computed at run time.", _SHAPES),
     Reason("unsupported-type", "The HTP has no {op} for this type.", "Export with float32 and int32 tensors."),
     Reason("empty-tensor", "The HTP fails on a tensor with no elements."),
@@ -141,6 +143,8 @@ CATALOGUE = {row.code: row for row in (
            "Make what it names a constant with --freeze, or export the op in a plainer form.", THIS_RUN),
     Reason("diverged", "The {path} path was tried and failed a gate: {detail}.",
            _NOTHING_BUT_REPORT, THIS_RUN),
+    Reason("cheap-partition", "Between CPU nodes, these few ops would cost more to send to the HTP than to run.",
+           _NOTHING, THIS_RUN),
     Reason("wrong-answer", "This {op} gave a wrong answer: {detail}.", LOWER, THIS_RUN),
     Reason("provider-failure", "The provider fails on this {op}: {detail}.", LOWER, THIS_RUN),
     Reason("provider-differs", "The provider gives this {op} another placement than the tables expect.",
@@ -150,8 +154,8 @@ CATALOGUE = {row.code: row for row in (
 
 # The codes that say only that an op lacks Q/DQ nodes.
 UNQUANTIZED = names("not-quantized input-not-quantized output-not-quantized output-is-graph-output")
-# The codes for a placement that was asked for.
-KEPT = names("kept-in-float kept-on-cpu")
+# The codes for a placement that was asked for, or that a tail brings with it.
+KEPT = names("kept-in-float kept-on-cpu dynamic-shape decides-a-shape")
 # The codes that, on a group marked as silently wrong, say why it is.
 SILENT_FAULTS = names(
     "miscomputed negative-indices fp16-overflow extreme-mask false-fusion shared-initializer signed-activation "

@@ -46,4 +46,5 @@ class Attempt:
     mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
     refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
     error_is_spread: bool = False  # a search found no op at fault, so the next attempt need not search again
+    not_worth_a_partition: frozenset[str] = frozenset()  # nodes of the result, which go to the CPU
     failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried

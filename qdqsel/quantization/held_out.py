@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from qdqsel.pipeline.job import Job
 from qdqsel.report.wording import count
 from qdqsel.runtime.feeds import Feed
-from qdqsel.verify.samples import Samples
 from qdqsel.verify.screening import peak
 
 _ONE_IN = 5  # samples is held back, which leaves calibration most of the range
@@ -18,11 +16,11 @@ _FEWEST = 3  # with fewer, calibration needs them all
 MOST_JUDGED = 32  # enough to know an SNR to within a decibel
 
 
-def hold_out(job: Job, validation: Any, frozen: Collection[str]) -> Job:
+def hold_out(job: Job, validation: Any) -> Job:
     samples = job.samples
     assert samples is not None
     if validation is not None:
-        given = Samples(validation, job.original, frozen, job.state)
+        given = job.read_samples(validation)
         return job.varied(
             held_out=_fairly_ordered(job, given.pick(MOST_JUDGED, bool(job.state))), sources=[*job.sources, validation]
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +13,11 @@ import onnx_ir as ir
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import U16, Encoding
 from qdqsel.graph.lineage import keep, lineage
-from qdqsel.graph.ops import CLAMPS, MOVERS, PRODUCTS, QDQ, names
+from qdqsel.graph.ops import CLAMPS, MOVERS, QDQ, names
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import is_constant, is_float, only_consumer, op_of, operand, shape_of, static_shape
+from qdqsel.graph.values import is_constant, is_float, only_consumer, op_of, operand
+from qdqsel.graph.work import multiplications, size_of
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.encoder import choose
 from qdqsel.htp.kernels import FP16_MAX
@@ -91,17 +91,6 @@ def quantizable(flat: Rewritten, casts: set[str]) -> list[ir.Node]:
     chosen = (node for node in flat.model.graph if flat.expected.get(node) == FLOAT and node not in exact)
     chosen = (node for node in chosen if not lineage(node).kept)
     return [node for node in chosen if node.op_type not in (*QDQ, "Cast") and not node.domain and real_inputs(node)]
-
-
-def _size(value: ir.Value) -> int:
-    return math.prod(static_shape(value) or ())
-
-
-def _terms(node: ir.Node) -> int:
-    """How many multiplications go into each element of the result."""
-    if node.op_type.startswith("Conv"):
-        return math.prod(shape_of(operand(node, 1))[1:])
-    return shape_of(operand(node))[-1] if node.op_type in PRODUCTS else 0
 
 
 @dataclass
@@ -202,11 +191,11 @@ class Plan:
     def cost(self, unit: Unit) -> float:
         """What a promotion adds to each run, in bytes moved. Arithmetic counts as the bytes that take as long."""
         nodes = self.touching[unit]
-        sums = sum(_size(node.outputs[0]) * _terms(node) for node in nodes) / _SUMS_PER_BYTE
+        sums = sum(map(multiplications, nodes)) / _SUMS_PER_BYTE
         held = (value for node in nodes for value in (*node.inputs, *node.outputs) if value)
         moved = {value for value in held if is_constant(value) == (unit.kind == WEIGHTS)}
         looked_up = all(node.op_type == "Gather" for node in nodes)  # only some of a table's rows are read
-        return sums + sum(map(_size, [node.outputs[0] for node in nodes] if looked_up else moved)) + _LEAST_COST
+        return sums + sum(map(size_of, [node.outputs[0] for node in nodes] if looked_up else moved)) + _LEAST_COST
 
     def fits_fp16(self, unit: Unit) -> bool:
         values = (value for node in self.touching[unit] for value in (*node.inputs, *node.outputs) if value)

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from qdqsel.errors import QdqselError, unknown
+from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.ports import PortChanges
 from qdqsel.graph.values import fed_inputs, rank_of
-from qdqsel.pipeline.job import Job, Options, open_job
+from qdqsel.pipeline.delivery import open_for_writing
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.options import Options, listed
 from qdqsel.quantization.calibration import METHODS
 from qdqsel.quantization.held_out import hold_out
 from qdqsel.quantization.yardstick import Wanted
@@ -22,20 +26,21 @@ _IO = ("float", "integer")
 
 
 def open_with_samples(
-    model: ModelSource, options: Options, validation: Any, io: str, nhwc: Sequence[str] | str | None
-) -> Job:
+    model: ModelSource, output: StrPath, options: Options, validation: Any, io: str, nhwc: Sequence[str] | str | None
+) -> tuple[Job, Path]:
     if options.get("data") is None:
         raise QdqselError("Quantizing needs samples to calibrate on. Pass them with --data.")
     if io not in _IO:
         raise unknown("type of inputs and outputs", io, _IO)
-    job, images = open_job(model, options), tuple(dict.fromkeys([nhwc] if isinstance(nhwc, str) else nhwc or ()))
+    job, path = open_for_writing(model, output, options, validation)
+    images = tuple(dict.fromkeys(listed({"nhwc": nhwc}, "nhwc")))
     inputs = {value.name or "": value for value in fed_inputs(job.original.graph)}
     for name in images:
         if name not in inputs:
             raise unknown("input", name, inputs)
         if rank_of(inputs[name]) != 4 or name in job.state:
             raise QdqselError(f"--nhwc is for an image of 4 axes, and {name!r} is not one. Leave it out.")
-    return hold_out(replace(job, ports=PortChanges(io == "integer", images)), validation, options.get("freeze") or ())
+    return hold_out(replace(job, ports=PortChanges(io == "integer", images)), validation), path
 
 
 def wanted_of(job: Job, target_snr: float | None, min_snr: float, named: Sequence[str] | None, method: str) -> Wanted:

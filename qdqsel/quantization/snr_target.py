@@ -16,16 +16,17 @@ from qdqsel import progress
 from qdqsel.errors import GateError
 from qdqsel.graph import io
 from qdqsel.graph.values import static_shape
+from qdqsel.pipeline.attempts import Lowered
+from qdqsel.pipeline.findings import node_list
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.lower import Lowered
 from qdqsel.quantization.goals import Goal, Shortfall, behind_saturation
 from qdqsel.quantization.held_out import MOST_JUDGED
 from qdqsel.quantization.plan import Plan
 from qdqsel.quantization.search import Search
 from qdqsel.quantization.simulation import Simulation
-from qdqsel.quantization.stages import finish
+from qdqsel.quantization.stages import finish, plan_quantization
 from qdqsel.quantization.unlike_parts import keep_parts_apart
-from qdqsel.quantization.weight_edits import WEIGHT_EDITS
+from qdqsel.quantization.weight_edits import EQUALIZATION, WEIGHT_EDITS
 from qdqsel.quantization.yardstick import Reading, Yardstick
 from qdqsel.report.printable import Report
 from qdqsel.runtime.feeds import Feed
@@ -132,7 +133,24 @@ class Seeker:
             if self.plan.promoted == tried:
                 raise self._refusal(shortfall, lowered.report)
         lowered.report.result["weight_edits"] = self._edits
+        lowered.make_alike = functools.partial(self._make_alike, verify)
         return lowered
+
+    def _make_alike(self, verify: bool, job: Job) -> Lowered:
+        """Another size of the model starts from this one's choices, and only promotes more where it must."""
+        lead, learnt = self.plan, self.job.attempt
+        job = job.varied(provider_options=self.job.provider_options).retried(by_head=learnt.by_head)
+        plan, floats = plan_quantization(job, lead.base, lead.method, verify, lead)
+        if EQUALIZATION in self._edits:
+            plan = WEIGHT_EDITS[EQUALIZATION](job, plan) or plan
+        promoted = {unit: level for unit, level in lead.promoted.items() if unit in plan.touching}
+        edits = lead.edits if node_list(lead.flat) == node_list(plan.flat) else {}
+        plan = replace(plan, edits=edits, promoted=promoted, shares=dict(lead.shares), headroom=lead.headroom)
+        with ExitStack() as sessions:
+            seeker = Seeker(job, plan, Yardstick(job, plan.flat, self.yardstick.wanted), sessions)
+            if seeker.reading.missing > 0:
+                seeker._promote()
+            return seeker.prove(floats, verify)
 
     def _refusal(self, shortfall: Shortfall, report: Report) -> GateError:
         """It names the tensor that holds the model back."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.errors import QdqselError
 from qdqsel.files import StrPath
 from qdqsel.frontend.aimet import with_encodings
 from qdqsel.graph.annotations import DIALECTS, IMPORTED_FROM
@@ -16,11 +17,11 @@ from qdqsel.graph.lineage import Lineage, keep, lineage, set_lineage
 from qdqsel.graph.values import bodies, walk
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.weights import INT4_WEIGHTS, INT8_WEIGHTS
+from qdqsel.pipeline.attempts import Lowered, lower_job
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.lower import Lowered, lower_job
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
-from qdqsel.policy.reasons import UNQUANTIZED
+from qdqsel.policy.reasons import UNQUANTIZED, reason
 from qdqsel.quantization.calibration import calibrate, mask_level, with_tamed_inputs
 from qdqsel.quantization.plan import Plan, quantizable
 from qdqsel.report.findings import Finding, Promotion
@@ -57,16 +58,19 @@ def base_precision(job: Job, activations: np.dtype, weights: str = "int8") -> Pr
 
 
 def plan_quantization(
-    job: Job, activations: str, method: str, verify: bool, weights: str = "int8"
+    job: Job, base: Precision, method: str, verify: bool, lead: Plan | None = None
 ) -> tuple[Plan, Report]:
-    """Everything up to the choice of precisions."""
-    (flat, nodes), dtype = flatten(job, verify), ACTIVATIONS[activations]
-    ranges, warnings = calibrate(job, flat.model, nodes, method)
+    """Everything up to the choice of precisions. Another size of the model, with the same ops, lends its ranges."""
+    flat, nodes = flatten(job, verify)
+    if lead and node_list(lead.flat) == node_list(flat.model):
+        ranges, warnings = dict(lead.ranges), list[str]()
+    else:
+        ranges, warnings = calibrate(job, flat.model, nodes, method)
     as_given = findings_for(job.prepared, node_list(job.original), job.settings, job.attempt)
     for row, stock in zip(flat.report.groups, as_given):
         row.stock, row.silently_wrong = stock.stock, stock.silently_wrong
     flat.report.warnings[:0] = warnings
-    return Plan(flat.model, nodes, ranges, base_precision(job, dtype, weights), method), flat.report
+    return Plan(flat.model, nodes, ranges, base, method), flat.report
 
 
 def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
@@ -84,7 +88,10 @@ def finish(job: Job, plan: Plan, floats: Report, verify: bool) -> Lowered:
     origins = {node.name: lineage(node).origin for node in walk(encoded.graph)}
     lowered = lower_job(job_for_encoded(job, encoded), verify)
     report = lowered.report
-    report.groups = _in_users_terms(floats.groups, report.groups, origins)
+    report.groups = _as_float_findings(floats.groups, report.groups, origins)
+    kept = {node.name for node in job.prepared.graph if lineage(node).kept == FLOAT}
+    for row in (row for row in report.groups if row.node in kept and row.after != CPU):  # it may be part of a fused op
+        row.plan, row.after, row.reasons = DEGRADED, FLOAT, (reason("kept-in-float", op=row.op),)
     report.warnings = [*floats.warnings, *report.warnings]
     report.promotions = [
         Promotion(lineage(plan.owner(unit)).origin, plan.owner(unit).op_type, level, plan.shares[unit])
@@ -93,7 +100,7 @@ def finish(job: Job, plan: Plan, floats: Report, verify: bool) -> Lowered:
     return lowered
 
 
-def _in_users_terms(
+def _as_float_findings(
     floats: Sequence[Finding], quantized: Sequence[Finding], origins: Mapping[str | None, str]
 ) -> list[Finding]:
     """The float model's findings, each with the worst that became of its parts once they were quantized."""
@@ -112,5 +119,7 @@ def _in_users_terms(
 
 def with_given_encodings(job: Job, path: StrPath) -> Job:
     """The model with these encodings is what gets quantized, and the float model stays the truth."""
+    if job.buckets:
+        raise QdqselError("--encodings is for one size of a model. Give --shape instead of --bucket.")
     encoded = job.prepare(with_encodings(job.original, path))
     return job.varied(encoded, original=encoded, float_model=job.reference, sources=[*job.sources, path])

@@ -145,9 +145,10 @@ def equalized(job: Job, plan: Plan) -> Plan | None:
     return replace(plan, flat=editor.model, nodes=nodes, ranges=calibrate(job, editor.model, nodes, plan.method).ranges)
 
 
+EQUALIZATION = "cross-layer equalization"
 # In the order in which they are tried.
 WEIGHT_EDITS = {
-    "cross-layer equalization": equalized,
+    EQUALIZATION: equalized,
     "error-compensating rounding": with_compensated_rounding,
     "bias correction": with_corrected_biases,
 }

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.errors import GateError
+from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.lower import Lowered
 from qdqsel.quantization.goals import Shortfall, goals_for, worst_shortfall
 from qdqsel.quantization.held_out import MOST_JUDGED
 from qdqsel.report.printable import Report
@@ -65,6 +65,8 @@ class Yardstick:
     def _truth(self, flat: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
         """The user's own model's outputs, and the tensors behind its labels."""
         truth = run_on_cpu(self.job.truth, feeds, self.job.state)
+        if self.job.buckets:
+            truth = list(map(self.job.buckets.blanked, feeds, truth))
         behind = watch(flat, self.hidden, feeds, self.job.state) if self.hidden else truth
         return [{name: seen[name] for name in self.hidden} | answer for answer, seen in zip(truth, behind)]
 

@@ -74,3 +74,14 @@ def profile_caption(profile: Row) -> str:
         f"It reads {megabytes(whole['read_bytes'])}, which alone takes {micros(whole['floor_us'])}: the floor. "
         f"It spills {megabytes(whole['spilled_bytes'])}. Timed one by one, its stretches add up to {micros(total)}."
     )
+
+
+def bucket_cells(bucket: Mapping[str, Any]) -> dict[str, str]:
+    forms = {
+        "partitions": ("partitions", "{}"),
+        "snr_db": ("SNR", "{:.1f} dB"),
+        "estimated_us": ("estimate", "{:,} µs"),
+    }
+    return {"model": bucket["model"]} | {
+        title: form.format(bucket[key]) if bucket[key] is not None else "-" for key, (title, form) in forms.items()
+    }

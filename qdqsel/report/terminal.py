@@ -94,6 +94,8 @@ def _speed(report: ReportData) -> Iterator[RenderableType]:
     result = report.result
     if "candidates" in result:
         yield from (Text(), plain("Candidates", "bold"), _table(list(map(speed.candidate_cells, result["candidates"]))))
+    if "buckets" in result:
+        yield from (Text(), plain("Buckets", "bold"), _table(list(map(speed.bucket_cells, result["buckets"]))))
     if "estimated_for" in result:
         yield from (
             Text(),

@@ -14,7 +14,8 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.errors import QdqselError, gist, public
 from qdqsel.files import StrPath, check_output, make_folder, write_text
-from qdqsel.pipeline.job import Options, open_job, read_settings
+from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.options import Options, read_settings
 from qdqsel.report.html import sweep_page
 from qdqsel.sweeps import results
 from qdqsel.sweeps.cases import Case, built_in_cases

@@ -10,8 +10,9 @@ import onnx
 
 from qdqsel.errors import QdqselError, public
 from qdqsel.files import fingerprint
-from qdqsel.pipeline.job import Job, open_job
+from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.narrowing import observer_for
+from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
 from qdqsel.policy.decision import DEGRADED, NATIVE
 from qdqsel.policy.settings import Settings

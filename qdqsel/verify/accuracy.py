@@ -122,7 +122,7 @@ class Judge:
     def spans(self) -> dict[str, float]:
         """The range of each real output."""
         arrays = {name: self.numbers(self.expected, name) for name in self.expected[0]}
-        return {name: _span(array[np.isfinite(array)]) for name, array in arrays.items() if array.dtype.kind == "f"}
+        return {name: span_of(array[np.isfinite(array)]) for name, array in arrays.items() if array.dtype.kind == "f"}
 
     def compare(
         self,
@@ -142,7 +142,7 @@ class Judge:
             ]
 
 
-def _span(numbers: np.ndarray) -> float:
+def span_of(numbers: np.ndarray) -> float:
     return max(float(numbers.max(initial=0) - numbers.min(initial=0)), _LEAST_SPAN)
 
 
@@ -187,7 +187,7 @@ class _Comparison(NamedTuple):
         self, part: Part, where: np.ndarray, got: np.ndarray, expected: np.ndarray, truth: np.ndarray, least_span: float
     ) -> OutputError:
         got, expected, truth = got[where], expected[where], truth[where]
-        span, off, own = max(_span(truth), least_span), abs(got - truth), abs(expected - truth)
+        span, off, own = max(span_of(truth), least_span), abs(got - truth), abs(expected - truth)
         excess = np.maximum(off - own, 0)
         result = OutputError(
             self.name, excess.max() / span, True, "", off.max() / span, abs(got - expected).max() / span
@@ -254,7 +254,7 @@ class _Comparison(NamedTuple):
         """The rule for reals, and one step more for the cast."""
         off, own = (abs(each.astype(float) - truth) for each in (got, expected))
         beyond = np.maximum(off - 1, 0)
-        return (beyond - own).max() <= self.tolerance * _span(truth.astype(float)) or _within_noise(beyond, own)
+        return (beyond - own).max() <= self.tolerance * span_of(truth.astype(float)) or _within_noise(beyond, own)
 
 
 def _within_noise(off: np.ndarray, noise: np.ndarray) -> bool:

@@ -53,9 +53,16 @@ def score(output: Output, part: Part, truth: Sequence[Feed], got: Sequence[Feed]
         and shape[-1] > 1
         and np.isfinite(mine).all()
     ):
-        tops = (np.concatenate([each[part.output].argmax(-1).ravel() for each in side]) for side in (truth, got))
-        return figures._replace(agreement=_share(np.equal(*tops)))
+        agree = [_same_top(one[part.output], other[part.output]) for one, other in zip(truth, got)]
+        return figures._replace(agreement=_share(np.concatenate(agree)))
     return figures
+
+
+def _same_top(truth: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """For each row. NaN in the truth marks padding, which takes no part."""
+    padding = np.isnan(truth)
+    tops = (np.where(padding, -np.inf, side).argmax(-1) for side in (truth, got))
+    return np.ravel(np.equal(*tops))[~padding.all(-1).ravel()]
 
 
 def _share(flags: np.ndarray) -> float:

@@ -21,23 +21,33 @@ from qdqsel.runtime.feeds import Feed, load_feed, save_feed
 from qdqsel.verify import sample_files
 
 
+class UnfitSample(QdqselError):
+    """It has other names or shapes than the inputs, and may be meant for other ones."""
+
+
 class Samples:
     """`source` is a path, one feed, an iterable of feeds, or an object with `get_next`."""
 
     def __init__(
-        self, source: Any, model: ir.Model, ignored: Collection[str] = (), state: Collection[str] = ()
+        self,
+        source: Any,
+        model: ir.Model,
+        ignored: Collection[str] = (),
+        state: Collection[str] = (),
+        ragged: bool = False,
     ) -> None:
         self._inputs = {value.name or "": value for value in fed_inputs(model.graph)}
         self._ignored = {*ignored, *model.graph.initializers}  # frozen inputs may still be in the files
-        self._optional = state
+        self._optional, self._ragged = state, ragged
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._unknown: set[str] = set()
         self._read: Callable[[], sample_files.Labelled]
+        self._changes: tuple[Callable[[Feed], Feed], ...] = ()
         if isinstance(source, str | os.PathLike):
             self._read = lambda: sample_files.read(Path(source), self._inputs)
             self._count = sum(1 for _ in self)
         else:
-            self._spool(self._unstacked(source) if isinstance(source, Mapping) else _as_feeds(source))
+            self._spool(self._unstacked(source) if isinstance(source, Mapping) else as_feeds(source))
         if not self._count:
             raise QdqselError("There are no samples. Pass at least one: an .npz file holds one array per input.")
 
@@ -63,6 +73,8 @@ class Samples:
                 )
 
     def _unstacked(self, arrays: Mapping[str, Any]) -> Iterator[Feed]:
+        if _are_listed(arrays):
+            return (dict(zip(arrays, sample)) for sample in zip(*arrays.values()))
         given = {name: _as_array(f"The input {name!r}", arrays[name]) for name in arrays if name in self._inputs}
         others = dict.fromkeys(arrays.keys() - given.keys(), np.zeros(0))
         return (others | feed for feed in sample_files.unstacked(given, self._inputs, "the samples"))
@@ -71,7 +83,7 @@ class Samples:
         """An iterator can be read only once, so its samples go to disk."""
         folder, self._count = Path(tempfile.mkdtemp(prefix="qdqsel-")), 0
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        for feed in _from_caller(feeds):
+        for feed in from_caller(feeds):
             save_feed(folder / f"{self._count}.npz", self._checked(f"sample {self._count}", feed))
             self._count += 1
         count = self._count
@@ -81,7 +93,15 @@ class Samples:
         return self._count
 
     def __iter__(self) -> Iterator[Feed]:
-        return (self._checked(where, feed) for where, feed in self._read())
+        feeds: Iterator[Feed] = (self._checked(where, feed) for where, feed in self._read())
+        for change in self._changes:
+            feeds = map(change, feeds)
+        return feeds
+
+    def mapped(self, change: Callable[[Feed], Feed]) -> Samples:
+        changed = self.subset(range(len(self)))
+        changed._changes = (*self._changes, change)
+        return changed
 
     def subset(self, chosen: Collection[int]) -> Samples:
         """Those with these numbers."""
@@ -107,20 +127,25 @@ class Samples:
             elif name in self._optional and (shape := static_shape(value)) is not None:
                 checked[name] = np.zeros(shape, feed_type(value))
             elif strange:
-                raise QdqselError(f"In {where}: {unknown('input', strange[0], self._inputs)}")
+                raise UnfitSample(f"In {where}: {unknown('input', strange[0], self._inputs)}")
             else:
-                raise QdqselError(f"The input {name!r} is missing from {where}. Add it, or fix it with --freeze.")
+                raise UnfitSample(f"The input {name!r} is missing from {where}. Add it, or fix it with --freeze.")
         return checked
 
     def _array(self, where: str, name: str, given: Any) -> np.ndarray:
         value, subject = self._inputs[name], f"The input {name!r} in {where}"
         array = _as_array(subject, given)
         array = array[None] if not fits(value, array.shape) and fits(value, (1, *array.shape)) else array
-        expected = self.shapes.setdefault(name, array.shape) if fits(value, array.shape) else value.shape
-        if expected != array.shape:
-            raise QdqselError(
-                f"{subject} has the shape {list(array.shape)}, not {list(expected or ())}. "
+        if not fits(value, array.shape):
+            raise UnfitSample(
+                f"{subject} has the shape {list(array.shape)}, not {list(value.shape or ())}. "
                 + _reshaping(value, array.shape)
+            )
+        first = self.shapes.setdefault(name, array.shape)
+        if first != array.shape and not (self._ragged and len(first) == array.ndim):
+            raise QdqselError(
+                f"{subject} has the shape {list(array.shape)}, not {list(first)}. "
+                + _bucketing(name, first, array.shape)
             )
         if value.dtype == ir.DataType.STRING and array.dtype.kind in "USO":
             return array.astype(str).astype(object)
@@ -134,6 +159,19 @@ class Samples:
         if dtype.kind != "f" and not np.array_equal(converted, array):
             raise QdqselError(f"{subject} holds values that {dtype} cannot represent. Correct them.")
         return converted
+
+
+def _are_listed(arrays: Mapping[str, Any]) -> bool:
+    """Whether each input has a list of samples, which are of unlike lengths and so could not be stacked."""
+    lists = [each for each in arrays.values() if isinstance(each, list | tuple)]
+    ragged = any(len({x.shape for x in each if isinstance(x, np.ndarray)}) > 1 for each in lists)
+    return ragged and len(lists) == len(arrays) and len(set(map(len, lists))) == 1
+
+
+def _bucketing(name: str, one: tuple[int, ...], other: tuple[int, ...]) -> str:
+    axis = next((n for n, sizes in enumerate(zip(one, other)) if sizes[0] != sizes[1]), 0)
+    size = 1 << max(*one[axis : axis + 1], *other[axis : axis + 1], 2).bit_length()
+    return f"For inputs of varying length, pass --bucket {name}:{axis}={size // 2},{size}. Or pad them to one shape."
 
 
 def _as_array(subject: str, given: Any) -> np.ndarray:
@@ -154,12 +192,12 @@ def _reshaping(value: ir.Value, shape: tuple[int, ...]) -> str:
     return "Give every sample the input's shape; several samples are stacked on the first axis, or on a new one."
 
 
-def _from_caller(feeds: Iterable[Any]) -> Iterator[Any]:
+def from_caller(feeds: Iterable[Any]) -> Iterator[Any]:
     with callers_code():
         yield from feeds
 
 
-def _as_feeds(source: Any) -> Iterable[Any]:
+def as_feeds(source: Any) -> Iterable[Any]:
     if hasattr(source, "get_next"):
         return iter(source.get_next, None)
     if not isinstance(source, Iterable):

@@ -1,0 +1,69 @@
+"""Keeping nodes on the CPU inside a Loop of one trip. The provider takes neither a Loop nor its body."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.graph.editing import Editor, detach
+from qdqsel.graph.lineage import PINNED, lineage, set_lineage
+from qdqsel.graph.values import bodies, numpy_type, reads, walk
+
+
+def one_trip(
+    editor: Editor, nodes: Sequence[ir.Node], results: Sequence[ir.Value], stem: str
+) -> tuple[list[ir.Value], ir.Graph]:
+    """The inputs and the body of a Loop whose last outputs are `results`. The nodes must be in no graph.
+
+    All that they read is also carried through the Loop. The provider does not see captured values, and
+    would otherwise try to put what comes before and after in one partition, and then give up on the whole model.
+    """
+    inside = {*nodes, None}
+    read = dict.fromkeys(value for node in nodes for value in reads(node) if value.producer() not in inside)
+    initial = [editor.constant(np.int64(1)), editor.constant(True), *read]
+    arguments = [ir.Value(name=editor.name(f"{stem}/in"), type=value.type, shape=value.shape) for value in initial]
+    passed = [editor.node("Identity", [argument], stem) for argument in arguments[1:]]
+    for identity, argument in zip(passed, arguments[1:]):
+        identity.outputs[0].type, identity.outputs[0].shape = argument.type, argument.shape
+    for result in results:
+        initial.append(editor.constant(np.zeros((), numpy_type(result))))
+        arguments.append(ir.Value(name=editor.name(f"{stem}/unused"), type=result.type))
+    outputs = [*(identity.outputs[0] for identity in passed), *results]
+    return initial, ir.Graph(arguments, outputs, nodes=[*passed, *nodes], name=editor.name(f"{stem}/on_cpu"))
+
+
+def pin(editor: Editor, nodes: Collection[ir.Node]) -> None:
+    """Each run of these nodes of the main graph goes into one Loop."""
+    chosen = set(nodes)
+    runs = [list(run) for pinned, run in itertools.groupby(editor.model.graph, chosen.__contains__) if pinned]
+    for run in runs:
+        _pin_run(editor, run)
+
+
+def _pin_run(editor: Editor, run: list[ir.Node]) -> None:
+    graph, inside, parent = (
+        editor.model.graph,
+        {*run, *(n for node in run for b in bodies(node) for n in walk(b))},
+        lineage(run[0]),
+    )
+    made = (value for node in run for value in node.outputs)
+    results = [value for value in made if value.is_graph_output() or not inside.issuperset(value.consumers())]
+    # The Loop's outputs cannot be had before its body, so a stand-in holds their readers meanwhile.
+    stand_in = editor.node("Loop", [], parent.origin, len(results))
+    graph.insert_after(run[-1], stand_in)
+    for result, held in zip(results, stand_in.outputs):
+        editor.replace(result, held, keep=[node for node in result.consumers() if node in inside])
+    graph.remove(run)
+    initial, body = one_trip(editor, run, results, parent.origin)
+    loop = editor.node("Loop", initial, parent.origin, len(body.outputs) - 1, body=body)
+    loop.metadata_props[PINNED] = "1"
+    set_lineage(loop, parent._replace(generated=True))
+    editor.insert([loop], stand_in)
+    for output, inner in zip(loop.outputs, body.outputs[1:]):
+        output.type, output.shape = inner.type, inner.shape
+    for held, output in zip(stand_in.outputs, loop.outputs[-len(results) :]):
+        editor.replace(held, output)
+    detach(stand_in)

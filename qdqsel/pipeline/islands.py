@@ -1,0 +1,29 @@
+"""Partitions that hold only a few cheap ops. A call to the NPU takes longer than they do on the CPU."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+import onnx_ir as ir
+
+from qdqsel.graph.work import multiplications, size_of
+from qdqsel.runtime.backend import Outcome
+from qdqsel.selectors import select
+
+_WORTH_A_CALL = 200_000  # elements written, which a phone's CPU does in about the time of one call
+
+
+def cheap_partitions(model: ir.Model, outcome: Outcome) -> frozenset[str]:
+    """Their nodes. The one that does the most stays, and so do the two on either side of a single gap."""
+    if outcome.partitions <= 2:
+        return frozenset()
+    members, work = defaultdict[int, set[str]](set), Counter[int]()
+    for node in model.graph:
+        if (group := select(node)) and (partition := outcome.partition_of.get(node.name or "")) is not None:
+            own = (each for each in group.members() if all(user in group.members() for user in each.successors()))
+            members[partition].update(each.name or "" for each in (node, *own))
+            work[partition] += _WORTH_A_CALL * multiplications(node) + sum(map(size_of, node.outputs))
+    for name, partition in outcome.partition_of.items():
+        members[partition].add(name)
+    busiest = max(members, key=work.__getitem__)
+    return frozenset().union(*(members[n] for n in members if n != busiest and work[n] < _WORTH_A_CALL))

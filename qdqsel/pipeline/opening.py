@@ -1,0 +1,95 @@
+"""From a file and the user's options to a job."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from qdqsel.errors import QdqselError, unknown
+from qdqsel.files import StrPath
+from qdqsel.frontend import loading
+from qdqsel.frontend.cuts import cut
+from qdqsel.frontend.inputs import fix_shapes, freeze_inputs
+from qdqsel.frontend.loading import ModelSource
+from qdqsel.frontend.opsets import WORKING
+from qdqsel.frontend.structure import normalize
+from qdqsel.graph.ports import usage_of
+from qdqsel.graph.values import fed_inputs
+from qdqsel.pipeline.bucket_options import read_buckets
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.options import Options, listed, read_budget, read_settings
+from qdqsel.pipeline.sizing import at_largest_size
+from qdqsel.policy.decision import CPU, FLOAT
+from qdqsel.policy.settings import Attempt
+from qdqsel.runtime.feeds import State
+from qdqsel.runtime.foreign import infer_foreign
+from qdqsel.verify.part_samples import SampleReader
+
+
+def _check_state(model: ir.Model, state: State) -> None:
+    inputs, outputs = (
+        {value.name or "": value for value in side} for side in (fed_inputs(model.graph), model.graph.outputs)
+    )
+    for name, source in state.items():
+        if name not in inputs:
+            raise unknown("state input", name, inputs)
+        if source not in outputs:
+            raise unknown("state output", source, outputs)
+
+
+def _load(source: ModelSource | ir.Model, data_folder: StrPath | None) -> ir.Model:
+    model = source if isinstance(source, ir.Model) else loading.load(source, data_folder)
+    if any(node.op_type == "EPContext" for node in model.graph):
+        raise QdqselError(
+            "The model is a compiled context. Give the original model; or to run it, pass its path to "
+            "qdqsel.InferenceSession, with the manifest that `qdqsel compile` wrote beside it."
+        )
+    normalize(model)
+    return model
+
+
+def _fix_and_cut(model: ir.Model, options: Options) -> ir.Model | None:
+    """--shape and --freeze may name the inputs of the whole or of the part. Returns the whole, if it has others."""
+    starts, ends = listed(options, "from_"), listed(options, "to")
+
+    def fix(at_the_cut: bool) -> None:
+        shapes, frozen = (options.get("shape") or {}).items(), (options.get("freeze") or {}).items()
+        fix_shapes(model, {name: shape for name, shape in shapes if (name in starts) == at_the_cut})
+        freeze_inputs(model, {name: value for name, value in frozen if (name in starts) == at_the_cut})
+
+    fix(at_the_cut=False)
+    whole = model.clone() if starts else None
+    if starts or ends:
+        cut(model, starts, ends, infer_foreign)
+        fix(at_the_cut=True)
+    return whole
+
+
+def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
+    """With --bucket, it is the job of the largest."""
+    settings, budget, model = read_settings(options), read_budget(options), _load(source, data_folder)
+    state, data, inputs = options.get("state") or {}, options.get("data"), [v.name or "" for v in model.graph.inputs]
+    declared = {value.name or "": value.shape for value in model.graph.inputs}
+    whole = _fix_and_cut(model, options)
+    _check_state(model, state)
+    asked = read_buckets(model, declared, options.get("bucket"), options.get("pad_value"), state)
+    reader = SampleReader(model, whole, [*inputs, *(options.get("freeze") or ())], state, ragged=bool(asked))
+    samples = None if data is None else reader.read(data)
+    job = Job(
+        "the model" if isinstance(source, ir.Model) else loading.label(source),
+        model,
+        settings,
+        samples,
+        state,
+        [source, data, options.get("tolerances"), *loading.data_files(model)],
+        reader=reader,
+        provider_options=usage_of(model.metadata_props).provider_options,
+        kept={place: listed(options, f"keep_{place}") for place in (FLOAT, CPU)},
+        notes=samples.notes if samples else (),
+        attempt=Attempt(opset=max(model.opset_imports.get("", 0), WORKING)),
+        budget=budget,
+    )
+    if asked:
+        return at_largest_size(job, asked)
+    if samples:
+        fix_shapes(model, samples.shapes)
+    return job

@@ -1,0 +1,111 @@
+"""A model with a tail: the static head is the job, and the tail is joined on again as it was."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from qdqsel import progress
+from qdqsel.errors import GateError
+from qdqsel.graph.dynamism import is_static
+from qdqsel.graph.editing import Editor, return_constants_to_bodies
+from qdqsel.graph.lineage import TRIP_LIMIT_HIT
+from qdqsel.graph.parts import part
+from qdqsel.graph.pinning import pin
+from qdqsel.graph.ports import PortChanges
+from qdqsel.graph.tail import tail_of
+from qdqsel.pipeline.attempts import Lowered, Maker
+from qdqsel.pipeline.findings import findings_for, node_list
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.rewrite import Rewritten
+from qdqsel.report.findings import Gate
+from qdqsel.report.wording import count
+from qdqsel.runtime.backend import Outcome
+from qdqsel.runtime.buckets import shapes_of
+from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.verify.accuracy import Judge
+from qdqsel.verify.gates import Verdict, describe
+
+_SAMPLES = 4
+_MOSTLY = 0.8  # of the samples
+JOINED = "joined to its tail"
+
+
+def made_whole(job: Job, make: Maker) -> Lowered:
+    """The head is judged by the tensors that it hands over, since the outputs need not even keep their shapes."""
+    graph = job.prepared.graph
+    if job.state or not (tail := tail_of(graph)):
+        return make(job)
+    head, rest = (part(job.prepared, [node for node in graph if (node in tail) == later]) for later in (False, True))
+    lowered = make(job.varied(head, original=head, float_model=None, context=None, ports=PortChanges()))
+    model = _joined(lowered.model, rest, job.prepared)
+    whole = Lowered(
+        job.varied(provider_options=lowered.job.provider_options), Rewritten(model), None, lowered.make_alike
+    )
+    whole.report = report = lowered.report
+    rows = {row.node: row for row in report.groups}
+    found = findings_for(job.prepared, node_list(job.original), job.settings, job.attempt)
+    report.groups = [replace(rows.get(row.node, row), part_of=row.part_of) for row in found]
+    report.result["tail"] = {"nodes": len(tail), "reads": [value.name for value in rest.graph.inputs]}
+    if lowered.verdict:
+        whole.verdict = replace(lowered.verdict, outcome=_prove(whole, lowered.verdict, rest))
+    return whole
+
+
+def _joined(head: ir.Model, tail: ir.Model, whole: ir.Model) -> ir.Model:
+    editor = Editor(head.clone())
+    graph = editor.model.graph
+    given = {value.name: value for value in graph.inputs}
+    graph.inputs.clear()
+    graph.inputs.extend(
+        given.get(v.name) or ir.Value(name=v.name, type=v.type, shape=v.shape) for v in whole.graph.inputs
+    )
+    ends = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    copy = tail.clone().graph
+    for value in copy.inputs:
+        value.replace_all_uses_with(ends[value.name])
+    ends |= {value.name: value for value in copy.outputs}
+    weights, nodes = list(copy.initializers.values()), list(copy)
+    copy.outputs.clear()
+    copy.initializers.clear()
+    copy.remove(nodes)
+    named: list[ir.Node | ir.Value] = [*weights, *nodes, *(v for node in nodes for v in node.outputs if v.name)]
+    for each in named:
+        each.name = editor.name(each.name or "")
+    for weight in weights:
+        graph.register_initializer(weight)
+    graph.extend(nodes)
+    alarm = [value for value in graph.outputs if value.name == TRIP_LIMIT_HIT]
+    graph.outputs.clear()
+    graph.outputs.extend([*(ends[value.name] for value in whole.graph.outputs), *alarm])
+    editor.model.opset_imports.update({**tail.opset_imports, **head.opset_imports})
+    pin(editor, [node for node in nodes if is_static(node)])
+    return_constants_to_bodies(editor)
+    return editor.model
+
+
+def _prove(whole: Lowered, head: Verdict, tail: ir.Model) -> Outcome:
+    """The whole must be placed as its head was, and give what the tail makes of the head's answers on the HTP."""
+    job, report, feeds = whole.job, whole.report, head.feeds[:_SAMPLES]
+    with progress.step("Running it with its tail"):
+        outcome = job.bench().run(whole.model, feeds, whole=True)
+        users = Judge(job.reference, head.feeds, flat_model=job.prepared)
+        errors = users.compare(run_on_cpu(job.prepared, head.feeds), job.settings.tolerance)
+        handed = Judge(tail, [feed | answer for feed, answer in zip(head.feeds, head.outcome.outputs)])
+        errors += handed.compare(outcome.outputs, job.settings.tolerance) if not outcome.failure else []
+    fault = outcome.failure or ("" if all(each.passed for each in errors) else describe(errors))
+    if not fault and outcome.partitions > head.outcome.partitions:
+        fault = "the provider takes a part of the tail"
+    truths = run_on_cpu(job.truth, head.feeds) if job.float_model else users.expected
+    same = sum(shapes_of(got).items() <= shapes_of(truth).items() for got, truth in zip(handed.expected, truths))
+    lengths = f"the outputs are as long as your model's on {same} of {count(len(truths), 'sample')}"
+    report.gates.append(Gate(JOINED, not fault, fault or lengths))
+    if fault:
+        raise GateError(f'The gate "{JOINED}" failed: {fault}. Take the static part alone, with --to.', report)
+    if same < _MOSTLY * len(truths):
+        report.warnings.append(
+            f"Small errors before the tail change what it decides: {lengths}. Check that this is fine."
+        )
+    report.result["cpu_nodes"], report.result["tail"]["same_shapes"] = outcome.on_cpu.total(), same / len(truths)
+    return outcome

@@ -1,0 +1,83 @@
+"""Samples for a part of a model. They may name the whole model's inputs, from which the part's are then computed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from qdqsel import progress
+from qdqsel.errors import QdqselError
+from qdqsel.graph.values import fed_inputs
+from qdqsel.runtime.cpu import watch
+from qdqsel.runtime.feeds import Feed, State
+from qdqsel.verify.samples import Samples, UnfitSample, as_feeds, from_caller
+
+
+@dataclass
+class SampleReader:
+    model: ir.Model
+    whole: ir.Model | None = None  # what `model` was cut from, if that has other inputs
+    ignored: Collection[str] = ()  # names that may be in the files, and are no longer inputs
+    state: State = field(default_factory=dict)
+    ragged: bool = False
+
+    def read(self, source: Any) -> Samples:
+        if self.whole is None:
+            return self._for_part(source)
+        again = _rewindable(source)
+        try:
+            return self._for_part(again())
+        except UnfitSample as for_part:
+            try:
+                given = Samples(again(), self.whole, state=self.state, ragged=True)
+            except UnfitSample as for_whole:
+                raise QdqselError(f"For the part: {for_part} For the whole model: {for_whole}") from None
+        return self._for_part(self._computed(self.whole, given))
+
+    def _for_part(self, source: Any) -> Samples:
+        return Samples(source, self.model, self.ignored, self.state, self.ragged)
+
+    def _computed(self, whole: ir.Model, given: Samples) -> Iterator[Feed]:
+        inputs = {value.name or "": value for value in fed_inputs(self.model.graph)}
+        seen, any_fits = watch(whole, inputs, given, {}, only=True), False
+        for values in progress.track(seen, "Computing the part's inputs", len(given)):
+            for feed in _windows({name: values[name] for name in inputs}, inputs):
+                any_fits = True
+                yield feed
+        if not any_fits:
+            shapes = ", ".join(f"{name!r} {list(values[name].shape)}" for name in inputs)
+            raise QdqselError(f"The samples give {shapes} at the cut, less than --shape asks for. Give longer ones.")
+
+
+def _rewindable(source: Any) -> Callable[[], Any]:
+    """For a second reading, if the first stops at the first sample."""
+    if isinstance(source, str | os.PathLike | Mapping):
+        return lambda: source
+    feeds = from_caller(as_feeds(source))
+    first = list(itertools.islice(feeds, 1))
+    return lambda: itertools.chain(first, feeds)
+
+
+def _windows(feed: Feed, inputs: Mapping[str, ir.Value]) -> Iterator[Feed]:
+    """A tensor that is longer than its fixed shape gives as many samples as fit into it, end to end."""
+    sizes = {name: list(value.shape or feed[name].shape) for name, value in inputs.items()}
+    wanted = {
+        name: [size if isinstance(size, int) else real for size, real in zip(sizes[name], array.shape)]
+        for name, array in feed.items()
+    }
+    counts = [real // size for name in feed for size, real in zip(wanted[name], feed[name].shape) if size != real]
+    for n in range(min(counts, default=1)):
+        yield {
+            name: array[
+                tuple(
+                    slice(None) if size == real else slice(n * size, (n + 1) * size)
+                    for size, real in zip(wanted[name], array.shape)
+                )
+            ]
+            for name, array in feed.items()
+        }

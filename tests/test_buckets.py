@@ -1,0 +1,220 @@
+"""Inputs of varying length. The reference is ONNX Runtime's CPU provider on the unpadded input."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, cli, parse
+
+import qdqsel
+from qdqsel.runtime.buckets import Axis, Buckets
+from qdqsel.verify.measures import snr_db
+from qdqsel.verify.padding import find_crops
+
+EMBEDDER = """
+g (int64[batch, seq] ids, int64[batch, seq] mask) => (float[batch, seq, 64] tokens, float[batch, 64] pooled)
+<float one = {1}, float low = {-10000}, int64[1] a1 = {1}, int64[1] a2 = {2}> {
+    e = Gather(table, ids)  q = MatMul(e, wq)  k = Transpose<perm = [0, 2, 1]>(e)  s = MatMul(q, k)
+    m = Cast<to = 1>(mask)  hidden = Sub(one, m)  level = Mul(hidden, low)  row = Unsqueeze(level, a1)
+    masked = Add(s, row)  p = Softmax(masked)  mixed = MatMul(p, e)  tokens = MatMul(mixed, wo)
+    column = Unsqueeze(m, a2)  kept = Mul(tokens, column)  pooled = ReduceSum<keepdims = 0>(kept, a1)
+}"""
+
+
+def with_weights(text, **shapes):
+    model, rng = parse(text), np.random.default_rng(0)
+    del model.opset_import[1:]
+    for name, shape in shapes.items():
+        weight = rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(weight), name))
+    return model
+
+
+def embedder():
+    return with_weights(EMBEDDER, table=(500, 64), wq=(64, 64), wo=(64, 64))
+
+
+def sentences(lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [{"ids": rng.integers(1, 500, (1, n)), "mask": np.ones((1, n), np.int64)} for n in lengths]
+
+
+def assert_answers(session, model, feeds, least_db=30):
+    plain = ort.InferenceSession(model.SerializeToString())
+    for feed in feeds:
+        for got, expected in zip(session.run(None, feed), plain.run(None, feed), strict=True):
+            assert snr_db(expected, got) >= least_db  # which also needs equal shapes
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("buckets") / "embedder"
+    data = sentences([*range(1, 17)] * 2)
+    return folder, qdqsel.quantize(embedder(), folder, data=data, bucket={"ids:1": [4, 8, 16]}, target_snr=33)
+
+
+def test_every_length_gets_the_unpadded_answer_from_the_smallest_bucket(quantized):
+    folder, report = quantized
+    assert [(row["model"], row["partitions"], row["cpu_nodes"]) for row in report.result["buckets"]] == [
+        (f"{n}.onnx", 1, 0) for n in (4, 8, 16)
+    ]
+    assert (report.gates[-1].name, report.warnings) == ("padding", [])
+    session = qdqsel.InferenceSession(folder)
+    assert [(each.name, each.shape) for each in session.get_inputs()] == [("ids", [1, "ids:1"]), ("mask", [1, "ids:1"])]
+    assert not session.loaded_buckets
+    assert_answers(session, embedder(), sentences([5, 8], seed=1))
+    assert list(session.loaded_buckets) == [(8,)]
+    assert_answers(session, embedder(), sentences([2, 4, 9, 16], seed=1))
+    assert session.run(["pooled"], sentences([3])[0])[0].shape == (1, 64)
+
+
+def test_the_weights_are_stored_once(quantized):
+    folder, _ = quantized
+    stored = [
+        {
+            onnx.external_data_helper.ExternalDataInfo(t).offset
+            for t in onnx.load(file, load_external_data=False).graph.initializer
+            if t.external_data
+        }
+        for file in folder.glob("*.onnx")
+    ]
+    assert len(stored) == 3
+    assert stored[0] == stored[1] == stored[2] != set()
+    assert (folder / "weights.bin").stat().st_size < 2.1 * (500 + 2 * 64) * 64
+
+
+@pytest.mark.parametrize(
+    ("feed", "message"),
+    [
+        (sentences([17])[0], "too long: ids:1 is 17, and the largest bucket is 16"),
+        (sentences([3])[0] | {"mask": np.ones((1, 4), np.int64)}, "equally long"),
+        ({"ids": np.ones((1, 3), np.int64)}, "'mask' is missing"),
+        ({name: np.ones((2, 3), np.int64) for name in ("ids", "mask")}, r"has the shape \[2, 3\]"),
+    ],
+)
+def test_an_input_that_fits_no_bucket_is_refused(quantized, feed, message):
+    with pytest.raises(qdqsel.QdqselError, match=message):
+        qdqsel.InferenceSession(quantized[0]).run(None, feed)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "8.onnx", "weights.bin"])
+@pytest.mark.parametrize("damage", ["removed", "truncated", "flipped"])
+def test_a_damaged_folder_is_refused_with_the_files_name(quantized, tmp_path, name, damage):
+    file = shutil.copytree(quantized[0], tmp_path / "copy") / name
+    raw = bytearray(file.read_bytes())
+    raw[raw.index(b"ids") if name == "manifest.json" else len(raw) // 2] ^= 1
+    file.unlink() if damage == "removed" else file.write_bytes(raw[:-9] if damage == "truncated" else raw)
+    with pytest.raises(qdqsel.QdqselError, match=name):
+        qdqsel.InferenceSession(file.parent)
+
+
+def test_buckets_are_compiled_into_a_cache_when_first_used(quantized, tmp_path):
+    assert_answers(qdqsel.InferenceSession(quantized[0], cache=tmp_path), embedder(), sentences([3]))
+    assert len(list(tmp_path.glob("*.bin"))) == 1
+    again = qdqsel.InferenceSession(quantized[0], cache=tmp_path)
+    assert_answers(again, embedder(), sentences([4]))
+    assert again.loaded_buckets[4,].qdqsel_report is None
+
+
+@pytest.mark.parametrize("command", ["lower", "compile", "optimize"])
+def test_the_other_commands_take_ragged_files_and_replace_their_own_folder(tmp_path, command):
+    onnx.save(embedder(), tmp_path / "m.onnx")
+    (tmp_path / "data").mkdir()
+    for n, feed in enumerate(sentences([2, 8, 5, 7, 3, 8, 6, 4, 8, 7])):
+        np.savez(tmp_path / "data" / f"{n}.npz", **feed)
+    qdqsel.lower(embedder(), tmp_path / "out", bucket="ids:1=5", verify=False)
+    done = cli(command, "m.onnx", "-o", "out", "--data", "data", "--bucket", "ids:1=4,8", "--json", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert sorted(file.name for file in (tmp_path / "out").glob("*.onnx")) == ["4.onnx", "8.onnx"]
+    assert json.loads(done.stdout)["result"]["path"] == "out"
+    assert_answers(qdqsel.InferenceSession(tmp_path / "out"), embedder(), sentences([3, 7], seed=2), 27)
+
+
+def test_padding_that_changes_the_answer_is_refused_unless_the_pad_value_is_neutral(tmp_path):
+    model = with_weights("g (float[1, n] x) => (float[1, n] y) {top = ReduceMin(x)  y = Sub(x, top)}")
+    feeds = [{"x": np.float32(np.random.default_rng(n).uniform(1, 2, (1, n)))} for n in (3, 8)]
+    with pytest.raises(qdqsel.GateError, match=r"padding changes the answer.*x with 0.*'y' changes by"):
+        qdqsel.lower(model, tmp_path / "out", data=feeds, bucket={"x:1": [8]})
+    assert not list(tmp_path.iterdir())
+    qdqsel.lower(model, tmp_path / "out", data=feeds, bucket={"x:1": [8]}, pad_value=3)
+    assert_answers(qdqsel.InferenceSession(tmp_path / "out"), model, feeds)
+
+
+@pytest.mark.parametrize(
+    ("bucket", "files"), [(["x:2,3=8x8,16x12"], {"8x8", "16x12"}), (["x:2=8,16", "x:-1=12"], {"8x12", "16x12"})]
+)
+def test_images_are_cropped_on_both_axes_under_a_stride(tmp_path, bucket, files):
+    model = with_weights(
+        "g (float[1, 3, h, w] x) => (float[1, 8, a, b] y) {y = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, k)}",
+        k=(8, 3, 3, 3),
+    )
+    qdqsel.lower(model, tmp_path / "out", bucket=bucket)
+    assert {file.stem for file in (tmp_path / "out").glob("*.onnx")} == files
+    images = [
+        {"x": np.float32(np.random.default_rng(0).uniform(-1, 1, (1, 3, *size)))} for size in ((5, 8), (6, 11), (13, 3))
+    ]
+    assert_answers(qdqsel.InferenceSession(tmp_path / "out"), model, images)
+
+
+def test_inputs_that_vary_together_follow_whatever_their_axes_are_called(tmp_path):
+    model = with_weights("g (float[1, n] x, float[1, m] z) => (float[1, n] y) {y = Mul(x, z)}")
+    data = {name: [np.full((1, n), 0.5, np.float32) for n in (2, 5, 9)] for name in "xz"}
+    report = qdqsel.lower(model, tmp_path / "out", data=data, bucket="x:1=4,8")
+    assert "No bucket is large enough for 1 sample" in report.warnings[0]
+    assert_answers(qdqsel.InferenceSession(tmp_path / "out"), model, [{name: data[name][1] for name in data}])
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 3), st.integers(1, 3), st.integers(150, 400))
+def test_the_crop_of_any_strided_and_upsampled_output_is_exact_at_every_length(kernel, stride, pad, up, top):
+    def length(n):
+        return ((n + pad - kernel) // stride + 1) * up  # ONNX's formula for a convolution
+
+    def run(feed):
+        if length(feed["x"].size) <= 0:
+            raise qdqsel.runtime.cpu.CpuError("too short")
+        return {"y": np.zeros(length(feed["x"].size))}
+
+    (crop,) = find_crops(run, Buckets([[Axis("x", 0)]], [(top,)], {}), {"x": np.zeros(top)}, ["y"])
+    assert [crop.length.at(n) for n in range(kernel, top + 1)] == [length(n) for n in range(kernel, top + 1)]
+
+
+def test_an_output_that_flattens_two_dimensions_is_refused(tmp_path):
+    model = with_weights("g (float[1, h, w] x) => (float[1, n] y) {r = Relu(x)  y = Flatten(r)}")
+    with pytest.raises(qdqsel.GateError, match="cannot be cropped"):
+        qdqsel.lower(model, tmp_path / "out", bucket="x:1,2=8x8")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bucket": "ids=4"}, "Cannot read --bucket"),
+        ({"bucket": "ids:1=0,4"}, "Cannot read --bucket"),
+        ({"bucket": "ids:1=4x4"}, "Cannot read --bucket"),
+        ({"bucket": {"ids:1": [4.5]}}, "Cannot read --bucket"),
+        ({"bucket": "idz:1=4"}, "Unknown input 'idz'"),
+        ({"bucket": "ids:2=4"}, "axis 2"),
+        ({"bucket": ["ids:1=4", "ids:1=8"]}, "twice"),
+        ({"bucket": "ids:1=4", "pad_value": 0.5}, "Cannot pad 'ids'"),
+        ({"pad_value": 1}, "Add --bucket"),
+        ({"data": sentences([3, 12])}, "--bucket ids:1=8,16"),
+    ],
+)
+def test_bad_options(tmp_path, options, message):
+    with pytest.raises(qdqsel.QdqselError, match=message):
+        qdqsel.lower(embedder(), tmp_path / "out", **options)
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(qdqsel.QdqselError, match="holds other files"):
+        qdqsel.lower(embedder(), tmp_path, bucket="ids:1=4")
+
+
+def test_what_format_1_of_buckets_and_of_port_metadata_stored_still_opens():
+    (y,) = qdqsel.InferenceSession(ROOT / "tests" / "stored" / "buckets").run(None, {"x": np.float32([[0, 1, -1]])})
+    np.testing.assert_allclose(y, np.tanh([[0, 1, -1]]), atol=1e-3)
