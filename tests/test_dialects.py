@@ -399,3 +399,15 @@ def test_widened_4_bit_weights_are_said_to_be(d, tmp_path):
     report = qdqsel.lower(example.model, tmp_path / "out.onnx")
     assert "256 weights of 4 bits or fewer had to be widened" in report.warnings[0]
     assert (report.result["partitions"], report.result["cpu_nodes"]) == (1, 0)
+
+
+@pytest.mark.parametrize("command", ["lower", "quantize"])
+def test_a_table_that_is_looked_up_before_it_is_dequantized_runs_on_the_htp(d, tmp_path, command):
+    model = parse(
+        "g (int64[2, 5] ids) => (float[2, 5, 8] y) <float s = {0.02}, uint8 z = {120}> {q = Gather(table, ids)  e = DequantizeLinear(q, s, z)  y = Tanh(e)}"
+    )
+    model.graph.initializer.append(numpy_helper.from_array(integers(d, np.uint8, 50, 8), "table"))
+    feeds = [{"ids": d.rng.integers(0, 50, (2, 5))} for _ in range(5)]
+    assert_imported(Example(model, feeds))
+    result = getattr(qdqsel, command)(model, tmp_path / "out.onnx", data=feeds).result
+    assert (result["partitions"], result["cpu_nodes"]) == (1, 0)

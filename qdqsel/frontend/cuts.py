@@ -9,12 +9,13 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.frontend.prepare import prepare
+from qdqsel.graph.chains import after_rounding
 from qdqsel.graph.dynamism import descendants
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.parts import showing
 from qdqsel.graph.simplify import Inference
-from qdqsel.graph.values import attributes, fed_inputs, input_at, is_used, made_by, only_consumer, op_of
+from qdqsel.graph.values import attributes, fed_inputs, input_at, is_used, made_by
 
 
 def cut(model: ir.Model, starts: Sequence[str], ends: Sequence[str], infer_foreign: Inference) -> None:
@@ -59,13 +60,9 @@ def _learn_types(model: ir.Model, values: Sequence[ir.Value], infer_foreign: Inf
 
 def _rounded(editor: Editor, value: ir.Value) -> ir.Value:
     """What its readers see, under its name. Without its Q, the op before it would run in float."""
-    quantize = only_consumer(value)
-    readers = quantize.successors() if quantize and op_of(quantize) == QUANTIZE else ()
-    if not readers or op_of(readers[0]) != DEQUANTIZE:
-        return value
-    rounded = readers[0].outputs[0]
-    rounded.type, rounded.shape = value.type, value.shape
-    editor.take_name(value, rounded)
+    if (rounded := after_rounding(value)) is not value:
+        rounded.type, rounded.shape = value.type, value.shape
+        editor.take_name(value, rounded)
     return rounded
 
 

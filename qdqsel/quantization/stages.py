@@ -14,6 +14,7 @@ from qdqsel.frontend.aimet import with_encodings
 from qdqsel.graph.annotations import DIALECTS, IMPORTED_FROM
 from qdqsel.graph.encodings import U8, U16
 from qdqsel.graph.lineage import Lineage, keep, lineage, set_lineage
+from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.values import bodies, walk
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.weights import INT4_WEIGHTS, INT8_WEIGHTS
@@ -51,6 +52,9 @@ def _keep_what_absorbed_the_kept(prepared: ir.Model, flat: ir.Model) -> None:
             heirs.update(each.name for each in node.successors())
     for node in (node for node in flat.graph if lineage(node).origin in heirs and not lineage(node).kept):
         keep(node, FLOAT)
+    # ONNX Runtime would move Q and DQ through these, and so make an integer group of the op between them.
+    for node in (node for node in flat.graph if lineage(node).kept == FLOAT and lineage(node).generated):
+        keep(node, "" if node.op_type in MOVERS else FLOAT)
 
 
 def base_precision(job: Job, activations: np.dtype, weights: str = "int8") -> Precision:

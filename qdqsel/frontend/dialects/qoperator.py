@@ -14,7 +14,7 @@ from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.encodings import Encoding, encoding_of
 from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QUANTIZE, data_inputs, data_outputs, names
-from qdqsel.graph.values import made_by
+from qdqsel.graph.values import attributes, is_constant, made_by, operand
 
 _imports = functools.partial(imports, Dialect.QOPERATOR)
 _ON_INTEGERS = (MOVERS - {"Identity"}) | names("Resize ReduceMax ReduceMin ArgMax ArgMin Concat")
@@ -115,3 +115,15 @@ def on_integers(e: Emitter, *inputs: Any, matched: Encoding, **_: Any) -> list[T
         given[2:3] = [e.const(matched.dequantize(fill))]
     results = enumerate(e.again(*given))
     return [_rounded(y, scale, zero_point, zero_point) if slot in data_outputs(op) else y for slot, y in results]
+
+
+def _lookup_in_integers(node: ir.Node) -> ir.Node | None:
+    lookup, encoding = made_by(node.inputs[0], "Gather"), encoding_of(node)
+    return lookup if lookup and is_constant(lookup.inputs[0]) and encoding and encoding.per_tensor else None
+
+
+@_imports(DEQUANTIZE, when=_lookup_in_integers)
+def embedding(e: Emitter, _: Term, scale: Term, zero_point: Term | None = None, *, matched: ir.Node, **__: Any) -> Term:
+    """The rows of a stored table are looked up and then dequantized. The HTP wants it the other way round."""
+    table, ids = map(e.term, (operand(matched), operand(matched, 1)))
+    return real(table, scale, zero_point).apply("Gather", ids, **attributes(matched))
