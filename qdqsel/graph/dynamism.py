@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from qdqsel.graph.ops import CONTROL_FLOW, PRODUCTS, is_parameter, names
-from qdqsel.graph.values import fed_inputs, is_constant, is_float, is_used, reads, static_shape
+from qdqsel.graph.ops import CONTROL_FLOW, PRODUCTS, RANDOM, is_parameter, names
+from qdqsel.graph.values import fed_inputs, is_constant, is_float, is_used, made_by, reads, static_shape
 from qdqsel.graph.work import size_of
 
 Cause = ir.Node | ir.Value  # a node whose inputs are static and whose result is not, or an input of the model
@@ -55,16 +55,17 @@ def _parameters(node: ir.Node) -> list[ir.Value]:
     return [value for slot, value in slots if value and is_parameter(node.op_type, slot) and not is_constant(value)]
 
 
-def inputs_to_freeze(node: ir.Node) -> list[ir.Value]:
-    """Those that decide its shape, if they are all just settings."""
-    queue = reads(node) if node.op_type in _SHAPED_BY_VALUES else _parameters(node)
+def inputs_to_freeze(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    """Those that decide their shapes, if they are all just settings."""
+    queue = [v for node in nodes for v in (reads(node) if node.op_type in _SHAPED_BY_VALUES else _parameters(node))]
     seen = set(queue)
     for value in queue:
         earlier = [each for each in reads(maker) if each not in seen] if (maker := value.producer()) else []
         queue += earlier
         seen.update(earlier)
     inputs = [value for value in dict.fromkeys(queue) if value.is_graph_input()]
-    return inputs if all(size_of(value) <= _FEW_NUMBERS for value in inputs) else []
+    drawn = any(made_by(value, *RANDOM) for value in queue)
+    return inputs if not drawn and all(size_of(value) <= _FEW_NUMBERS for value in inputs) else []
 
 
 def cut_after(graph: ir.Graph, cause: ir.Node) -> ir.Value | None:

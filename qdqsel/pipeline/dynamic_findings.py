@@ -9,10 +9,10 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from qdqsel.graph.annotations import IMPORTED_FROM
-from qdqsel.graph.dynamism import Cause, causes, cut_after, depends_on_data, inputs_to_freeze
+from qdqsel.graph.dynamism import Cause, causes, cut_after, depends_on_data, descendants, inputs_to_freeze
 from qdqsel.graph.tail import tail_of
 from qdqsel.graph.values import is_constant, reads
-from qdqsel.policy.decision import CPU
+from qdqsel.policy.decision import CPU, FAILS
 from qdqsel.policy.reasons import SILENT_FAULTS, Reason, reason
 from qdqsel.report.findings import Finding
 
@@ -23,14 +23,20 @@ def with_causes(graph: ir.Graph, rows: Sequence[Finding], has_tail: bool) -> lis
     if not any(each.code == _CODE for row in rows for each in row.reasons):
         return list(rows)
     following, tail = causes(graph), tail_of(graph) if has_tail else set()
-    reasons = {cause: _reason(graph, cause, tail) for cause in dict.fromkeys(following.values())}
+    by_data = [node for node, cause in following.items() if cause is node and depends_on_data(node)]
+    reasons = {cause: _unknown_shape(cause) for cause in dict.fromkeys(following.values())}
+    reasons |= dict.fromkeys(by_data, _shaped_by_data(graph, by_data, tail)) if by_data else {}
     by_name = {node.name: reasons[cause] for node, cause in following.items()}
     on_cpu = {node.name for node in tail}
 
     def explained(row: Finding) -> Finding:
         if row.node in on_cpu or row.parent in on_cpu:
             why = by_name.get(row.node) or by_name.get(row.parent) or reason("decides-a-shape")
-            own = (each for each in row.reasons if each.code != _CODE and each.code in SILENT_FAULTS)
+            own = (
+                each
+                for each in row.reasons
+                if each.code in SILENT_FAULTS or (row.stock == FAILS and each.code != _CODE)
+            )
             return replace(row, plan=CPU, after=CPU, reasons=(why, *own))
         return replace(
             row, reasons=tuple(by_name.get(row.node, each) if each.code == _CODE else each for each in row.reasons)
@@ -47,28 +53,34 @@ def _sizes(value: ir.Value) -> str:
     return ",".join(str(size) if isinstance(size, int) and size >= 0 else "N" for size in value.shape or ("...",))
 
 
-def _reason(graph: ir.Graph, cause: Cause, tail: set[ir.Node]) -> Reason:
-    generic = reason(_CODE)
-    if isinstance(cause, ir.Value):
-        return generic._replace(
-            message=f"The input {cause.name!r} has the shape {cause.shape}, and the HTP needs static shapes.",
-            remedy=f"Fix it with {_flag('shape', f'{cause.name}={_sizes(cause)}')} or --data, or use --bucket.",
-        )
-    where = f"{cause.op_type} {IMPORTED_FROM.get(cause) or cause.name!r}"
-    if not depends_on_data(cause):
-        return generic._replace(message=f"The shape that {where} gives is not known, and the HTP needs static shapes.")
-    message = f"The shape that {where} gives depends on data, so it and what follows it run on the CPU."
-    return generic._replace(message=message, remedy=_remedy(graph, cause, tail))
+def _named(node: ir.Node) -> str:
+    return f"{node.op_type} {IMPORTED_FROM.get(node) or node.name!r}"
 
 
-def _remedy(graph: ir.Graph, cause: ir.Node, tail: set[ir.Node]) -> str:
-    if settings := inputs_to_freeze(cause):
+def _unknown_shape(cause: Cause) -> Reason:
+    if isinstance(cause, ir.Node):
+        return reason(_CODE)._replace(message=f"The shape that {_named(cause)} gives is not known, and must be static.")
+    return reason(_CODE)._replace(
+        message=f"The input {cause.name!r} has the shape {cause.shape}, and the HTP needs static shapes.",
+        remedy=f"Fix it with {_flag('shape', f'{cause.name}={_sizes(cause)}')} or --data, or use --bucket.",
+    )
+
+
+def _shaped_by_data(graph: ir.Graph, roots: Sequence[ir.Node], tail: set[ir.Node]) -> Reason:
+    """All are counted under the first."""
+    message = f"From {_named(roots[0])} on, shapes depend on data, and the HTP needs static shapes."
+    return reason(_CODE)._replace(message=message, remedy=_remedy(graph, roots, tail))
+
+
+def _remedy(graph: ir.Graph, roots: Sequence[ir.Node], tail: set[ir.Node]) -> str:
+    if settings := inputs_to_freeze(roots):
         return f"Make it constant with {' '.join(_flag('freeze', f'{value.name}=VALUE') for value in settings)}."
-    if start := cut_after(graph, cause):
+    if start := cut_after(graph, roots[0]):
         flags = f"{_flag('from', start.name)} {_flag('shape', f'{start.name}={_sizes(start)}')}"
         return f"To put the rest on the HTP too, take it as a model of its own, with {flags}."
-    read = (value for node in graph if node in tail or node is cause for value in reads(node))
-    ends = [v.name for v in dict.fromkeys(read) if v.producer() and not is_constant(v) and v.producer() not in tail]
+    later = tail or {*roots, *descendants(graph, (value for node in roots for value in node.outputs))}
+    read = (value for node in graph if node in later for value in reads(node))
+    ends = [v.name for v in dict.fromkeys(read) if v.producer() and not is_constant(v) and v.producer() not in later]
     if not ends:
         return "Compute it before the model, and pad its result to one shape."
     return (

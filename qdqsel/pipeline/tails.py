@@ -10,6 +10,7 @@ from qdqsel import progress
 from qdqsel.errors import GateError
 from qdqsel.graph.dynamism import is_static
 from qdqsel.graph.editing import Editor, return_constants_to_bodies
+from qdqsel.graph.joining import append
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.graph.parts import part
 from qdqsel.graph.pinning import pin
@@ -55,32 +56,16 @@ def made_whole(job: Job, make: Maker) -> Lowered:
 
 def _joined(head: ir.Model, tail: ir.Model, whole: ir.Model) -> ir.Model:
     editor = Editor(head.clone())
-    graph = editor.model.graph
-    given = {value.name: value for value in graph.inputs}
+    graph, first = editor.model.graph, len(head.graph)
+    ends = append(editor, tail) | {value.name or "": value for value in (*graph.inputs, *graph.outputs)}
+    alarm = [value for value in graph.outputs if value.name == TRIP_LIMIT_HIT]
     graph.inputs.clear()
     graph.inputs.extend(
-        given.get(v.name) or ir.Value(name=v.name, type=v.type, shape=v.shape) for v in whole.graph.inputs
+        ends.get(v.name or "") or ir.Value(name=v.name, type=v.type, shape=v.shape) for v in whole.graph.inputs
     )
-    ends = {value.name: value for value in (*graph.inputs, *graph.outputs)}
-    copy = tail.clone().graph
-    for value in copy.inputs:
-        value.replace_all_uses_with(ends[value.name])
-    ends |= {value.name: value for value in copy.outputs}
-    weights, nodes = list(copy.initializers.values()), list(copy)
-    copy.outputs.clear()
-    copy.initializers.clear()
-    copy.remove(nodes)
-    named: list[ir.Node | ir.Value] = [*weights, *nodes, *(v for node in nodes for v in node.outputs if v.name)]
-    for each in named:
-        each.name = editor.name(each.name or "")
-    for weight in weights:
-        graph.register_initializer(weight)
-    graph.extend(nodes)
-    alarm = [value for value in graph.outputs if value.name == TRIP_LIMIT_HIT]
     graph.outputs.clear()
-    graph.outputs.extend([*(ends[value.name] for value in whole.graph.outputs), *alarm])
-    editor.model.opset_imports.update({**tail.opset_imports, **head.opset_imports})
-    pin(editor, [node for node in nodes if is_static(node)])
+    graph.outputs.extend([*(ends[value.name or ""] for value in whole.graph.outputs), *alarm])
+    pin(editor, [node for node in list(graph)[first:] if is_static(node)])  # or the provider would take them
     return_constants_to_bodies(editor)
     return editor.model
 

@@ -23,7 +23,7 @@ from qdqsel.sweeps.measure import ERROR, Task, UserModel, run_task
 from qdqsel.sweeps.runners import check_place, runner_for
 
 _MOST_JOBS = 8  # each holds a compiler, which can take a gigabyte
-_ABOUT_A_MODEL = ("data", "shape", "freeze", "state")
+_ABOUT_A_MODEL = ("data", "shape", "freeze", "state", "bucket", "from_", "to", "keep_float", "keep_cpu")
 
 
 @public
@@ -44,8 +44,8 @@ def sweep(
     runner_for(on, timeout)
     if timeout <= 0 or (jobs is not None and jobs < 1):
         raise QdqselError("--timeout and --jobs must be above zero.")
-    if not paths and any(options.get(name) is not None for name in _ABOUT_A_MODEL):
-        raise QdqselError("--data, --shape, --freeze and --state are about a model. Name one.")
+    for name in (name for name in _ABOUT_A_MODEL if not paths and options.get(name) is not None):
+        raise QdqselError(f"--{name.strip('_').replace('_', '-')} is about a model. Name one.")
     listed: list[Case | UserModel] = [_user_model(path, options) for path in paths] or list(built_in_cases())
     tasks = [Task(case, settings, on, timeout) for case in listed if k.lower() in case.name.lower()]
     if not tasks:
@@ -85,7 +85,7 @@ def _user_model(path: StrPath, options: Options) -> UserModel:
         model = ir.to_proto(job.original).SerializeToString()
     except Exception as error:  # protobuf's errors differ between its backends
         raise QdqselError(f"{path} cannot be sent to a runner ({gist(error)}). Sweep a part under 2 GB.") from None
-    return UserModel(Path(path).name, model, feeds, job.samples is not None, dict(job.state))
+    return UserModel(Path(path).name, model, feeds, job.samples is not None, dict(job.state), job.kept)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +43,7 @@ class UserModel:
     feeds: list[Feed]
     calibrated: bool  # the feeds are the user's
     state: dict[str, str]
+    kept: Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class Task:
     def key(self) -> str:
         """Equal for tasks that would measure the same thing."""
         case = self.case
-        given = [case.model, case.state, *contents(case.feeds)] if isinstance(case, UserModel) else []
+        given = []
+        if isinstance(case, UserModel):
+            given = [case.model, case.state, *contents(case.feeds), *(each for each in case.kept.items() if each[1])]
         return fingerprint([case.name, self.settings.chosen(), self.place, VERSION, *given])
 
     def row(self, status: str, note: str, **measures: Any) -> Row:
@@ -74,7 +78,7 @@ def _job(task: Task) -> tuple[Job, list[Feed]]:
         job = open_job(
             onnx.load_from_string(case.model), {"data": case.feeds if case.calibrated else None, "state": case.state}
         )
-        return replace(job, settings=settings), case.feeds
+        return replace(job, settings=settings, kept=case.kept), case.feeds
     model, feeds = case.example()
     # The path is forced: what is being measured must not be ruled out by an earlier measurement.
     forced = replace(settings, policy=_POLICY_FOR.get(case.path, "auto"), table={}, patch=frozenset({case.op}))
