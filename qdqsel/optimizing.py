@@ -17,7 +17,7 @@ from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io as model_io
 from qdqsel.graph.encodings import U16
-from qdqsel.graph.ports import MODE, as_shipped
+from qdqsel.graph.ports import MODE, MODES, as_shipped
 from qdqsel.pipeline.attempts import Lowered, lower_job
 from qdqsel.pipeline.delivery import deliver
 from qdqsel.pipeline.job import Job
@@ -35,7 +35,6 @@ from qdqsel.runtime.backend import Outcome, estimate
 from qdqsel.verify.quality import FLOOR_DB
 from qdqsel.verify.references import in_fp16
 
-_MODES = ("0", "3")  # of the compiler's finalization. Either can be faster by a fifth
 _CHOSEN, _SHORT, _SLOWER, _FAILED = "chosen", "under the target", "slower", "refused on the HTP"
 
 
@@ -46,7 +45,7 @@ class Candidate:
     snr_db: float | None  # of the part that is furthest from its goal
     status: str
     prove: Callable[[Job], Lowered]  # it raises a GateError that says what falls short
-    mode: str = _MODES[0]
+    mode: str = MODES[0]
     by_head: bool = False
     outcome: Outcome = field(default_factory=Outcome)
     cost: tuple[int, float] = (0, math.inf)  # no estimate covers the nodes on the CPU, so their number comes first
@@ -145,7 +144,7 @@ def _prove_quantized(seeker: Seeker, floats: Report, job: Job) -> Lowered:
     return seeker.prove(floats, verify=True)
 
 
-def _cost(job: Job, candidate: Candidate, model: ir.Model, modes: Sequence[str] = _MODES) -> bool:
+def _cost(job: Job, candidate: Candidate, model: ir.Model, modes: Sequence[str] = MODES) -> bool:
     """Whether this form of the candidate is the fastest so far, in the better of the modes."""
     before, target = candidate.cost, job.settings.target
     for mode in modes:

@@ -1,36 +1,70 @@
+import json
 import shutil
+from contextlib import ExitStack
 
 import numpy as np
+import onnx
 import pytest
-from support import cli
-from tiny_llm import IDS, KEPT_ROWS, LOGITS, START, VARIANTS, write_checkpoint
+from support import ROOT, cli
+from tiny_llm import IDS, KEPT_ROWS, LOGITS, MESSAGES, RICH_TEMPLATE, START, VARIANTS, write_checkpoint
 
 import qdqsel
 from qdqsel.llm import Model
+from qdqsel.llm.blocks import Rotated
 from qdqsel.llm.cache import KVCache
 from qdqsel.llm.checkpoint import Checkpoint
-from qdqsel.llm.decoding import process_prompt
-from qdqsel.llm.reference import first_token_cache, float_graph
+from qdqsel.llm.config import Config
+from qdqsel.llm.decoding import Graph, GraphPart, process_prompt
+from qdqsel.llm.graphs import block_graph, new_names
+from qdqsel.llm.sampling import Sampling, sampler
 from qdqsel.llm.text import Text
+from qdqsel.runtime.cpu import open_on_cpu
 
 CONTEXT, CHUNK = 32, 8
 
 
 def float_logits(folder, ids, tokens=CHUNK, context=64):
-    with float_graph(Checkpoint(folder), tokens, context) as graph:
-        cache = KVCache(first_token_cache(graph, START, context), context)
-        return np.vstack(list(process_prompt(graph, None, cache, ids)))
+    """By the float blocks. The first token is run like any other, and its own slot stays hidden."""
+    source, ids = Rotated(Checkpoint(folder)), [START, *ids]
+    config, table = source.config, source.embeddings(np.float32)
+    blocks = [*(source.layer(n, table[:9]) for n in range(config.layers)), *source.head()]
+    empty = {
+        name: np.zeros((1, config.kv_heads, config.head_dim), np.float32)
+        for n in range(config.layers)
+        for name in new_names(n)
+    }
+    with ExitStack() as stack:
+        runs = [stack.enter_context(open_on_cpu(block_graph(block, config, tokens, context).model)) for block in blocks]
+        parts = [
+            GraphPart(
+                lambda feed, run=run: run(feed | {"mask": np.maximum(feed["mask"], np.arange(context + tokens) == 0)})
+            )
+            for run in runs
+        ]
+        graph = Graph(parts, tokens, table)
+        return np.vstack(list(process_prompt(graph, graph, KVCache(empty, config, context), ids)))[1:]
 
 
-@pytest.fixture(scope="module", params=[("llama", "u16"), ("qwen3", "u8")], ids=str)
+BUILDS = {
+    "llama": {"kv_cache": "u16"},
+    "qwen3": {},
+    "qwen2": {"max_part_size": "140kB"},
+}
+
+
+@pytest.fixture(scope="module", params=BUILDS)
 def built(request, tmp_path_factory):
-    folder, (family, kv_cache) = tmp_path_factory.mktemp("llm"), request.param
+    folder, family = tmp_path_factory.mktemp("llm"), request.param
     reports = qdqsel.llm.build(
-        write_checkpoint(folder / "in", family), folder / "out", context=CONTEXT, chunk=CHUNK, kv_cache=kv_cache
+        write_checkpoint(folder / "in", family), folder / "out", context=CONTEXT, chunk=CHUNK, **BUILDS[family]
     )
-    assert [
+    assert {
         (each.result["partitions"], each.result["cpu_nodes"], each.result["float_ops"]) for each in reports.values()
-    ] == [(1, 0, 0)] * 2
+    } == {(1, 0, 0)}
+    assert 0.9 < reports["decode"].result["agreement"]["top1"] <= 1
+    if "max_part_size" in BUILDS[family]:
+        assert len(reports) == len(list((folder / "out").glob("*.bin"))) > 2
+        assert max(file.stat().st_size for file in (folder / "out").glob("*.bin")) <= 140_000
     return folder
 
 
@@ -84,11 +118,150 @@ def test_characters_of_several_bytes_are_never_split(built):
     assert [text.decode(ids[:n], finished=False) for n in range(1, 7)] == ["", "é", "é", "é", "é", "é😀"]
 
 
-def test_the_window_slides_past_all_but_the_first_token():
-    cache = KVCache({"value_0": np.zeros((1, 1, 1))}, context=4)
-    for token in range(1, 8):
-        cache.append({"value_0": np.full((1, 1, 1), token)}, 1)
-    assert (cache.feed(1)["past_value_0"].ravel().tolist(), cache.position) == ([0, 6, 7], 8)
+def visible(cache, tokens):
+    """The values that each of the next tokens sees in the past."""
+    feed = cache.feed(tokens)
+    return [sorted(feed["past_value_0_0"][row[:-tokens] == 0, 0].tolist()) for row in feed["mask"]]
+
+
+def test_the_window_slides_past_all_but_the_first_token_and_the_cache_is_never_copied():
+    def token(number):
+        return dict.fromkeys(new_names(0), np.full((1, 1, 2), number, np.uint8))
+
+    cache = KVCache(token(0), Config(1, 2, 1, 1, 2, 9, 1e-5, False, True, 99, [1.0]), 4)
+    before = cache.feed(1)["past_key_0_0"]
+    for number in range(1, 8):
+        cache.append(token(number), 1)
+    assert (visible(cache, 2), cache.position) == ([[0, 6, 7], [0, 7]], 8)
+    assert cache.feed(2)["past_key_0_0"] is before
+    assert before.flags.c_contiguous
+
+
+def test_a_kept_cache_runs_only_what_is_new_and_changes_no_answer(built, monkeypatch):
+    model, turns, ran = Model(built / "out", on="cpu"), [{"role": "user", "content": "hello"}], []
+    call = Graph.__call__
+    monkeypatch.setattr(Graph, "__call__", lambda graph, cache, ids: ran.extend(ids) or call(graph, cache, ids))
+
+    def answer(**options):
+        ran.clear()
+        return np.array([token.logits for token in model.generate(turns, max_tokens=3, logits=True, **options)])
+
+    answer(keep_cache=True)
+    for conversation in (
+        [*turns, {"role": "assistant", "content": "yes"}, {"role": "user", "content": "why"}],
+        [{"role": "user", "content": "help"}],
+    ):
+        turns[:] = conversation
+        fresh, whole = answer(), len(ran)
+        np.testing.assert_allclose(answer(keep_cache=True), fresh, atol=0.01)
+        assert len(ran) <= whole - len("u:hel")
+
+
+def test_chat_answers_each_line_and_outlasts_the_context(built):
+    done = cli(
+        "llm",
+        "chat",
+        built / "out",
+        "--on",
+        "cpu",
+        "--max-tokens",
+        2,
+        "--top-k",
+        1,
+        "--temperature",
+        5,
+        input="hello there\n\n" * 4,
+    )
+    assert (done.returncode, done.stderr.count("Time to first token")) == (0, 4), done.stderr
+
+
+def test_the_chat_template_renders_as_in_transformers(tmp_path):
+    text = Text(write_checkpoint(tmp_path) / "tokenizer.json", {"template": RICH_TEMPLATE, "eos_token": "</s>"})
+    assert (
+        text.prompt(MESSAGES, arguments={"enable_thinking": False})
+        == np.load(LOGITS)["chat"].tolist()
+        != text.prompt(MESSAGES)
+    )
+
+
+def test_sampling_keeps_to_the_top_k_and_penalises_repeats():
+    logits, draw = np.float32([3, 0, 2.9, 2.8, -1]), sampler(Sampling(1.0, top_k=2), 0, [])
+    assert {draw(logits) for _ in range(50)} == {0, 2}
+    draw = sampler(Sampling(repetition_penalty=1.5), 0, [0])
+    assert [draw(logits) for _ in range(3)] == [2, 3, 0]
+
+
+def test_4_bit_weights_are_smaller_and_warn_when_they_are_poor(tmp_path):
+    checkpoint = write_checkpoint(tmp_path / "in", "mistral")
+    (checkpoint / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 9, "top_k": 1}))
+    (tmp_path / "text.txt").write_text("aaaa")  # which says nothing about other text
+    reports = qdqsel.llm.build(checkpoint, tmp_path / "out", context=16, weights="int4", text=tmp_path / "text.txt")
+    stored = [
+        each.data_type
+        for each in onnx.load(tmp_path / "out" / "decode.qdq.onnx").graph.initializer
+        if len(each.dims) == 2 and min(each.dims) > 8
+    ]
+    assert stored.count(onnx.TensorProto.INT4) == 14 - len(reports["decode"].result["in_8_bits"]) > 8
+    assert "picks the float model's token only" in reports["decode"].warnings[-1]
+    model = Model(tmp_path / "out", on="cpu")
+    greedy, own, wide = (
+        [token.id for token in model.generate("hi", max_tokens=8, **options)]
+        for options in ({}, {"sample": True}, {"sample": True, "top_k": 0})
+    )
+    assert greedy == own != wide
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "message"),
+    [
+        (36, {}, "needs 8.1 GB .* fits with --share-weights --weights int4"),
+        (14, {}, "fits with --share-weights, or with --weights int4"),
+        (80, {}, "still needs 4.9 GB"),
+        (2, {"max_part_size": "50MB"}, "takes 100.93 MB. Raise --max-part-size"),
+        (2, {"max_part_size": "big"}, "Cannot read --max-part-size"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(tmp_path, layers, options, message):
+    sizes = {
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 151936,
+    }
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", "num_hidden_layers": layers, **sizes}))
+    with pytest.raises(qdqsel.QdqselError, match=message):
+        qdqsel.llm.build(tmp_path, tmp_path / "out", **options)
+
+
+def test_a_context_beyond_mistrals_window_is_refused(tmp_path):
+    with pytest.raises(qdqsel.QdqselError, match="at most 16 positions"):
+        qdqsel.llm.build(write_checkpoint(tmp_path, "mistral", sliding_window=16), tmp_path / "out", context=32)
+
+
+def test_a_head_in_slices_gives_the_same_logits(tmp_path, monkeypatch):
+    monkeypatch.setattr(qdqsel.llm.blocks, "_HEAD_WEIGHTS", 3000)
+    monkeypatch.setattr(qdqsel.llm.parts, "_BINARY_OVER_WEIGHTS", 3.5e4)  # so that two slices fall into different parts
+    assert len(qdqsel.llm.build(write_checkpoint(tmp_path / "in"), tmp_path / "out", context=CONTEXT, verify=False)) > 2
+    got, truth = Model(tmp_path / "out").logits(IDS)[KEPT_ROWS], np.load(LOGITS)["llama"]
+    assert np.linalg.norm(got - truth) < 0.06 * np.linalg.norm(truth)
+
+
+def test_a_bundle_of_format_1_answers_as_it_did_when_it_was_built():
+    model = Model(ROOT / "tests" / "stored" / "bundle", on="cpu")
+    answers = [
+        [token.id for token in model.generate("hello", max_tokens=20, **options)]
+        for options in ({}, {"temperature": 1, "top_p": 0.9, "seed": 3})
+    ]
+    assert answers == [
+        [43, 89, 89, 89, 89, 89, 89, 89, 89, 89, 89, 89, 89, 89, 40, 40, 40, 40, 40, 40],
+        [18, 78, 36, 256, 40, 5, 210, 125, 203, 43, 242, 36, 164, 33, 246, 98, 81, 128, 12, 113],
+    ]
+
+
+def test_a_bundle_of_format_2_still_opens():
+    got, truth = Model(ROOT / "tests" / "stored" / "bundle-2").logits(IDS)[KEPT_ROWS], np.load(LOGITS)["llama"]
+    assert np.linalg.norm(got - truth) < 0.06 * np.linalg.norm(truth)
 
 
 def test_shared_weights_make_one_binary_that_the_emulator_refuses(tmp_path):

@@ -27,7 +27,18 @@ VARIANTS = {
     "llama": ("llama", {}),
     "llama3": ("llama", {"rope_scaling": LLAMA3, "attention_bias": True}),
     "qwen3": ("qwen3", {}),
+    "qwen2": ("qwen2", {"sliding_window": 8, "use_sliding_window": False}),
+    "mistral": ("mistral", {"sliding_window": 128, "num_key_value_heads": 1}),
+    "both_rope_keys": ("llama", {"rope_scaling": LLAMA3, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
 }
+RICH_TEMPLATE = (
+    "<s>{% if tools is not none %}tools{% endif %}{% for m in messages %}{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}{{ eos_token }}{% endgeneration %}{% else %}{{ m | tojson }}{% endif %}{% endfor %}"
+    "{% if enable_thinking is defined and not enable_thinking %}[quick]{% endif %}{% if add_generation_prompt %}>{% endif %}"
+)
+MESSAGES = [
+    {"role": role, "content": text} for role, text in (("user", "é <b> 你好"), ("assistant", "oui"), ("user", "?"))
+]
 
 
 def _tokenizer():
@@ -47,6 +58,7 @@ def _tokenizer():
 
 def write_checkpoint(folder, family="llama", **changes):
     hidden, heads, kv_heads, inner, head_dim = 32, 4, 2, 48, 8 if family == "llama" else 16
+    kv_heads = changes.get("num_key_value_heads", kv_heads)
     config = {
         "model_type": family,
         "hidden_size": hidden,
@@ -83,6 +95,9 @@ def write_checkpoint(folder, family="llama", **changes):
         weights |= {
             f"{name}.bias": rng.normal(0, 0.2, shape[0]) for name, shape in matrices.items() if "self_attn" in name
         }
+    if family == "qwen2":
+        biased = (name for name in matrices if name.endswith(("q_proj", "k_proj", "v_proj")))
+        weights |= {f"{name}.bias": rng.normal(0, 2, matrices[name][0]) for name in biased}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(
         {name: array.astype(np.float32) for name, array in weights.items()},
@@ -109,5 +124,20 @@ def _logits_by_transformers(family, changes):
         return model(torch.tensor([[START, *IDS]])).logits[0, 1:].numpy()[KEPT_ROWS]
 
 
+def _chat_by_transformers():
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:
+        file = str(write_checkpoint(Path(folder)) / "tokenizer.json")
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_file=file, eos_token="</s>", chat_template=RICH_TEMPLATE
+        )
+        return tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, enable_thinking=False)["input_ids"]
+
+
 if __name__ == "__main__":
-    np.savez(LOGITS, **{name: _logits_by_transformers(*variant) for name, variant in VARIANTS.items()})
+    np.savez(
+        LOGITS,
+        chat=_chat_by_transformers(),
+        **{name: _logits_by_transformers(*variant) for name, variant in VARIANTS.items()},
+    )

@@ -57,5 +57,5 @@ def wide_softmax(e: Emitter, x: Term, **_: Any) -> Term:
 @builds("through_u16")
 def through_u16(e: Emitter, x: Term) -> Term:
     """Sigmoid and Tanh are flat outside a fixed range, so their integer kernels need no calibration."""
-    op = e.node.op_type
+    op, e.parent = e.node.op_type, e.parent._replace(kept="")  # it was kept in float for accuracy, and this has more
     return x.pinned(covering(FLAT_BEYOND[op], U16)).apply(op).pinned(PREFERRED[op])

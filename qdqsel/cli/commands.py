@@ -15,7 +15,6 @@ import qdqsel
 from qdqsel import progress
 from qdqsel.cli.options import with_shared
 from qdqsel.errors import GateError
-from qdqsel.files import check_output
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=qdqsel.__doc__)
 
@@ -191,53 +190,3 @@ def sweep(
     show(render_sweep(rows, out))
     if any(row["status"] in ("fail", "error") for row in rows):
         raise GateError("Not every case passed.")
-
-
-llm = typer.Typer(no_args_is_help=True, help="Build and run a quantized decoder LLM.")
-app.add_typer(llm, name="llm")
-
-
-@llm.command()
-@with_shared("arch", "soc")
-def build(
-    checkpoint: Annotated[str, typer.Argument(metavar="HUB_ID_OR_DIR", help="A Llama or Qwen3 checkpoint.")],
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")],
-    context: Annotated[int, typer.Option(metavar="N", help="How many tokens the model sees.")] = 512,
-    chunk: Annotated[int | None, typer.Option(metavar="N", help="Prompt tokens in one call (default 32).")] = None,
-    kv_cache: Annotated[str, typer.Option(metavar="u8|u16", help="The KV cache's type.")] = "u16",
-    text: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own calibration text.")] = None,
-    share_weights: Annotated[bool, typer.Option(help="One binary for both graphs. Only a device loads it.")] = False,
-    verify: Verify = True,
-    **options: Any,
-) -> None:
-    """Quantize and compile a checkpoint into a bundle."""
-    from qdqsel.report.terminal import render_bundle, show
-
-    options |= {"context": context, "chunk": chunk, "kv_cache": kv_cache, "text": text, "share_weights": share_weights}
-    with progress.shown():
-        reports = qdqsel.llm.build(checkpoint, output, verify=verify, **options)
-    show(render_bundle(reports, output))
-
-
-@llm.command()
-def generate(
-    bundle: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `llm build` wrote.")],
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to answer.")],
-    max_tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens to generate.")] = 64,
-    on: Annotated[str, typer.Option(metavar="htp|cpu", help="The CPU runs the same quantized graphs.")] = "htp",
-    chat: Annotated[bool, typer.Option("--chat/--raw", help="Wrap the prompt in the chat template.")] = True,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens up to this mass.")] = 1.0,
-    seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
-    logits: Annotated[Path | None, typer.Option(metavar="FILE", help="Save each step's logits as .npy.")] = None,
-) -> None:
-    """Stream an answer to stdout, and its timings to stderr."""
-    from qdqsel.cli.streaming import keep_stdout_for_python, stream_to_terminal
-
-    keep_stdout_for_python()
-    sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "seed": seed}
-    saved = logits and check_output(logits)
-    model = qdqsel.llm.Model(bundle, on=on)
-    tokens = model.generate(prompt, max_tokens=max_tokens, chat=chat, system=system, logits=bool(saved), **sampling)
-    stream_to_terminal(tokens, model.runs_on, saved)

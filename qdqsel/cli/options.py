@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -43,6 +44,25 @@ SHARED = {
     "to": _option(list[str], "TENSOR", "End at this tensor, which becomes an output.", "Part"),
 }
 
+# For the commands that answer with an LLM.
+_ANSWERING = {
+    "system": _option(str, "TEXT", "A system message.", "Chat"),
+    "template_arg": _option(list[str], "NAME=VALUE", "For the chat template, such as enable_thinking=false.", "Chat"),
+    "sample": _option(bool, "", "Use the checkpoint's own sampling settings.", "Sampling", "--sample"),
+    "temperature": _option(float, "T", "0 is greedy, which is the default.", "Sampling"),
+    "top_k": _option(int, "N", "Sample from this many of the likeliest tokens.", "Sampling"),
+    "top_p": _option(float, "P", "Sample from the likeliest tokens up to this mass.", "Sampling"),
+    "seed": _option(int, "N", "For sampling (default 0).", "Sampling"),
+}
+_OPTIONS = SHARED | _ANSWERING
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
 
 def _number(text: str) -> float:
     word = text.strip().lower()
@@ -60,6 +80,7 @@ _PAIRS: dict[str, tuple[Callable[[str], Any], str]] = {
     "shape": (lambda text: [int(size) for size in re.split("[,x]", text.strip("[]() ")) if text], "x=1,3,224,224"),
     "freeze": (_values, "sr=16000"),
     "state": (str, "h_in=h_out"),
+    "template_arg": (_json_or_text, "enable_thinking=false"),
     "pad_value": (_number, "input_ids=1"),
 }
 
@@ -68,7 +89,7 @@ def _pairs(option: str, given: list[str]) -> Any:
     (parse, example), flag = _PAIRS[option], f"--{option.replace('_', '-')}"
     pairs = {}
     for item in given:
-        name, _, text = item.rpartition("=")
+        name, _, text = item.partition("=") if option == "template_arg" else item.rpartition("=")
         try:
             if option == "pad_value" and not name and len(given) == 1:
                 return parse(text)
@@ -86,12 +107,12 @@ def with_shared(*names: str) -> Callable[[Callable[..., None]], Callable[..., No
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def wrapper(**given: Any) -> None:
-            chosen = {name: value for name, value in given.items() if name not in SHARED or value is not None}
+            chosen = {name: value for name, value in given.items() if name not in _OPTIONS or value is not None}
             command(**{name: _pairs(name, value) if name in _PAIRS else value for name, value in chosen.items()})
 
         *own, _ = inspect.signature(command, eval_str=True).parameters.values()
         keyword = inspect.Parameter.KEYWORD_ONLY
-        added = [inspect.Parameter(name, keyword, default=None, annotation=SHARED[name]) for name in names or SHARED]
+        added = [inspect.Parameter(name, keyword, default=None, annotation=_OPTIONS[name]) for name in names or SHARED]
         wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
         return wrapper

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qdqsel.files import staged
-from qdqsel.llm import Token
+from qdqsel.llm import Model, Token
 
 
 def keep_stdout_for_python() -> None:
@@ -21,11 +22,12 @@ def keep_stdout_for_python() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def stream_to_terminal(tokens: Iterable[Token], runs_on: str, logits: Path | None) -> None:
-    times, rows = [time.perf_counter()], []
+def stream_to_terminal(tokens: Iterable[Token], runs_on: str, logits: Path | None = None) -> str:
+    times, rows, pieces = [time.perf_counter()], [], []
     for token in tokens:
         times.append(time.perf_counter())
         rows.append(token.logits)
+        pieces.append(token.text)
         print("".join(char for char in token.text if char in "\n\t" or char >= " "), end="", flush=True)
     print()
     rate = f", then {(len(times) - 2) / (times[-1] - times[1]):.3g} tokens a second" if len(times) > 2 else ""
@@ -34,3 +36,23 @@ def stream_to_terminal(tokens: Iterable[Token], runs_on: str, logits: Path | Non
     if logits:
         with staged(logits) as draft, draft.open("wb") as file:
             np.save(file, np.array(rows))
+    return "".join(pieces)
+
+
+def converse(model: Model, system: str | None, arguments: Mapping[str, Any] | None, options: Mapping[str, Any]) -> None:
+    """Until the input ends. Once the context is full, the oldest turns are dropped."""
+    opening, turns = [{"role": "system", "content": system}] if system else [], list[dict[str, str]]()
+    for line in filter(None, map(str.strip, _lines())):
+        turns.append({"role": "user", "content": line})
+        while len(turns) > 1 and not model.fits([*opening, *turns], arguments):
+            del turns[:2]
+        tokens = model.generate([*opening, *turns], template_args=arguments, keep_cache=True, **options)
+        turns.append({"role": "assistant", "content": stream_to_terminal(tokens, model.runs_on)})
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        print("> " if sys.stdin.isatty() else "", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line

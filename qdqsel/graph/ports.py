@@ -18,6 +18,7 @@ from qdqsel.graph.values import made_by, op_of, operand, shape_of
 
 METADATA_KEY, FORMAT_VERSION = "qdqsel", 1
 MODE = "htp_graph_finalization_optimization_mode"
+MODES = ("0", "3")  # either can be faster by a fifth
 NHWC = "NHWC"
 
 
@@ -46,6 +47,10 @@ def usage_of(metadata: Mapping[str, str]) -> Usage:
         raise QdqselError(f"The model's metadata {METADATA_KEY!r} is damaged. Write the model again.") from None
 
 
+def set_usage(model: ir.Model, usage: Usage) -> None:
+    model.metadata_props[METADATA_KEY] = json.dumps({"format_version": FORMAT_VERSION, **usage._asdict()})
+
+
 def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str], state: Mapping[str, str]) -> ir.Model:
     """A copy with the changes made and noted. State stays in float, since its two ends need not share an encoding."""
     known = usage_of(model.metadata_props)
@@ -67,8 +72,7 @@ def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str]
                 "zero_point": encoding.zero_point.item(),
             }
     remove_dead(graph)
-    usage = {"format_version": FORMAT_VERSION, **Usage(ports, kept)._asdict()}
-    editor.model.metadata_props[METADATA_KEY] = json.dumps(usage)
+    set_usage(editor.model, Usage(ports, kept))
     return editor.model
 
 

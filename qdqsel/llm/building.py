@@ -2,58 +2,33 @@
 
 from __future__ import annotations
 
-import functools
-import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from importlib import resources
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from qdqsel import progress
-from qdqsel.compiling import write_context
-from qdqsel.errors import GateError, QdqselError, public, unknown
-from qdqsel.files import StrPath, make_folder, read_text, staged
-from qdqsel.frontend import loading
-from qdqsel.graph import io
-from qdqsel.graph.encodings import U8, U16, Encoding, Interval
-from qdqsel.htp.bounds import Observed
+from qdqsel.errors import QdqselError, public, unknown
+from qdqsel.files import StrPath, make_folder, staged_folder
 from qdqsel.llm import bundle as files
-from qdqsel.llm import graphs
-from qdqsel.llm.bundle import DECODE, PREFILL, Bundle
-from qdqsel.llm.cache import KVCache
-from qdqsel.llm.checkpoint import EMBEDDINGS, Checkpoint
-from qdqsel.llm.decoding import Graph
-from qdqsel.llm.reference import first_token_cache, float_graph
+from qdqsel.llm.blocks import Rotated
+from qdqsel.llm.bundle import DECODE, Bundle
+from qdqsel.llm.checkpoint import Checkpoint
+from qdqsel.llm.config import Config
+from qdqsel.llm.memory import Footprint, check_fit, read_size
+from qdqsel.llm.parts import PartWriter, in_parts
+from qdqsel.llm.passages import read_passages, token_rows
+from qdqsel.llm.quantizing import CACHE_TYPES, Agreement, Quantizer
+from qdqsel.llm.sampling import checkpoints_sampling
 from qdqsel.llm.text import Text, chat_settings
-from qdqsel.pipeline.attempts import lower_job
-from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.options import Options, read_settings
-from qdqsel.quantization.calibration import calibrate
-from qdqsel.quantization.plan import HEADROOM, Plan
-from qdqsel.quantization.stages import base_precision, flatten, job_for_encoded
+from qdqsel.quantization.stages import WEIGHT_FORMATS
 from qdqsel.report.printable import Report
-from qdqsel.runtime import contexts
-from qdqsel.runtime.backend import ask
 from qdqsel.runtime.feeds import Feed, save_feed
 
-_CACHE_TYPES = {"u8": U8, "u16": U16}
 _CHUNK, _LONGEST_CONTEXT = 32, 32768
-_CALIBRATION_TOKENS = 4096  # more take longer and hardly widen a range
-
-
-@dataclass
-class _Calibration:
-    ranges: Mapping[str, Observed]
-    encodings: dict[str, Encoding]  # of the cache
-    first: Feed
-    samples: dict[int, Feed]  # for the gates, by the graph's length
-
-    def in_integers(self, feed: Feed) -> Feed:
-        encodings = self.encodings | {graphs.cache_names(name).past: each for name, each in self.encodings.items()}
-        return {name: encodings[name].quantize(array) if name in encodings else array for name, array in feed.items()}
+_ROW = 256  # tokens that are calibrated together
+_POOR = {"int8": Agreement(0.9, 0.05, 0), "int4": Agreement(0.7, 0.3, 0)}
 
 
 @public
@@ -63,28 +38,33 @@ def build(
     *,
     context: int = 512,
     chunk: int | None = None,
-    kv_cache: str = "u16",
+    kv_cache: str = "u8",
+    weights: str = "int8",
+    max_part_size: int | str = "1GB",
     text: StrPath | None = None,
     share_weights: bool = False,
     verify: bool = True,
     arch: str | None = None,
     soc: str | None = None,
 ) -> dict[str, Report]:
-    """Write a bundle to the folder `output`, and return each graph's report."""
+    """Write a bundle to the folder `output`, and return the report of each graph's parts."""
     options, chunk = Options(arch=arch, soc=soc), min(_CHUNK, context // 2) if chunk is None else chunk
     read_settings(options)
-    if kv_cache not in _CACHE_TYPES:
-        raise unknown("cache type", kv_cache, _CACHE_TYPES)
+    for kind, name, known in (("cache type", kv_cache, CACHE_TYPES), ("weight type", weights, WEIGHT_FORMATS)):
+        if name not in known:
+            raise unknown(kind, name, known)
     if not 1 <= chunk < context <= _LONGEST_CONTEXT:
         raise QdqselError(f"--context must be from 2 to {_LONGEST_CONTEXT}, and --chunk from 1 to just below it.")
-    passages = _passages(text)
-    source = Checkpoint(checkpoint)
-    if context > source.config.positions:
-        raise QdqselError(f"The checkpoint was trained for {source.config.positions} positions. Lower --context.")
-    if Path(output).exists() and Path(output).samefile(source.folder):
-        raise QdqselError(
-            f"The output {output} is the checkpoint, and inputs are never changed. Choose another folder."
-        )
+    passages, part_bytes, folder = read_passages(text), read_size(max_part_size), Path(output)
+
+    def check(config: Config) -> None:
+        if context > config.positions:
+            raise QdqselError(f"The checkpoint attends to at most {config.positions} positions. Lower --context.")
+        check_fit(config, Footprint(weights, share_weights, kv_cache, context), part_bytes)
+
+    source = Checkpoint(checkpoint, check)
+    if folder.exists() and folder.samefile(source.folder):
+        raise QdqselError(f"The output {output} is the checkpoint, and inputs are never changed. Choose another.")
     chat = chat_settings(source)
     words = Text(source.folder / files.TOKENIZER, chat)
     bundle = Bundle(
@@ -95,30 +75,41 @@ def build(
         _stop_tokens(source, words, chat),
         chat,
         share_weights,
-        {},
     )
-    calibration = _calibrate(source, bundle, _sequences(words, passages, bundle), _CACHE_TYPES[kv_cache], options)
-    with staged(make_folder(output) / files.INDEX) as index:
-        folder = index.parent
-        reports = {
-            name: _make_graph(source, bundle, calibration, name, folder, options, verify) for name in (PREFILL, DECODE)
-        }
-        if share_weights:
-            _share_weights(folder, options)
-        shutil.copyfile(source.folder / files.TOKENIZER, folder / files.TOKENIZER)
-        np.save(folder / files.EMBEDDINGS, source[EMBEDDINGS].astype(np.float16))
-        save_feed(folder / files.FIRST_TOKEN, calibration.in_integers(calibration.first))
-        bundle.write(folder)
-    return reports
+    bundle.parts, bundle.sampling = 0, checkpoints_sampling(source.optional("generation_config.json"))
+    with staged_folder(make_folder(folder), files.bundle_files(folder), last=files.INDEX) as draft:
+        rotated = Rotated(source)
+        quantizer = Quantizer(
+            rotated, bundle, _embedded(rotated, bundle, words, passages, draft), weights, kv_cache, options
+        )
+        writer, first = PartWriter(draft, bundle, options, part_bytes, verify), Feed()
+        for part in in_parts(quantizer.blocks(), part_bytes):
+            writer.write(part)
+            first |= {name: array for block in part for name, array in block.first.items()}
+        shutil.copyfile(source.folder / files.TOKENIZER, draft / files.TOKENIZER)
+        save_feed(draft / files.FIRST_TOKEN, first)
+        bundle.write(draft)
+    _add_agreement(writer.reports[DECODE], quantizer, weights)
+    return writer.reports
 
 
-def _passages(path: StrPath | None) -> list[str]:
-    own = resources.files(__package__).joinpath("calibration.txt")
-    text = own.read_text("utf-8") if path is None else read_text(path, "calibration text")
-    passages = [passage.strip() for passage in re.split(r"\n\s*\n", text) if passage.strip()]
-    if not passages:
-        raise QdqselError(f"The calibration text {path} is empty. Give a few pages like those that the model will see.")
-    return [re.sub(r"[ \t]+\n", "\n", passage) for passage in passages]
+def _embedded(source: Rotated, bundle: Bundle, words: Text, passages: Sequence[str], folder: Path) -> list[np.ndarray]:
+    """The calibration rows, after one of the first token, and the held-out ones. The table goes into the folder."""
+    length, table = min(_ROW, bundle.config.positions - 1), source.embeddings()
+    np.save(folder / files.EMBEDDINGS, table)
+    seen, held = token_rows(words, passages, bundle.config, bundle.first_token, length)
+    return [table[np.vstack([np.full(length, bundle.first_token), seen])], table[held]]
+
+
+def _add_agreement(report: Report, quantizer: Quantizer, weights: str) -> None:
+    found, poor = quantizer.agreement(), _POOR[weights]
+    report.result |= {"agreement": found._asdict(), "in_8_bits": quantizer.in_8_bits}
+    if found.top1 < poor.top1 or found.kl > poor.kl:
+        fix = "--weights int8" if weights == "int4" else "--kv-cache u16"
+        report.warnings.append(
+            f"The quantized model picks the float model's token only {found.top1:.0%} of the time, with a KL of "
+            f"{found.kl:.2f}. Try {fix}, or --text with pages like those that the model will see."
+        )
 
 
 def _first_token(source: Checkpoint, words: Text) -> int:
@@ -135,84 +126,3 @@ def _first_token(source: Checkpoint, words: Text) -> int:
 def _stop_tokens(source: Checkpoint, words: Text, chat: Mapping[str, str]) -> list[int]:
     named = words.encode(chat["eos_token"]) if chat["eos_token"] else []
     return list(dict.fromkeys(source.token_ids("eos_token_id") + (named if len(named) == 1 else [])))
-
-
-def _sequences(words: Text, passages: Sequence[str], bundle: Bundle) -> Iterator[list[int]]:
-    """A passage's first line is a question and the rest its answer. Every third passage is plain text instead."""
-    left = _CALIBRATION_TOKENS
-    for number, passage in enumerate(passages):
-        question, _, answer = passage.partition("\n")
-        ids = words.prompt(question, chat=number % 3 != 2, answer=answer or None)
-        ids = ids[1:] if ids[:1] == [bundle.first_token] else ids
-        if ids := [each for each in ids if each < bundle.config.vocabulary][:left]:
-            left -= len(ids)
-            yield ids
-
-
-def _calibrate(
-    source: Checkpoint, bundle: Bundle, sequences: Iterator[list[int]], dtype: np.dtype, options: Options
-) -> _Calibration:
-    samples: dict[int, Feed] = {}
-
-    def feeds(graph: Graph) -> Iterator[Feed]:
-        for ids in sequences:
-            cache = KVCache(first, bundle.context)
-            for start in range(0, len(ids), graph.tokens):
-                chunk = ids[start : start + graph.tokens]
-                samples[1] = replace(graph, tokens=1).feed(cache, chunk[:1])
-                samples[graph.tokens] = graph.feed(cache, chunk)
-                yield samples[graph.tokens]
-                graph(cache, chunk)
-
-    with progress.step("Running the float model"), float_graph(source, bundle.chunk, bundle.context) as graph:
-        first = first_token_cache(graph, bundle.first_token, bundle.context)
-        job = open_job(graphs.decoder(source, bundle.chunk, bundle.context), options | {"data": feeds(graph)})
-    del graph
-    flat, nodes = flatten(job, verify=False)
-    ranges = calibrate(job, flat.model, nodes, "minmax").ranges
-    ranges |= dict.fromkeys(("cos", "sin"), Observed(Interval(-1, 1)))  # later positions reach every angle
-    headroom = HEADROOM if dtype == U16 else 1.05  # 8 bits can spare little
-    spans = {name: ranges[graphs.cache_names(name).joined].interval.widen(headroom) for name in first}
-    return _Calibration(ranges, {name: Encoding.covering(span, dtype) for name, span in spans.items()}, first, samples)
-
-
-def _make_graph(
-    source: Checkpoint,
-    bundle: Bundle,
-    calibration: _Calibration,
-    name: str,
-    folder: Path,
-    options: Options,
-    verify: bool,
-) -> Report:
-    tokens = bundle.chunk if name == PREFILL else 1
-    model = graphs.decoder(source, tokens, bundle.context, calibration.encodings)
-    job = open_job(model, options | {"data": [calibration.in_integers(calibration.samples[tokens])]})
-    with progress.step(f"Quantizing the {name} graph"):
-        flat, nodes = flatten(job, verify=False)
-        types = {graphs.cache_names(name).joined: each.dtype for name, each in calibration.encodings.items()}
-        encoded = Plan(flat.model, nodes, calibration.ranges, base_precision(job, U16), types=types).encoded()
-    lowered = write_context(
-        job_for_encoded(job, encoded), functools.partial(lower_job, verify=verify), folder / files.compiled_file(name)
-    )
-    result = lowered.report.result
-    del result["path"]  # it is still in a staging folder
-    if verify and (result["partitions"] != 1 or result["cpu_nodes"]):
-        raise GateError(f"The {name} graph is not one HTP partition. Please report it.", lowered.report)
-    io.write(lowered.model, folder / files.quantized_file(name), io.SCRATCH_INLINE_BYTES)
-    return lowered.report
-
-
-def _share_weights(folder: Path, options: Options) -> None:
-    """Compile both verified graphs again, into one binary. The emulator cannot load that, so no gate has run it."""
-    target = read_settings(options).target
-    prefill, decode = (loading.load(folder / files.quantized_file(name)) for name in (PREFILL, DECODE))
-    for old in [file for file in folder.iterdir() if ".qdq." not in file.name]:
-        old.unlink()
-    with staged(folder / files.compiled_file(DECODE)) as draft, progress.step("Compiling with shared weights"):
-        other = draft.with_name(files.compiled_file(PREFILL))
-        outcome = ask(decode, target.soc_model, context=draft, sharing=[(other, prefill)])
-        if outcome.failure:
-            raise GateError(f"The graphs cannot share their weights: {outcome.failure}. Build without --share-weights.")
-        for path in (other, draft):
-            contexts.write_manifest(path, target, outcome.versions, [""])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,27 @@ from qdqsel.files import sha256
 from qdqsel.llm.checkpoint import read_json
 from qdqsel.llm.config import Config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, TOKENIZER, EMBEDDINGS, FIRST_TOKEN = "bundle.json", "tokenizer.json", "embeddings.npy", "first_token.npz"
 PREFILL, DECODE = "prefill", "decode"
 
 
-def quantized_file(graph: str) -> str:
-    return f"{graph}.qdq.onnx"
+def part_name(graph: str, number: int) -> str:
+    return graph if number == 1 else f"{graph}-{number}"
 
 
-def compiled_file(graph: str) -> str:
-    return f"{graph}.onnx"
+def quantized_file(part: str) -> str:
+    return f"{part}.qdq.onnx"
+
+
+def compiled_file(part: str) -> str:
+    return f"{part}.onnx"
+
+
+def bundle_files(folder: Path) -> list[Path]:
+    """Those that an earlier build left there, the index first."""
+    ours = rf"({PREFILL}|{DECODE})(-\d+)?(_qnn\.bin|\.onnx(\.manifest\.json)?|\.qdq\.onnx(\.data)?)"
+    return [folder / INDEX, *(file for file in folder.glob("*") if re.fullmatch(ours, file.name))]
 
 
 @dataclass
@@ -34,12 +45,19 @@ class Bundle:
     stop_tokens: list[int]
     chat: dict[str, Any]
     shared_weights: bool
-    sha256: dict[str, str]
+    sha256: dict[str, str] = field(default_factory=dict)
+    parts: int = 1
+    sampling: dict[str, Any] | None = None  # the checkpoint's own settings
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return {PREFILL: self.chunk, DECODE: 1}
 
     def write(self, folder: Path) -> None:
         plain = [folder / TOKENIZER, folder / EMBEDDINGS, folder / FIRST_TOKEN, *sorted(folder.glob("*.qdq.onnx*"))]
         self.sha256 = {file.name: sha256(file) for file in plain}
-        (folder / INDEX).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1), "utf-8")
+        (folder / INDEX).write_text(json.dumps(asdict(self), indent=1), "utf-8")
 
     @staticmethod
     def read(folder: Path) -> Bundle:
@@ -47,7 +65,7 @@ class Bundle:
             raise QdqselError(f"{folder} is not a bundle: it has no {INDEX}. Make one with `qdqsel llm build`.")
         fields = read_json(folder / INDEX, "bundle's index")
         try:
-            if fields.pop("format_version") > FORMAT_VERSION:
+            if fields["format_version"] > FORMAT_VERSION:
                 raise QdqselError(f"{folder} was built by a later qdqsel. Upgrade qdqsel.")
             return Bundle(Config(**fields.pop("config")), **fields)
         except (KeyError, TypeError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from qdqsel.errors import QdqselError, gist
 from qdqsel.files import StrPath, read_text
-from qdqsel.llm.config import read_config
+from qdqsel.llm.config import Config, read_config
 
 EMBEDDINGS = "model.embed_tokens.weight"
 
@@ -37,11 +38,13 @@ def _download(name: str, patterns: list[str]) -> Path:
 
 
 class Checkpoint:
-    def __init__(self, source: StrPath) -> None:
+    def __init__(self, source: StrPath, check: Callable[[Config], None] = lambda _: None) -> None:
+        """A refusal, by `check` too, comes before the large download."""
         local = Path(source).is_dir()
         self.folder = Path(source) if local else _download(str(source), ["config.json"])
         self._raw = read_json(self.folder / "config.json", "checkpoint's config")
-        self.config = read_config(self._raw)  # a refusal comes before the large download
+        self.config = read_config(self._raw)
+        check(self.config)
         if not local:
             _download(str(source), ["*.json", "*.jinja", "*.safetensors"])
         self._homes: dict[str, tuple[Path, tuple[int, ...]]] = {}
@@ -59,15 +62,14 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._homes
 
-    def shape(self, name: str) -> tuple[int, ...]:
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = slice(None)) -> np.ndarray:
         if name not in self._homes:
             raise QdqselError(f"The checkpoint lacks the weight {name}. Download all its files again.")
-        return self._homes[name][1]
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        self.shape(name)
-        with safe_open(self._homes[name][0], "numpy") as opened:
-            return opened.get_tensor(name).astype(np.float32)
+        file, stored = self._homes[name]
+        if stored != shape:
+            raise QdqselError(f"The weight {name} is {stored}, and config.json says {shape}. Download it again.")
+        with safe_open(file, "numpy") as opened:
+            return opened.get_slice(name)[rows].astype(np.float32)
 
     def optional(self, file: str) -> dict[str, Any]:
         return read_json(self.folder / file, "checkpoint's file") if (self.folder / file).exists() else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from qdqsel.errors import QdqselError
 
-_FAMILIES = ("llama", "qwen3")
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # What the graphs do. A checkpoint that sets one of these to anything else is refused.
 _ASSUMED = {
     "hidden_act": "silu",
@@ -35,6 +36,7 @@ class Config:
     tied: bool
     positions: int
     frequencies: Sequence[float]  # RoPE's, in radians a token
+    inner: int = 0  # the feed-forward width, which bundles of format 1 do not record
 
     def rotation(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         """RoPE is x·cos + swap_halves(x)·sin, with the sign folded into sin."""
@@ -48,7 +50,7 @@ def _refuse(setting: str, value: object, supported: object) -> QdqselError:
 
 
 def _frequencies(raw: Mapping[str, Any], head_dim: int) -> list[float]:
-    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if rope.get("partial_rotary_factor", 1) != 1:
         raise _refuse("partial_rotary_factor", rope["partial_rotary_factor"], "1")
@@ -67,7 +69,7 @@ def _frequencies(raw: Mapping[str, Any], head_dim: int) -> list[float]:
 def read_config(raw: Mapping[str, Any]) -> Config:
     family = raw.get("model_type")
     if family not in _FAMILIES:
-        raise _refuse("model_type", family, " or ".join(_FAMILIES))
+        raise _refuse("model_type", family, ", ".join(_FAMILIES))
     for setting, value in _ASSUMED.items():
         if raw.get(setting) not in (value, None):
             raise _refuse(setting, raw[setting], f"{setting} = {value!r}")
@@ -76,6 +78,7 @@ def read_config(raw: Mapping[str, Any]) -> Config:
     try:
         hidden, heads = int(raw["hidden_size"]), int(raw["num_attention_heads"])
         head_dim = int(raw.get("head_dim") or (128 if family == "qwen3" else hidden // heads))
+        window = raw.get("sliding_window", 4096) if family == "mistral" else None  # within it, attention is full
         return Config(
             layers=int(raw["num_hidden_layers"]),
             hidden=hidden,
@@ -86,8 +89,9 @@ def read_config(raw: Mapping[str, Any]) -> Config:
             epsilon=float(raw.get("rms_norm_eps", 1e-6)),
             qk_norm=family == "qwen3",
             tied=bool(raw.get("tie_word_embeddings", False)),
-            positions=int(raw.get("max_position_embeddings", 2048)),
+            positions=min(int(raw.get("max_position_embeddings", 2048)), window or sys.maxsize),
             frequencies=_frequencies(raw, head_dim),
+            inner=int(raw["intermediate_size"]),
         )
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise QdqselError(f"The checkpoint's config.json lacks a valid {error}. Download it again.") from None

@@ -2,67 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from qdqsel.graph.encodings import Encoding
 from qdqsel.llm.cache import KVCache
-from qdqsel.llm.config import Config
+from qdqsel.llm.format1 import Format1Cache
+from qdqsel.llm.sampling import Sampler
 from qdqsel.runtime.feeds import Feed
 
-Sampler = Callable[[np.ndarray], int]
+Cache = KVCache | Format1Cache
+
+
+class GraphPart(NamedTuple):
+    run: Callable[[Feed], Feed]
+    encodings: Mapping[str, Encoding] = {}  # of its integer inputs and outputs
 
 
 @dataclass
 class Graph:
-    """One of the two graphs, with the little that runs on the host: the embedding table and RoPE's angles."""
+    """One of the two graphs, with the little that runs on the host."""
 
-    run: Callable[[Feed], Feed]
+    parts: Sequence[GraphPart]
     tokens: int
-    config: Config
     embeddings: np.ndarray
+    reads: str = "x_0"
 
-    def feed(self, cache: KVCache, ids: Sequence[int]) -> Feed:
-        padded = [*ids, *[ids[-1]] * (self.tokens - len(ids))]
-        rotation = self.config.rotation(cache.position + np.arange(self.tokens))
-        return {"x": self.embeddings[padded].astype(np.float32), **rotation, **cache.feed(self.tokens)}
+    def __post_init__(self) -> None:
+        self._encodings = {name: each for part in self.parts for name, each in part.encodings.items()}
 
-    def __call__(self, cache: KVCache, ids: Sequence[int]) -> np.ndarray:
+    def __call__(self, cache: Cache, ids: Sequence[int]) -> np.ndarray:
         """The logits after each of these tokens, which join the cache."""
-        outputs = self.run(self.feed(cache, ids))
-        cache.append(outputs, len(ids))
-        return outputs["logits"][: len(ids)]
+        padded = [*ids, *[ids[-1]] * (self.tokens - len(ids))]
+        values = cache.feed(self.tokens) | {self.reads: self.embeddings[padded].astype(np.float32)}
+        for name in self._encodings.keys() & {self.reads, "cos", "sin", "mask"}:
+            values[name] = self._encodings[name].quantize(values[name])
+        results = Feed()
+        for part in self.parts:
+            results |= part.run(values | results)
+        cache.append(results, len(ids))
+        logits = [self._real(name, each[: len(ids)]) for name, each in results.items() if name.startswith("logits")]
+        return logits[0] if len(logits) == 1 else np.hstack(logits)
+
+    def _real(self, name: str, array: np.ndarray) -> np.ndarray:
+        return self._encodings[name].dequantize(array) if name in self._encodings else array
 
 
-def process_prompt(prefill: Graph, decode: Graph | None, cache: KVCache, ids: Sequence[int]) -> Iterator[np.ndarray]:
-    """Logits, chunk by chunk. Once padding would push real tokens out of view, the rest go one at a time."""
+def process_prompt(prefill: Graph, decode: Graph, cache: Cache, ids: Sequence[int]) -> Iterator[np.ndarray]:
+    """Logits, chunk by chunk."""
     done = 0
     while done < len(ids):
-        graph = prefill if decode is None or cache.length + prefill.tokens <= cache.context else decode
+        graph = prefill if cache.takes(prefill.tokens) else decode
         yield graph(cache, ids[done : done + graph.tokens])
         done += graph.tokens
 
 
 def generate_tokens(
-    decode: Graph, cache: KVCache, logits: np.ndarray, sample: Sampler
+    decode: Graph, cache: Cache, logits: np.ndarray, sample: Sampler
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Without end. Each token is run only when the next is asked for."""
     while True:
         token = sample(logits)
         yield token, logits
         (logits,) = decode(cache, [token])
-
-
-def sampler(temperature: float, top_p: float, seed: int) -> Sampler:
-    rng = np.random.default_rng(seed)
-
-    def sample(logits: np.ndarray) -> int:
-        if temperature == 0:
-            return int(logits.argmax())
-        order = np.argsort(-logits, kind="stable")
-        mass = np.cumsum(np.exp((logits[order].astype(float) - logits.max()) / temperature))
-        kept = mass[np.searchsorted(mass, top_p * mass[-1])]
-        return int(order[np.searchsorted(mass, rng.random() * kept)])
-
-    return sample

@@ -1,158 +1,156 @@
-"""The decoder as an ONNX graph with static shapes, for any number of tokens at a time.
+"""A block as an ONNX graph with static shapes, for any number of tokens at a time.
 
-    x [tokens, hidden], cos and sin [tokens, head_dim], mask [tokens, context]
-    past_key_N [kv_heads, head_dim, context - tokens], past_value_N [kv_heads, context - tokens, head_dim]
-    ->  logits [tokens, vocabulary], and key_N and value_N for these tokens alone
+    x_N [tokens, hidden], cos and sin [tokens, 1, head_dim], mask [tokens · queries of one KV head, past + tokens]
+    past_key_N_H [head_dim, past] and past_value_N_H [past, head_dim], for each KV head H
+    ->  x_N+1, and key_N and value_N [tokens, kv_heads, head_dim] for these tokens alone
 
-Every length gives the same nodes under the same names, so one calibration serves all of them.
+The mask is 1 where a token is hidden. Every size has the same nodes and names, so one calibration serves all.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.errors import QdqselError
 from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import Encoding
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
-from qdqsel.graph.values import constant_value
-from qdqsel.llm.checkpoint import EMBEDDINGS, Checkpoint
+from qdqsel.llm.blocks import Block
 from qdqsel.llm.config import Config
 
 _OPSET = 23  # for RMSNormalization
+_FLOAT_MASK = -1e9
 
 
-class CacheNames(NamedTuple):
-    """The tensors of one layer's keys or values, besides the output that holds the new ones."""
+class Role(Enum):
+    """Of a tensor whose range depends on how long the past is, and so cannot be calibrated on a short one."""
 
-    past: str  # the input
-    joined: str  # the past and the new ones together
-
-
-def cache_names(name: str) -> CacheNames:
-    return CacheNames(f"past_{name}", f"all_{name}")
+    SCORES = auto()
+    MASKED = auto()
+    SHARES = auto()
+    MIXED_VALUES = auto()
 
 
-def cache_shapes(config: Config, length: int) -> dict[str, tuple[int, ...]]:
-    """Keys are stored transposed, as the product with the queries wants them."""
-    shapes = {"key": (config.kv_heads, config.head_dim, length), "value": (config.kv_heads, length, config.head_dim)}
-    return {f"{kind}_{layer}": shape for layer in range(config.layers) for kind, shape in shapes.items()}
+class BlockGraph(NamedTuple):
+    model: ir.Model
+    roles: dict[str, Role]
 
 
-def token_axis(name: str) -> int:
-    return 2 if name.startswith("key") else 1
+def new_names(layer: int) -> tuple[str, str]:
+    return f"key_{layer}", f"value_{layer}"
+
+
+def past_names(layer: int, head: int) -> tuple[str, str]:
+    return f"past_key_{layer}_{head}", f"past_value_{layer}_{head}"
 
 
 class _Writer:
-    def __init__(self, checkpoint: Checkpoint, tokens: int, context: int, encodings: Mapping[str, Encoding]) -> None:
-        self.checkpoint, self.config, self.encodings = checkpoint, checkpoint.config, encodings
-        self.tokens, self.context, self.scope = tokens, context, "model"
+    def __init__(self, block: Block, config: Config, tokens: int, encodings: Mapping[str, Encoding]) -> None:
+        self.block, self.config, self.tokens, self.encodings = block, config, tokens, encodings
         self.graph = ir.Graph([], [], nodes=[], name="decoder", opset_imports={"": _OPSET})
         self.editor = Editor(ir.Model(self.graph, ir_version=11, producer_name="qdqsel"))
-        self.past_shapes = cache_shapes(self.config, context - tokens)
-        self.x = self.input("x", tokens, self.config.hidden)
-        self.cos, self.sin = (self.input(name, tokens, self.config.head_dim) for name in ("cos", "sin"))
-        self.mask = self.input("mask", tokens, context)
+        self.roles: dict[str, Role] = {}
 
-    def input(self, name: str, *shape: int, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
-        self.graph.inputs.append(ir.val(name, dtype, shape))
-        return self.graph.inputs[-1]
-
-    def op(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
+    def ops(self, op: str, inputs: Sequence[Any], count: int = 1, **attributes: Any) -> Sequence[ir.Value]:
         values = [x if isinstance(x, ir.Value) else self.editor.constant(x) for x in inputs]
         for value in values:
-            self.editor.register(value)
-        node = self.editor.node(op, values, self.scope, **attributes)
+            self.editor.register(value, f"{self.block.name}/const")
+        node = self.editor.node(op, values, self.block.name, count, **attributes)
         self.graph.append(node)
-        return node.outputs[0]
+        return node.outputs
 
-    def weight(self, name: str, factor: float = 1) -> ir.Value:
-        """Transposed for MatMul, and read from the checkpoint only when it is needed."""
+    def op(self, op: str, *inputs: Any, role: Role | None = None, **attributes: Any) -> ir.Value:
+        (result,) = self.ops(op, inputs, **attributes)
+        self.roles |= {result.name or "": role} if role else {}
+        return result
 
-        def read() -> ir.Tensor:
-            return ir.Tensor(np.ascontiguousarray(self.checkpoint[name].T) * np.float32(factor))
+    def rounded(self, name: str, x: ir.Value) -> ir.Value:
+        if (encoding := self.encodings.get(name)) is None:
+            return x
+        parameters = (encoding.scale, encoding.zero_point)
+        return self.op(DEQUANTIZE, self.op(QUANTIZE, x, *parameters), *parameters)
 
-        shape = ir.Shape(self.checkpoint.shape(name)[::-1])
-        return constant_value(ir.LazyTensor(read, ir.DataType.FLOAT, shape), self.editor.name(name))
+    def input(self, name: str, *shape: int) -> ir.Value:
+        self.graph.inputs.append(ir.val(name, ir.DataType.FLOAT, shape))
+        return self.rounded(name, self.graph.inputs[-1])
 
-    def linear(self, x: ir.Value, name: str, factor: float = 1) -> ir.Value:
-        y = self.op("MatMul", x, self.weight(f"{name}.weight", factor))
-        return self.op("Add", y, self.weight(f"{name}.bias", factor)) if f"{name}.bias" in self.checkpoint else y
+    def output(self, name: str, x: ir.Value) -> ir.Value:
+        self.graph.outputs.append(x := self.rounded(name, x))
+        x.name = name
+        return x
 
-    def norm(self, x: ir.Value, name: str, factor: float = 1) -> ir.Value:
-        return self.op("RMSNormalization", x, self.weight(f"{name}.weight", factor), epsilon=self.config.epsilon)
+    def linear(self, x: ir.Value, name: str) -> ir.Value:
+        weight, bias = self.block.weights[name], self.block.weights.get(f"{name}.bias")
+        return self.op("MatMul", x, weight) if bias is None else self.op("Gemm", x, weight, bias)
 
-    def heads(self, x: ir.Value, kind: str, factor: float = 1) -> ir.Value:
-        """[heads, tokens, head_dim] of q, k or v."""
-        name, normed = f"{self.scope}.self_attn.{kind}", self.config.qk_norm and kind != "v"
-        y = self.op(
-            "Reshape", self.linear(x, f"{name}_proj", 1 if normed else factor), [self.tokens, -1, self.config.head_dim]
+    def norm(self, x: ir.Value, size: int) -> ir.Value:
+        return self.op("RMSNormalization", x, np.ones(size, np.float32), epsilon=self.config.epsilon)
+
+    def heads(self, x: ir.Value, name: str) -> ir.Value:
+        y = self.op("Reshape", self.linear(x, name), [self.tokens, -1, self.config.head_dim])
+        weight = self.block.weights.get(f"{name}.norm")
+        return y if weight is None else self.op("Mul", self.norm(y, self.config.head_dim), weight)
+
+    def rotated(self, x: ir.Value, cos: ir.Value, sin: ir.Value) -> ir.Value:
+        swapped = self.op("Concat", *self.ops("Split", [x], 2, axis=2, num_outputs=2)[::-1], axis=2)
+        return self.op("Add", self.op("Mul", x, cos), self.op("Mul", swapped, sin))
+
+    def by_head(self, x: ir.Value) -> list[ir.Value]:
+        """The queries that share a KV head are stacked as rows, so the cache is never repeated."""
+        number = self.config.kv_heads
+        parts = self.ops("Split", [x], number, axis=1, num_outputs=number) if number > 1 else [x]
+        return [self.op("Reshape", each, [-1, self.config.head_dim]) for each in parts]
+
+    def attend(self, query: ir.Value, keys: Sequence[ir.Value], values: Sequence[ir.Value], mask: ir.Value) -> ir.Value:
+        """The past and the new tokens each have their own products, since joining them would copy the cache."""
+        scores = self.op(
+            "Concat", *(self.op("MatMul", query, each, role=Role.SCORES) for each in keys), axis=1, role=Role.SCORES
         )
-        return self.op("Transpose", self.norm(y, f"{name}_norm", factor) if normed else y, perm=[1, 0, 2])
+        shares = self.op("Softmax", self.op("Add", scores, mask, role=Role.MASKED), role=Role.SHARES)
+        ends = ((0, -self.tokens), (-self.tokens, 1 << 30))
+        parts = (self.op("Slice", shares, [start], [end], [1], role=Role.SHARES) for start, end in ends)
+        mixed = (self.op("MatMul", part, each, role=Role.MIXED_VALUES) for part, each in zip(parts, values))
+        return self.op("Add", *mixed, role=Role.MIXED_VALUES)
 
-    def rotated(self, x: ir.Value) -> ir.Value:
-        half = self.config.head_dim // 2
-        halves = (self.op("Slice", x, [start], [start + half], [2]) for start in (half, 0))
-        return self.op("Add", self.op("Mul", x, self.cos), self.op("Mul", self.op("Concat", *halves, axis=2), self.sin))
-
-    def cached(self, name: str, new: ir.Value) -> ir.Value:
-        """The past and these tokens. With an encoding, the cache crosses the graph's boundary as integers."""
-        encoding = self.encodings.get(name)
-        dtype = ir.DataType.from_numpy(encoding.dtype) if encoding else ir.DataType.FLOAT
-        past, axis = self.input(cache_names(name).past, *self.past_shapes[name], dtype=dtype), token_axis(name)
-        if encoding:
-            parameters = (encoding.scale, encoding.zero_point)
-            past, new = (self.op(DEQUANTIZE, x, *parameters) for x in (past, self.op(QUANTIZE, new, *parameters)))
-        joined = self.op("Concat", past, new, axis=axis)
-        # Sliced back out, since ONNX Runtime strands a Transpose on the CPU if its Q is a graph output.
-        kept = self.op("Slice", joined, [self.context - self.tokens], [self.context], [axis])
-        kept = self.op(QUANTIZE, kept, *parameters) if encoding else kept
-        joined.name, kept.name = cache_names(name).joined, name
-        self.graph.outputs.append(kept)
-        return joined
-
-    def attention(self, x: ir.Value, layer: int) -> ir.Value:
-        """The query heads that share a key head are stacked as rows, so the cache is never repeated."""
-        config = self.config
-        queries = self.rotated(self.heads(x, "q", config.head_dim**-0.5))
-        keys = self.cached(f"key_{layer}", self.op("Transpose", self.rotated(self.heads(x, "k")), perm=[0, 2, 1]))
-        values = self.cached(f"value_{layer}", self.heads(x, "v"))
-        scores = self.op("MatMul", self.op("Reshape", queries, [config.kv_heads, -1, config.head_dim]), keys)
-        weights = self.op(
-            "Softmax", self.op("Add", self.op("Reshape", scores, [-1, self.tokens, self.context]), self.mask)
-        )
-        mixed = self.op("MatMul", self.op("Reshape", weights, [config.kv_heads, -1, self.context]), values)
-        merged = self.op("Transpose", self.op("Reshape", mixed, [-1, self.tokens, config.head_dim]), perm=[1, 0, 2])
-        return self.linear(self.op("Reshape", merged, [self.tokens, -1]), f"{self.scope}.self_attn.o_proj")
+    def attention(self, x: ir.Value, layer: int, past: int, mask_level: float) -> ir.Value:
+        config, tokens, size = self.config, self.tokens, self.config.head_dim
+        angles = [self.input(name, tokens, 1, size) for name in ("cos", "sin")]
+        hidden = self.input("mask", tokens * config.heads // config.kv_heads, past + tokens)
+        mask = self.op("Mul", hidden, np.float32(mask_level), role=Role.MASKED)
+        queries, keys = (self.rotated(self.heads(x, name), *angles) for name in "qk")
+        new = list(map(self.output, new_names(layer), (keys, self.heads(x, "v"))))
+        results = []
+        for head, (query, key, value) in enumerate(zip(*map(self.by_head, (queries, *new)))):
+            past_keys, past_values = map(self.input, past_names(layer, head), (size, past), (past, size))
+            mixed = self.attend(query, (past_keys, self.op("Transpose", key, perm=[1, 0])), (past_values, value), mask)
+            results.append(self.op("Reshape", mixed, [tokens, -1], role=Role.MIXED_VALUES))
+        return self.linear(self.op("Concat", *results, axis=1, role=Role.MIXED_VALUES), "o")
 
     def feed_forward(self, x: ir.Value) -> ir.Value:
-        gate, up = (self.linear(x, f"{self.scope}.mlp.{part}_proj") for part in ("gate", "up"))
-        activated = self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up)
-        return self.linear(activated, f"{self.scope}.mlp.down_proj")
-
-    def decoder(self) -> ir.Model:
-        x = self.x
-        for layer in range(self.config.layers):
-            self.scope = f"model.layers.{layer}"
-            x = self.op("Add", x, self.attention(self.norm(x, f"{self.scope}.input_layernorm"), layer))
-            x = self.op("Add", x, self.feed_forward(self.norm(x, f"{self.scope}.post_attention_layernorm")))
-        self.scope = "head"
-        logits = self.op(
-            "MatMul", self.norm(x, "model.norm"), self.weight(EMBEDDINGS if self.config.tied else "lm_head.weight")
-        )
-        logits.name = "logits"
-        self.graph.outputs.insert(0, logits)
-        return self.editor.model
+        gate, up = self.linear(x, "gate"), self.linear(x, "up")
+        return self.linear(self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up), "down")
 
 
-def decoder(
-    checkpoint: Checkpoint, tokens: int, context: int, encodings: Mapping[str, Encoding] | None = None
-) -> ir.Model:
-    if checkpoint.shape(EMBEDDINGS) != (checkpoint.config.vocabulary, checkpoint.config.hidden):
-        raise QdqselError("The checkpoint's weights do not have the sizes in its config.json. Download it again.")
-    return prepare(_Writer(checkpoint, tokens, context, encodings or {}).decoder()).model
+def block_graph(
+    block: Block,
+    config: Config,
+    tokens: int,
+    past: int,
+    encodings: Mapping[str, Encoding] | None = None,
+    mask_level: float = _FLOAT_MASK,
+) -> BlockGraph:
+    """In float, but for the inputs and outputs that have `encodings`."""
+    w, size = _Writer(block, config, tokens, encodings or {}), config.hidden
+    x = w.input(block.reads, tokens, size)
+    if block.layer is None:
+        x = w.linear(w.norm(x, size), "head")
+    else:
+        x = w.op("Add", x, w.attention(w.norm(x, size), block.layer, past, mask_level))
+        x = w.op("Add", x, w.feed_forward(w.norm(x, size)))
+    w.output(block.writes, x)
+    return BlockGraph(prepare(w.editor.model).model, w.roles)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +15,17 @@ import onnxruntime as ort
 
 from qdqsel.errors import QdqselError, our_bugs, public, unknown
 from qdqsel.files import StrPath
+from qdqsel.graph.ports import usage_of
 from qdqsel.llm import bundle as files
-from qdqsel.llm.bundle import DECODE, PREFILL, Bundle
+from qdqsel.llm.bundle import Bundle
 from qdqsel.llm.cache import KVCache
-from qdqsel.llm.decoding import Graph, Sampler, generate_tokens, process_prompt, sampler
-from qdqsel.llm.text import Text
+from qdqsel.llm.decoding import Cache, Graph, GraphPart, generate_tokens, process_prompt
+from qdqsel.llm.format1 import Format1Cache
+from qdqsel.llm.sampling import Sampler, Sampling, sampler
+from qdqsel.llm.text import Message, Text
 from qdqsel.runtime import provider
-from qdqsel.runtime.cpu import CpuSession
-from qdqsel.runtime.feeds import load_feed
+from qdqsel.runtime.feeds import Feed, load_feed
+from qdqsel.runtime.ports import encoding_of_port
 from qdqsel.session import InferenceSession
 
 
@@ -31,8 +35,13 @@ class Token(NamedTuple):
     logits: np.ndarray | None
 
 
+class _Memory(NamedTuple):
+    cache: Cache
+    ids: list[int]  # those after the first that it holds, and maybe more that were never run
+
+
 class Model:
-    """A loaded bundle. It keeps nothing from one prompt to the next."""
+    """A loaded bundle. It keeps nothing from one prompt to the next, unless it is asked to."""
 
     @public
     def __init__(self, bundle: StrPath, *, on: str = "htp") -> None:
@@ -52,21 +61,40 @@ class Model:
     @functools.cached_property
     def _graphs(self) -> list[Graph]:
         embeddings, bundle = np.load(self._folder / files.EMBEDDINGS, mmap_mode="r"), self._bundle
-        lengths = {PREFILL: bundle.chunk, DECODE: 1}
         return [
-            Graph(CpuSession(self._open(name)), tokens, bundle.config, embeddings) for name, tokens in lengths.items()
+            Graph(
+                [self._open(files.part_name(graph, n + 1)) for n in range(bundle.parts)],
+                tokens,
+                embeddings,
+                "x" if bundle.format_version == 1 else "x_0",
+            )
+            for graph, tokens in bundle.lengths.items()
         ]
 
-    def _open(self, graph: str) -> ort.InferenceSession:
+    def _open(self, part: str) -> GraphPart:
         options = ort.SessionOptions()
         options.log_severity_level = 3
         if self._on == "htp":
             options.add_session_config_entry("ep.share_ep_contexts", str(int(self._bundle.shared_weights)))
-            return InferenceSession(self._folder / files.compiled_file(graph), options)
-        # Weights are dequantized once, and no integer kernel changes the rounding.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        return ort.InferenceSession(self._folder / files.quantized_file(graph), options, ["CPUExecutionProvider"])
+            session = InferenceSession(self._folder / files.compiled_file(part), options)
+        else:
+            # Weights are dequantized once, and no integer kernel changes the rounding.
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            session = ort.InferenceSession(self._folder / files.quantized_file(part), options, ["CPUExecutionProvider"])
+        inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
+        ports = usage_of(session.get_modelmeta().custom_metadata_map).io
+
+        def run(values: Feed) -> Feed:  # past our own session's conversions, which the graph has made already
+            return dict(
+                zip(outputs, ort.InferenceSession.run(session, outputs, {name: values[name] for name in inputs}))
+            )
+
+        return GraphPart(run, {name: encoding_of_port(port) for name, port in ports.items()})
+
+    def _new_cache(self) -> Cache:
+        kind = Format1Cache if self._bundle.format_version == 1 else KVCache
+        return kind(self._first, self._bundle.config, self._bundle.context)
 
     def _after_first(self, ids: Sequence[int]) -> list[int]:
         bundle = self._bundle
@@ -88,41 +116,74 @@ class Model:
     def logits(self, ids: Sequence[int]) -> np.ndarray:
         """After each token. The bundle's first token is put in front if it is missing, and has no row."""
         rest, (prefill, decode) = self._after_first(ids), self._graphs
-        return np.vstack(list(process_prompt(prefill, decode, KVCache(self._first, self._bundle.context), rest)))
+        return np.vstack(list(process_prompt(prefill, decode, self._new_cache(), rest)))
 
     @public
     def generate(
         self,
-        prompt: str,
+        prompt: str | Sequence[Message],
         *,
         max_tokens: int = 64,
         chat: bool = True,
         system: str | None = None,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        sample: bool = False,
         seed: int = 0,
+        template_args: Mapping[str, Any] | None = None,
         stop_tokens: Sequence[int] = (),
         logits: bool = False,
+        keep_cache: bool = False,
     ) -> Iterator[Token]:
-        """Stream tokens, up to and including a stop token. Bad arguments are refused at once."""
-        if max_tokens < 1 or not 0 <= temperature < np.inf or not 0 < top_p <= 1 or seed < 0:
-            raise QdqselError(
-                "--max-tokens must be 1 or more, --temperature and --seed 0 or more, and --top-p in (0, 1]."
-            )
-        if any("\ud800" <= char <= "\udfff" for char in prompt + (system or "")):
-            raise QdqselError("The prompt is not valid UTF-8. Check the terminal's encoding.")
-        ids = self._after_first(self._text.prompt(prompt, chat, system) if prompt.strip() else [])
-        stops = {*self._bundle.stop_tokens, *stop_tokens}
-        return _guarded(self._stream(self._graphs, ids, sampler(temperature, top_p, seed), max_tokens, stops, logits))
+        """Stream tokens, up to and including a stop token. Bad arguments are refused at once.
+
+        `sample` takes the checkpoint's own settings for those not given. With `keep_cache`, a prompt that begins
+        like the last such call's text runs only from where it differs.
+        """
+        if max_tokens < 1:
+            raise QdqselError("--max-tokens must be 1 or more.")
+        if sample and self._bundle.sampling is None:
+            raise QdqselError("This bundle does not hold the checkpoint's sampling settings. Build it again.")
+        given: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+        settings = Sampling(**(self._bundle.sampling or {}) if sample else {})
+        settings = settings._replace(**{name: value for name, value in given.items() if value is not None})
+        is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
+        ids = self._after_first([] if is_empty else self._text.prompt(prompt, chat, system, template_args))
+        draw, stops = (
+            sampler(settings, seed, [self._bundle.first_token, *ids]),
+            {*self._bundle.stop_tokens, *stop_tokens},
+        )
+        steps = self._steps(self._graphs, self._kept if keep_cache else _Memory(self._new_cache(), []), ids, draw)
+        return _guarded(self._stream(steps, max_tokens, stops, logits))
+
+    def fits(self, messages: Sequence[Message], template_args: Mapping[str, Any] | None = None) -> bool:
+        """Whether the context holds this conversation."""
+        return len(self._text.prompt(messages, arguments=template_args)) < self._bundle.context
+
+    @functools.cached_property
+    def _kept(self) -> _Memory:
+        return _Memory(self._new_cache(), [])
+
+    @staticmethod
+    def _steps(
+        graphs: Sequence[Graph], memory: _Memory, ids: list[int], draw: Sampler
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        (prefill, decode), (cache, held) = graphs, memory
+        same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, held[: cache.position - 1], ids[:-1])))
+        cache.rewind(same + 1)
+        held[:] = ids
+        (last_chunk,) = deque(process_prompt(prefill, decode, cache, ids[cache.position - 1 :]), maxlen=1)
+        for token, logits in generate_tokens(decode, cache, last_chunk[-1], draw):
+            held.append(token)
+            yield token, logits
 
     def _stream(
-        self, graphs: Sequence[Graph], ids: list[int], sample: Sampler, most: int, stops: set[int], with_logits: bool
+        self, steps: Iterator[tuple[int, np.ndarray]], most: int, stops: set[int], with_logits: bool
     ) -> Iterator[Token]:
-        (prefill, decode), cache = graphs, KVCache(self._first, self._bundle.context)
-        (last_chunk,) = deque(process_prompt(prefill, decode, cache, ids), maxlen=1)
         answer: list[int] = []
         shown = 0
-        for token, logits in itertools.islice(generate_tokens(decode, cache, last_chunk[-1], sample), most):
+        for token, logits in itertools.islice(steps, most):
             answer += [] if token in stops else [token]
             text = self._text.decode(answer, finished=token in stops or len(answer) == most)
             yield Token(text[shown:], token, logits if with_logits else None)
@@ -136,6 +197,6 @@ def _guarded(tokens: Iterator[Token]) -> Iterator[Token]:
         yield from tokens
 
 
-def generate(bundle: StrPath, prompt: str, *, on: str = "htp", **options: Any) -> Iterator[Token]:
+def generate(bundle: StrPath, prompt: str | Sequence[Message], *, on: str = "htp", **options: Any) -> Iterator[Token]:
     """Load a bundle and stream one answer. `options` are those of `Model.generate`."""
     return Model(bundle, on=on).generate(prompt, **options)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
@@ -16,6 +17,7 @@ from qdqsel.errors import QdqselError, gist
 from qdqsel.files import read_text
 from qdqsel.llm.checkpoint import Checkpoint
 
+Message = Mapping[str, Any]
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -24,7 +26,8 @@ def chat_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     template = read_text(file, "chat template") if file.exists() else given.get("chat_template")
     if isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), None)
-    special = {name: given.get(name) or "" for name in ("bos_token", "eos_token")}
+    named = {name: each for name, each in given.items() if name.endswith("_token") and isinstance(each, str | dict)}
+    special = {"bos_token": "", "eos_token": ""} | named
     return {
         "template": template,
         **{name: each["content"] if isinstance(each, dict) else each for name, each in special.items()},
@@ -33,6 +36,29 @@ def chat_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class _Generation(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's words for training. Here it only passes them on."""
+
+    tags = {"generation"}  # noqa: RUF012  (Jinja's own attribute)
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def as_messages(prompt: str | Sequence[Message], system: str | None) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(messages, list | tuple) or not all(
+        isinstance(each, Mapping) and "role" in each for each in messages
+    ):
+        raise QdqselError('A prompt is text, or a list of messages such as {"role": "user", "content": "Hello"}.')
+    return [{"role": "system", "content": system}, *messages] if system else list(messages)
 
 
 class Text:
@@ -45,28 +71,41 @@ class Text:
             raise QdqselError(
                 f"Cannot read the tokenizer {tokenizer}: {gist(error)}. It must be a tokenizer.json."
             ) from None
-        self._chat = chat
+        self._chat, self.has_template = chat, bool(chat.get("template"))
 
     def encode(self, text: str, special: bool = False) -> list[int]:
+        if any("\ud800" <= char <= "\udfff" for char in text):
+            raise QdqselError("The prompt is not valid UTF-8. Check the terminal's encoding.")
         return [int(each) for each in self._tokenizer.encode(text, add_special_tokens=special).ids]
 
-    def prompt(self, text: str, chat: bool = True, system: str | None = None, answer: str | None = None) -> list[int]:
-        if not chat or not self._chat["template"]:
-            if system:
-                raise QdqselError("A system message needs the chat template. Put it in the prompt instead.")
-            return self.encode(text if answer is None else f"{text}\n{answer}", special=True)
-        turns = (("system", system), ("user", text), ("assistant", answer))
-        messages = [{"role": role, "content": content} for role, content in turns if content]
+    def prompt(
+        self,
+        prompt: str | Sequence[Message],
+        chat: bool = True,
+        system: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        if chat and self.has_template:
+            return self.chat(as_messages(prompt, system), {"add_generation_prompt": True, **(arguments or {})})
+        if system or arguments or not isinstance(prompt, str):
+            raise QdqselError("Messages and template arguments need the chat template. Put them in the prompt instead.")
+        return self.encode(prompt, special=True)
+
+    def chat(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> list[int]:
+        """The template gets what transformers gives it."""
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
         )
         environment.globals |= {"raise_exception": _raise, "strftime_now": datetime.datetime.now().strftime}
-        environment.filters["tojson"] = json.dumps
+        environment.filters["tojson"] = _to_json
+        given = {"tools": None, "documents": None, "add_generation_prompt": False, **self._chat, **(arguments or {})}
         try:
-            template = environment.from_string(self._chat["template"])
-            return self.encode(template.render(messages=messages, add_generation_prompt=answer is None, **self._chat))
-        except jinja2.TemplateError as error:
-            raise QdqselError(f"The checkpoint's chat template fails: {gist(error)}. Use --raw.") from None
+            text = environment.from_string(self._chat["template"]).render(given | {"messages": messages})
+        except (jinja2.TemplateError, TypeError) as error:  # a TypeError is from what the template makes of a message
+            raise QdqselError(
+                f"The checkpoint's chat template fails: {gist(error)}. Check the messages, or use --raw."
+            ) from None
+        return self.encode(text)
 
     def decode(self, tokens: Sequence[int], finished: bool = True) -> str:
         """Unless `finished`, a character whose other bytes are still to come is held back."""

@@ -147,6 +147,13 @@ def render_sweep(rows: Sequence[Mapping[str, Any]], folder: object) -> Iterator[
 
 def render_bundle(reports: Mapping[str, ReportData], folder: object) -> Iterator[RenderableType]:
     yield _columns(*((name, verdict(report)[0]) for name, report in reports.items()))
+    found = reports["decode"].result["agreement"]
+    yield plain(
+        f"On {found['tokens']:,} held-out tokens, on the CPU, it picks the float model's token {found['top1']:.1%} of "
+        f"the time, with a KL of {found['kl']:.3f}."
+    )
+    for name, report in reports.items():
+        yield from (plain(f"Warning, in {name}: {warning}", "yellow") for warning in report.warnings)
     yield plain(f"Wrote the bundle to {folder}.")
 
 

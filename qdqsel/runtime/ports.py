@@ -13,8 +13,12 @@ from qdqsel.runtime.feeds import Feed
 Ports = Mapping[str, Mapping[str, Any]]
 
 
+def encoding_of_port(port: Mapping[str, Any]) -> Encoding:
+    return Encoding.of(port["scale"], port["zero_point"], np.dtype(port["type"]))
+
+
 def _encoding(port: Mapping[str, Any]) -> Encoding | None:
-    return Encoding.of(port["scale"], port["zero_point"], np.dtype(port["type"])) if "scale" in port else None
+    return encoding_of_port(port) if "scale" in port else None
 
 
 def quantized(feed: Mapping[str, Any], ports: Ports) -> Feed:

@@ -1,0 +1,190 @@
+"""Quantizing block by block. Only one block's floats are in memory, and the text's activations where it begins."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel import progress
+from qdqsel.graph.encodings import U8, U16, Encoding, Interval
+from qdqsel.graph.ops import QDQ
+from qdqsel.graph.ports import PortChanges, as_shipped, usage_of
+from qdqsel.graph.values import operand
+from qdqsel.graph.work import size_of
+from qdqsel.htp.bounds import Observed
+from qdqsel.llm.blocks import Block, Rotated
+from qdqsel.llm.bundle import Bundle
+from qdqsel.llm.cache import KVCache
+from qdqsel.llm.graphs import Role, block_graph, new_names
+from qdqsel.llm.memory import layer_weights
+from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.options import Options
+from qdqsel.quantization.calibration import calibrate
+from qdqsel.quantization.goals import Goal
+from qdqsel.quantization.plan import BYTE_WEIGHTS, HEADROOM, Plan
+from qdqsel.quantization.simulation import Simulation
+from qdqsel.quantization.stages import base_precision
+from qdqsel.quantization.weight_edits import with_compensated_rounding
+from qdqsel.runtime.cpu import CpuSession, open_on_cpu, run_on_cpu
+from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.ports import encoding_of_port, quantized
+from qdqsel.verify.outputs import Part
+
+_CACHE = {"u8": Encoding.of(1 / 127, 128, U8), "u16": Encoding.of(1 / 32767, 32768, U16)}  # the blocks keep it in ±1
+CACHE_TYPES = list(_CACHE)
+_FROM_HOST = {"cos": _CACHE["u16"], "sin": _CACHE["u16"], "mask": Encoding.of(1 / 65535, 0, U16)}
+_MASK_MARGIN = 20  # exp(-20) is below any 16-bit step
+_WORTH_8_BITS = 0.01  # a matrix's noise in its layer's output, over its share of the layer's weights
+_MOST_IN_8_BITS = 0.12  # of the layers' weights, under --weights int4
+
+
+class QuantizedBlock(NamedTuple):
+    models: dict[str, ir.Model]  # by graph, with integer inputs and outputs
+    samples: dict[str, Feed]  # for the gates
+    first: Feed  # the first token's keys and values
+
+
+class Agreement(NamedTuple):
+    """With the float model's next token, on held-out text."""
+
+    top1: float
+    kl: float
+    tokens: int
+
+
+class Quantizer:
+    """Rows of tokens each follow the first token, as if from somewhere in a long context."""
+
+    def __init__(
+        self, source: Rotated, bundle: Bundle, rows: Sequence[np.ndarray], weights: str, kv_cache: str, options: Options
+    ) -> None:
+        self._source, self._bundle, self._config, self._options = source, bundle, bundle.config, options
+        self._weights, self._cache, self._length = weights, _CACHE[kv_cache], rows[0].shape[1]
+        self._spare = _MOST_IN_8_BITS * bundle.config.layers * layer_weights(bundle.config)
+        self._seen, self._truth = (each.astype(np.float32) for each in rows)
+        self._first, self._seen, self._got = self._seen[0], self._seen[1:], self._truth
+        self._entry: dict[str, Encoding] = {}  # of the next block's input
+        self._logits: list[tuple[np.ndarray, np.ndarray]] = []
+        self.in_8_bits: list[str] = []
+
+    def blocks(self) -> Iterator[QuantizedBlock]:
+        for number in progress.track(range(self._config.layers), "Quantizing the layers", self._config.layers):
+            yield self._quantized(self._source.layer(number, np.vstack([self._first[:1], *self._seen])))
+        yield from map(self._quantized, self._source.head())
+
+    def agreement(self) -> Agreement:
+        same, divergence = [], []
+        for row in range(len(self._truth)):
+            truth, got = (_log_softmax(np.hstack([pair[side][row] for pair in self._logits])) for side in (0, 1))
+            same.append(truth.argmax(1) == got.argmax(1))
+            divergence.append((np.exp(truth) * (truth - got)).sum(1))
+        return Agreement(float(np.mean(same)), float(np.mean(divergence)), int(np.size(same)))
+
+    def _feeds(self, block: Block, rows: np.ndarray, first: Feed) -> list[Feed]:
+        starts = np.linspace(1, max(self._bundle.context - self._length, 1), len(rows)).astype(int)
+        cache = KVCache(first, self._config, 1, window=self._length + 1)
+        return [{block.reads: x, **cache.feed(self._length, start)} for x, start in zip(rows, starts)]
+
+    def _quantized(self, block: Block) -> QuantizedBlock:
+        floats = block_graph(block, self._config, self._length, 1)
+        with open_on_cpu(floats.model) as run:
+            first, next_first = self._first_token(block, run)
+            feeds = self._feeds(block, self._seen, first)
+            results = [run(feed) for feed in feeds[: 1 if block.layer is None else None]]
+            truth = np.array([run(feed)[block.writes] for feed in self._feeds(block, self._truth, first)])
+        plan = self._plan(block, floats.model, feeds)
+        ranges, level = _for_any_past(plan.ranges, floats.roles)
+        fixed = self._entry | _FROM_HOST | {v.name or "": self._cache for v in _cache_ports(floats.model, block)}
+
+        def encoded(tokens: int, past: int) -> ir.Model:
+            model = block_graph(block, self._config, tokens, past, fixed, level).model
+            return replace(plan, flat=model, nodes=_working(model), ranges=ranges).encoded()
+
+        answers = run_on_cpu(encoded(self._length, 1), self._feeds(block, self._got, first))
+        got, made = np.array([each[block.writes] for each in answers]), QuantizedBlock({}, {}, {})
+        for name, tokens in self._bundle.lengths.items():
+            made.models[name] = as_shipped(encoded(tokens, self._bundle.context), PortChanges(integer=True), {}, {})
+            ports = usage_of(made.models[name].metadata_props).io
+            sample = quantized(self._sample(block, first, results[0], tokens), ports)
+            made.samples[name] = {each: array for each, array in sample.items() if each in ports}
+        if block.layer is None:
+            self._logits.append((truth.astype(np.float16), got.astype(np.float16)))
+            return made
+        self._entry = {block.writes: encoding_of_port(ports[block.writes])}
+        self._first, self._seen = next_first, np.array([each[block.writes] for each in results])
+        self._truth, self._got = truth, got
+        return made._replace(first={name: self._cache.quantize(array) for name, array in first.items()})
+
+    def _first_token(self, block: Block, run: CpuSession) -> tuple[Feed, np.ndarray]:
+        """Its activations are far larger than any other's, so it never enters a quantized graph."""
+        if block.layer is None:
+            return {}, self._first
+        empty = dict.fromkeys(
+            new_names(block.layer), np.zeros((1, self._config.kv_heads, self._config.head_dim), np.float32)
+        )
+        feed = KVCache(empty, self._config, 1, window=self._length + 1).feed(self._length, 0)
+        feed["mask"][:, 0] = 1
+        results = run(feed | {block.reads: self._first})
+        return {name: results[name][:1] for name in empty}, results[block.writes]
+
+    def _sample(self, block: Block, first: Feed, results: Feed, tokens: int) -> Feed:
+        """The middle of the first row, with what came before it in the cache."""
+        cache, held = KVCache(first, self._config, self._bundle.context), min(self._length, self._bundle.context) // 2
+        cache.append(results, held)
+        return {block.reads: np.resize(self._seen[0, held:], (tokens, self._config.hidden)), **cache.feed(tokens)}
+
+    def _plan(self, block: Block, model: ir.Model, feeds: Sequence[Feed]) -> Plan:
+        inputs, nodes = [value.name or "" for value in model.graph.inputs], _working(model)
+        job = open_job(
+            model.clone(), self._options | {"data": ({name: feed[name] for name in inputs} for feed in feeds)}
+        )
+        base = base_precision(job, U16, "int8" if block.layer is None else self._weights)
+        plan = Plan(model, nodes, calibrate(job, model, nodes, "minmax").ranges, base)
+        if base.weights.bits == 4:
+            self._promote(block, plan, feeds[:: len(feeds) // 2 or 1][:2])
+        return with_compensated_rounding(job, plan) or plan
+
+    def _promote(self, block: Block, plan: Plan, feeds: Sequence[Feed]) -> None:
+        """To 8 bits, the matrices whose rounding does the layer's output the most harm for their size."""
+        goal = Goal(Part(block.writes, block.writes), 0)
+        simulation = Simulation(plan, feeds, {}, [goal])
+        with simulation.running():
+            noise = {unit: simulation.noise({unit: 1}) for unit in simulation.units if unit in simulation.in_4_bits}
+        sizes = {unit: size_of(operand(plan.owner(unit), 1)) for unit in noise}
+        for unit in sorted(noise, key=lambda unit: -noise[unit] / sizes[unit]):
+            if noise[unit] * sum(sizes.values()) / sizes[unit] > _WORTH_8_BITS and sizes[unit] <= self._spare:
+                plan.promoted[unit], self._spare = BYTE_WEIGHTS, self._spare - sizes[unit]
+                self.in_8_bits.append(plan.owner(unit).name or "")
+
+
+def _working(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph if node.op_type not in QDQ]
+
+
+def _cache_ports(model: ir.Model, block: Block) -> list[ir.Value]:
+    others = {block.reads, block.writes, *_FROM_HOST}
+    return [value for value in (*model.graph.inputs, *model.graph.outputs) if value.name not in others]
+
+
+def _for_any_past(seen: Mapping[str, Observed], roles: Mapping[str, Role]) -> tuple[dict[str, Observed], float]:
+    """The ranges, and the mildest mask that hides every score."""
+    spans = (seen[name].interval for name, role in roles.items() if role is Role.SCORES)
+    scores = functools.reduce(Interval.join, spans, Interval(0, 0))
+    level = HEADROOM * (scores.low - scores.high) - _MASK_MARGIN
+    by_role = {
+        Role.SCORES: scores,
+        Role.MASKED: Interval(scores.low + level / HEADROOM, scores.high),
+        Role.SHARES: Interval(0, 1),
+        Role.MIXED_VALUES: Interval(-1, 1),
+    }
+    return {**seen, **{name: Observed(by_role[role]) for name, role in roles.items()}}, level
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float32) - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
