@@ -216,7 +216,7 @@ def test_4_bit_weights_are_smaller_and_warn_when_they_are_poor(tmp_path):
     [
         (36, {}, "needs 8.1 GB .* fits with --share-weights --weights int4"),
         (14, {}, "fits with --share-weights, or with --weights int4"),
-        (80, {}, "still needs 4.9 GB"),
+        (80, {}, "still needs 5.0 GB"),
         (2, {"max_part_size": "50MB"}, "takes 100.93 MB. Raise --max-part-size"),
         (2, {"max_part_size": "big"}, "Cannot read --max-part-size"),
     ],
@@ -241,7 +241,7 @@ def test_a_context_beyond_mistrals_window_is_refused(tmp_path):
 
 def test_a_head_in_slices_gives_the_same_logits(tmp_path, monkeypatch):
     monkeypatch.setattr(qdqsel.llm.blocks, "_HEAD_WEIGHTS", 3000)
-    monkeypatch.setattr(qdqsel.llm.parts, "_BINARY_OVER_WEIGHTS", 3.5e4)  # so that two slices fall into different parts
+    monkeypatch.setattr(qdqsel.llm.parts, "_BINARY_OVER_WEIGHTS", 1e5)  # so that each block is a part
     assert len(qdqsel.llm.build(write_checkpoint(tmp_path / "in"), tmp_path / "out", context=CONTEXT, verify=False)) > 2
     got, truth = Model(tmp_path / "out").logits(IDS)[KEPT_ROWS], np.load(LOGITS)["llama"]
     assert np.linalg.norm(got - truth) < 0.06 * np.linalg.norm(truth)

@@ -29,10 +29,11 @@ from qdqsel.pipeline.options import Options, read_settings
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts
 from qdqsel.runtime.backend import ask, estimate
+from qdqsel.runtime.feeds import Feed
+from qdqsel.verify.quality import FLOOR_DB
 
 _BINARY_OVER_WEIGHTS = 1.2  # a first guess. A part that comes out too large is split
 _TRIAL_BLOCKS = 3  # for choosing the finalization mode, which would take minutes on a whole part
-_ENOUGH_DB = 25  # against the same weights without rounding. The figure that counts is the agreement
 
 
 def in_parts(blocks: Iterable[QuantizedBlock], most_bytes: int) -> Iterator[list[QuantizedBlock]]:
@@ -64,6 +65,20 @@ def chained(models: Sequence[ir.Model], keeps: str = "") -> ir.Model:
         graph.outputs.remove(value)
     set_usage(editor.model, Usage({v.name or "": ports[v.name or ""] for v in (*graph.inputs, *graph.outputs)}))
     return editor.model
+
+
+def _answering(model: ir.Model, values: Feed) -> ir.Model | None:
+    """It stands in for the float part, which is no longer in memory, by giving its answers to the one sample."""
+    names = [value.name or "" for value in model.graph.outputs]
+    if not values.keys() >= set(names):
+        return None
+    nodes = [
+        ir.node("Constant", [], {"value": ir.tensor(values[name])}, outputs=[ir.Value(name=name)]) for name in names
+    ]
+    graph = ir.Graph(
+        [], [node.outputs[0] for node in nodes], nodes=nodes, name="answers", opset_imports=model.opset_imports
+    )
+    return ir.Model(graph, ir_version=model.ir_version)
 
 
 @dataclass
@@ -118,7 +133,11 @@ class PartWriter:
         model = chained([block.models[graph] for block in blocks], keeps)
         values = {name: array for block in blocks for name, array in block.samples[graph].items()}
         job = open_job(model, self.options | {"data": [{v.name: values[v.name or ""] for v in model.graph.inputs}]})
-        job = job.varied(provider_options={MODE: self._mode(blocks, graph)}, enough_db=_ENOUGH_DB)
+        job = job.varied(
+            provider_options={MODE: self._mode(blocks, graph)},
+            enough_db=FLOOR_DB,
+            float_model=_answering(model, values),
+        )
         make = functools.partial(lower_job, verify=self.verify)
         lowered = write_context(job.retried(completing=False, speedups=()), make, self.folder / compiled_file(name))
         result = lowered.report.result

@@ -45,7 +45,7 @@ _MOST_IN_8_BITS = 0.12  # of the layers' weights, under --weights int4
 
 class QuantizedBlock(NamedTuple):
     models: dict[str, ir.Model]  # by graph, with integer inputs and outputs
-    samples: dict[str, Feed]  # for the gates
+    samples: dict[str, Feed]  # for the gates: inputs, and what the float model makes of them
     first: Feed  # the first token's keys and values
 
 
@@ -133,10 +133,16 @@ class Quantizer:
         return {name: results[name][:1] for name in empty}, results[block.writes]
 
     def _sample(self, block: Block, first: Feed, results: Feed, tokens: int) -> Feed:
-        """The middle of the first row, with what came before it in the cache."""
-        cache, held = KVCache(first, self._config, self._bundle.context), min(self._length, self._bundle.context) // 2
+        """From the first row, with what came before it in the cache. It has answers unless the row is too short."""
+        room = min(self._length, self._bundle.context - 1)
+        cache, held = KVCache(first, self._config, self._bundle.context), max(min(room // 2, room - tokens), 0)
         cache.append(results, held)
-        return {block.reads: np.resize(self._seen[0, held:], (tokens, self._config.hidden)), **cache.feed(tokens)}
+        answers = {name: rows[held : held + tokens] for name, rows in results.items() if held + tokens <= room}
+        return {
+            block.reads: np.resize(self._seen[0, held:], (tokens, self._config.hidden)),
+            **cache.feed(tokens),
+            **answers,
+        }
 
     def _plan(self, block: Block, model: ir.Model, feeds: Sequence[Feed]) -> Plan:
         inputs, nodes = [value.name or "" for value in model.graph.inputs], _working(model)
