@@ -21,7 +21,7 @@ from qdqsel.policy.reasons import reason
 from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
 from qdqsel.report.wording import count
-from qdqsel.runtime import provider
+from qdqsel.runtime import host
 from qdqsel.runtime.backend import Outcome
 from qdqsel.verify import diagnose
 from qdqsel.verify.accuracy import Judge
@@ -38,7 +38,7 @@ def audit(
     """Ask the real provider and check its answers, unless `static` is set. With `data`, measure each group's error."""
     job = open_job(model, options)
     page = None if html is None else check_output(html, *job.sources)
-    nodes, asking = node_list(job.original), not static and provider.is_installed()
+    nodes, asking = node_list(job.original), not static and not host.obstacle()
     prepared = job.prepared if asking else job.prepare(job.original)  # only the provider needs the original
     report = Report(
         job.label,
@@ -49,7 +49,7 @@ def audit(
     if asking:
         _consult_provider(job, report)
     elif not static:
-        report.warnings.append("The QNN provider is not installed, so this audit is from the tables alone.")
+        report.warnings.append(f"{host.obstacle()} This audit is from the tables alone.")
     if page is not None:
         from qdqsel.report.html import audit_page
 

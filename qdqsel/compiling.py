@@ -23,7 +23,7 @@ from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.options import Options, listed
 from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
-from qdqsel.runtime import contexts, provider
+from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.backend import ask
 from qdqsel.runtime.feeds import contents
 from qdqsel.version import VERSION
@@ -32,6 +32,7 @@ from qdqsel.version import VERSION
 @public
 def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **options: Unpack[Options]) -> Report:
     """Write an EPContext model to `output`, with its binary and a manifest beside it."""
+    host.require_backend()
     job, path = open_for_writing(model, output, options)
     make = functools.partial(lower_job, verify=verify)
     if job.buckets:

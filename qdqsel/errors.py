@@ -28,6 +28,10 @@ class GateError(QdqselError):
         self.report = report
 
 
+class FileError(QdqselError, OSError):
+    """A full disk, a read-only folder or the like."""
+
+
 class InternalError(RuntimeError):
     """A bug in qdqsel. It is no QdqselError, so that nothing that handles bad input can hide it."""
 
@@ -43,11 +47,13 @@ def our_bugs() -> Iterator[None]:
     """Whatever nobody foresaw becomes an InternalError. Running out of disk or memory is no bug."""
     try:
         yield
-    except (QdqselError, InternalError, OSError, MemoryError, Warning):
+    except (QdqselError, InternalError, MemoryError, Warning):
         raise
     except Exception as error:
         if hasattr(error, _CALLERS_OWN):
             raise
+        if isinstance(error, OSError):
+            raise FileError(f"{error}. Check the disk's space and rights, or set TMPDIR.") from error
         raise InternalError(f"{type(error).__name__}: {gist(error)}") from error
 
 

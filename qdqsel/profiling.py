@@ -19,7 +19,7 @@ from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ, RESHAPES
 from qdqsel.graph.parts import part
-from qdqsel.graph.ports import PortChanges, as_shipped, usage_of
+from qdqsel.graph.ports import PortChanges, as_shipped
 from qdqsel.graph.values import behind, static_shape
 from qdqsel.pipeline.attempts import lower_job
 from qdqsel.pipeline.findings import in_users_terms
@@ -28,10 +28,9 @@ from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.options import Options
 from qdqsel.report.html import profile_page
 from qdqsel.report.printable import Report
-from qdqsel.runtime import provider
-from qdqsel.runtime.backend import ask, estimate
-from qdqsel.runtime.ports import quantized
-from qdqsel.verify.diagnose import groups_of, inputs_for, with_conversions
+from qdqsel.runtime import host
+from qdqsel.runtime.backend import estimate
+from qdqsel.verify.diagnose import groups_of, with_conversions
 
 _STRETCHES = 12
 _LEEWAY = 0.4  # of a stretch, by which a cut may move to a place where little crosses it
@@ -40,6 +39,7 @@ _LEEWAY = 0.4  # of a stretch, by which a cut may move to a place where little c
 @public
 def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpack[Options]) -> Report:
     """Time the model as `lower` would leave it, stretch by stretch: on this machine's NPU, or by estimate."""
+    host.require_backend()
     job = open_job(model, options)
     page = check_output(html, *job.sources) if html else None
     lowered = lower_job(job, verify=False)
@@ -60,7 +60,7 @@ def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpac
     report.groups = in_users_terms(job.prepared, report.groups, has_tail=False)
     source = (
         "measured on the device"
-        if provider.has_npu()
+        if host.has_npu()
         else f"estimated by the compiler for {job.settings.target.costs.arch}"
     )
     report.result["profile"] = {"source": source, "whole": whole, "stretches": rows}
@@ -90,13 +90,8 @@ def _timed(job: Job, whole: ir.Model, piece: ir.Model) -> dict[str, Any]:
     ends = {value.name or "": value.name or "" for value in (*whole.graph.inputs, *whole.graph.outputs)}
     cut = as_shipped(piece, changes, job.provider_options, ends)
     outcome = estimate(cut, target, job.provider_options)
-    micros = outcome.estimated_us
-    if provider.has_npu():
-        (feed,) = inputs_for(whole, piece, job.feeds()[:1])
-        ports = usage_of(cut.metadata_props).io
-        micros = ask(cut, None, [quantized(feed, ports)], timed=True, extra=job.provider_options).measured_us
     return {
-        "us": micros,
+        "us": outcome.estimated_us,
         "floor_us": round(outcome.read_bytes / target.costs.bytes_per_us),
         "read_bytes": outcome.read_bytes,
         "spilled_bytes": outcome.spilled_bytes,

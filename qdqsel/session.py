@@ -24,21 +24,21 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.graph.ports import usage_of
-from qdqsel.htp.targets import Target, find_target
+from qdqsel.htp.targets import Target
 from qdqsel.pipeline.attempts import lower_job
 from qdqsel.pipeline.delivery import written
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.options import Options, read_settings
 from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
-from qdqsel.runtime import contexts, provider
+from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.bucket_folders import model_file, open_bucket_folder
 from qdqsel.runtime.bucket_runner import BucketRunner
 from qdqsel.runtime.buckets import Sizes
 from qdqsel.runtime.ports import dequantized, laid_out, quantized
 
 _PREFIX = "qdqsel_"
-_OWN_KEYS = ("verify", "cache")
+_OWN_KEYS = ("verify", "cache", "performance_mode")
 _LISTS = ("patch", "keep_float", "keep_cpu", "from_", "to")
 _AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "verify", "gate_samples", "gate_seconds", *_LISTS)
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -47,15 +47,23 @@ _SHAPING = (
     "enable_block_quant_weight_optimization", "enable_htp_fp16_precision", "htp_arch", "htp_bf16_enable",
     "htp_graph_finalization_optimization_mode", "offload_graph_io_quantization", "op_affinity", "soc_model", "vtcm_mb",
 )  # fmt: skip
+_ERRORS_ONLY = 3
 _plain_init = ort.InferenceSession.__init__
 
 
 @public
 def register(session_options: ort.SessionOptions, **options: Any) -> None:
     """Add the QNN provider to these options, and have every session that uses them lower its model first."""
-    settings = read_settings(_without_own(options))
+    host.require_backend()
+    settings, speed = (
+        read_settings(_without_own(options)),
+        provider.performance_options(options.get("performance_mode")),
+    )
     keys = {_PREFIX + name: _as_text(name, value) for name, value in options.items() if value is not None}
-    provider.add_to(session_options, settings.target.soc_model, {**keys, f"{_PREFIX}arch": settings.target.arch})
+    provider.add_to(
+        session_options, settings.target.soc_model, {**keys, **speed, f"{_PREFIX}arch": settings.target.arch}
+    )
+    _quieten(session_options)
     install()
 
 
@@ -113,6 +121,7 @@ class InferenceSession(ort.InferenceSession):
         self._load(source, sess_options, provider_options or {})
 
     def _load(self, source: Path, sess_options: ort.SessionOptions, provider_options: Mapping[str, str]) -> None:
+        _quieten(sess_options)
         if not sess_options.has_providers():
             provider.add_to(sess_options, None, {**self._qdqsel_options, **provider_options})
         try:
@@ -136,22 +145,20 @@ class _BucketSession(BucketRunner, InferenceSession):
         provider_options: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        read_settings(_without_own(options))
+        host.require_backend()
         folder, self.qdqsel_report = open_bucket_folder(Path(model)), None
-        if not {"arch", "soc"} & options.keys():
+        extra = provider.performance_options(options.pop("performance_mode", None)) | dict(provider_options or {})
+        if not {"arch", "soc"} & options.keys() and not host.has_npu():
             options |= {"arch": folder.target.arch, "soc": folder.target.soc_model}
-        same_target = find_target(options.get("arch"), options.get("soc")) == folder.target
-        changed = (
-            options.keys() - {"arch", "soc"}
-            or _for_provider(sess_options)
-            or (provider_options or {}).keys() & _SHAPING
-        )
+        target = read_settings(_without_own(options)).target
+        alike = (target.arch, target.fp16) == (folder.target.arch, folder.target.fp16)
+        changed = options.keys() - {"arch", "soc"} or _for_provider(sess_options) or extra.keys() & _SHAPING
 
         def load(sizes: Sizes) -> InferenceSession:
             path = Path(model, model_file(sizes))
-            if same_target and not changed and not contexts.manifest_path(path).exists():
-                return _as_it_is(path, folder.target, sess_options or ort.SessionOptions(), provider_options or {})
-            return InferenceSession(path, sess_options, provider_options=provider_options, **options)
+            if alike and not changed and not contexts.manifest_path(path).exists():
+                return _as_it_is(path, target, sess_options or ort.SessionOptions(), extra)
+            return InferenceSession(path, sess_options, provider_options=extra, **options)
 
         BucketRunner.__init__(self, folder, load)
 
@@ -169,6 +176,12 @@ def _as_it_is(
     provider.add_custom_ops(sess_options, [each.domain for each in model.opset_import])
     session._load(path, sess_options, extra)
     return session
+
+
+def _quieten(session_options: ort.SessionOptions) -> None:
+    """The provider warns of routine things in every session. A level that the user has set stands."""
+    if session_options.log_severity_level < 0:
+        session_options.log_severity_level = _ERRORS_ONLY
 
 
 def _without_own(options: Mapping[str, Any]) -> Any:
@@ -236,14 +249,18 @@ def _lowered(
     provider_options: Mapping[str, str],
 ) -> Path:
     """The file that the session should load instead. It lasts as long as the session."""
+    host.require_backend()
+    speed = provider.performance_options(options.get("performance_mode"))
     given, verify, data_folder = (
         _without_own(options),
         bool(options.get("verify", True)),
         _config(session_options, _DATA_FOLDER),
     )
     if isinstance(model, str | os.PathLike) and contexts.manifest_path(Path(model)).exists():
-        read_settings(given)
-        target, domains = contexts.check(Path(model), options.get("arch"), options.get("soc"))
+        here = read_settings(given).target
+        target, domains = contexts.check(
+            Path(model), here.arch if host.has_npu() else options.get("arch"), options.get("soc")
+        )
         path, report = Path(model), None
     else:
         if given.get("bucket"):
@@ -268,7 +285,10 @@ def _lowered(
                 written(job, lowered, None),
             )
     provider.add_custom_ops(session_options, domains)
-    session.qdqsel_report, session._qdqsel_options = report, provider.plain_options(target.soc_model, provider_options)
+    session.qdqsel_report, session._qdqsel_options = (
+        report,
+        provider.plain_options(target.soc_model, {**speed, **provider_options}),
+    )
     return path
 
 

@@ -42,6 +42,6 @@ elif (words := shlex.split(rest[0]))[0] == "mkdir":
 elif words[0] == "rm":
     shutil.rmtree(on_device(words[-1]))
 elif words[0] == "getprop":
-    print("SM8550")
+    print(os.environ.get("ADB_CHIP", "SM8550"))
 elif words[0] == "cd":
     run_network(words)

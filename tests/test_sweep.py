@@ -8,8 +8,9 @@ import subprocess
 import sys
 import time
 
+import onnx
 import pytest
-from support import QDQ_MODEL, ROOT, SAMPLES, cli
+from support import QDQ_MODEL, ROOT, SAMPLES, cli, parse
 
 import qdqsel
 from qdqsel.policy import tolerances
@@ -166,6 +167,18 @@ def test_a_fault_on_the_phone_costs_one_row(phone, monkeypatch, fault, note):
 
 
 @posix
-def test_a_missing_sdk_file_is_named(phone):
-    with pytest.raises(qdqsel.QdqselError, match=r"libQnnHtpV81Stub\.so is missing"):
+def test_the_phones_own_chip_is_the_target_and_a_missing_sdk_file_is_named(phone, monkeypatch):
+    with pytest.raises(qdqsel.QdqselError, match=r"has the 8 Gen 2 .* for the 8 Elite Gen 5"):
         qdqsel.sweep(out=phone / "out", k=ONE, on="adb", arch="v81")
+    monkeypatch.setenv("ADB_CHIP", "SM8850")
+    with pytest.raises(qdqsel.QdqselError, match=r"libQnnHtpV81Stub\.so is missing"):
+        qdqsel.sweep(out=phone / "out", k=ONE, on="adb")
+
+
+@posix
+def test_an_input_that_nothing_reads_is_not_listed_for_the_phone(phone):
+    onnx.save(parse("g (float[4] unread, float[4] in0) => (float[4] out0) {out0 = Abs(in0)}"), phone / "m.onnx")
+    (row,) = qdqsel.sweep(
+        [phone / "m.onnx"], out=phone / "out", on="adb", data={"unread": [0] * 4, "in0": [1, 2, 3, 4]}
+    )
+    assert row["status"] == "pass", row["note"]

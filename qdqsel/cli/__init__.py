@@ -37,5 +37,3 @@ def main() -> None:
         _fail(f"Failed: {error}", 1)
     except QdqselError as error:
         _fail(f"Error: {error}", 2)
-    except OSError as error:  # a scratch folder's disk is full, for instance
-        _fail(f"Error: {error}. Check the disk's space and rights, or set TMPDIR.", 2)

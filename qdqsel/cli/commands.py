@@ -190,3 +190,25 @@ def sweep(
     show(render_sweep(rows, out))
     if any(row["status"] in ("fail", "error") for row in rows):
         raise GateError("Not every case passed.")
+
+
+@app.command()
+def chips(as_json: Json = False) -> None:
+    """List the chips that --soc takes."""
+    from qdqsel.htp.chips import CHIPS
+    from qdqsel.report.terminal import render_chips, show
+
+    rows = [chip._asdict() for chip in CHIPS]
+    print(json.dumps(rows)) if as_json else show(render_chips(rows))
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Print the versions and the chip, and try a tiny model. For bug reports."""
+    from qdqsel.report.terminal import render_facts, show
+    from qdqsel.runtime.checkup import WORKS, checkup
+
+    facts = checkup()
+    print(json.dumps(facts)) if as_json else show(render_facts(facts))
+    if facts["tiny model"] != WORKS:
+        raise GateError("The backend does not work here. `audit --static` and --no-verify do without it.")

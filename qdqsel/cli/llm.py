@@ -17,6 +17,7 @@ llm = typer.Typer(no_args_is_help=True, help="Build and run a quantized decoder 
 
 BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `llm build` wrote.")]
 On = Annotated[str, typer.Option(metavar="htp|cpu", help="The CPU runs the same quantized graphs.")]
+Performance = Annotated[str, typer.Option(metavar="MODE", help="The NPU's, such as balanced or power_saver.")]
 MaxTokens = Annotated[int, typer.Option(metavar="N", help="The most tokens in an answer.")]
 _ANSWERING = ("system", "template_arg", "sample", "temperature", "top_k", "top_p", "seed")
 
@@ -54,6 +55,7 @@ def generate(
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to answer.")],
     max_tokens: MaxTokens = 64,
     on: On = "htp",
+    performance_mode: Performance = "burst",
     chat: Annotated[bool, typer.Option("--chat/--raw", help="Wrap the prompt in the chat template.")] = True,
     logits: Annotated[Path | None, typer.Option(metavar="FILE", help="Save each step's logits as .npy.")] = None,
     **options: Any,
@@ -62,7 +64,7 @@ def generate(
     from qdqsel.cli.streaming import keep_stdout_for_python, stream_to_terminal
 
     keep_stdout_for_python()
-    saved, model = logits and check_output(logits), qdqsel.llm.Model(bundle, on=on)
+    saved, model = logits and check_output(logits), qdqsel.llm.Model(bundle, on=on, performance_mode=performance_mode)
     options["template_args"] = options.pop("template_arg", None)
     tokens = model.generate(prompt, max_tokens=max_tokens, chat=chat, logits=bool(saved), **options)
     stream_to_terminal(tokens, model.runs_on, saved)
@@ -70,10 +72,21 @@ def generate(
 
 @llm.command()
 @with_shared(*_ANSWERING)
-def chat(bundle: BundleFolder, max_tokens: MaxTokens = 256, on: On = "htp", **options: Any) -> None:
+def chat(
+    bundle: BundleFolder,
+    max_tokens: MaxTokens = 256,
+    on: On = "htp",
+    performance_mode: Performance = "burst",
+    **options: Any,
+) -> None:
     """Answer each line of stdin, with the cache kept between turns."""
     from qdqsel.cli.streaming import converse, keep_stdout_for_python
 
     keep_stdout_for_python()
     system, arguments = options.pop("system", None), options.pop("template_arg", None)
-    converse(qdqsel.llm.Model(bundle, on=on), system, arguments, {"max_tokens": max_tokens, **options})
+    converse(
+        qdqsel.llm.Model(bundle, on=on, performance_mode=performance_mode),
+        system,
+        arguments,
+        {"max_tokens": max_tokens, **options},
+    )

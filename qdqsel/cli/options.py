@@ -22,8 +22,10 @@ def _option(kind: Any, metavar: str, text: str, panel: str, *flag: str) -> Any:
 
 
 SHARED = {
-    "arch": _option(str, "ARCH", "v68, v69, v73 (default), v75, v79, v81, or emulator for no chip.", "Target"),
-    "soc": _option(str, "NAME", "A chip instead of an arch, such as 'X Elite' or SM8550.", "Target"),
+    "arch": _option(str, "ARCH", "v68 to v85. The default is this machine's chip, or else v73.", "Target"),
+    "soc": _option(
+        str, "NAME", "A chip instead of an arch, such as 'X Elite' or SM8550. See `qdqsel chips`.", "Target"
+    ),
     "policy": _option(str, "POLICY", "auto (default), conservative or float.", "Policy"),
     "tolerance": _option(str, "SHARE", "The error allowed, as a share of an output's range (default 0.4%).", "Policy"),
     "tolerances": _option(Path, "FILE", "Your own bounds, as `sweep` writes them.", "Policy"),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ from qdqsel import limits
 from qdqsel.errors import QdqselError, gist, root_cause
 from qdqsel.files import StrPath
 from qdqsel.graph.annotations import DATA_FILES
-from qdqsel.graph.io import external_tensors
+from qdqsel.graph.io import external_tensors, relocate
 
 ModelSource = StrPath | bytes | onnx.ModelProto
 
@@ -42,9 +44,11 @@ def load(source: ModelSource, data_folder: StrPath | None = None) -> ir.Model:
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         cause = gist(root_cause(error))
         raise QdqselError(f"{label(source)} is not a valid ONNX model: {cause}. Export it again.") from None
+    folders = [] if data_folder is None else [Path(data_folder)]
     if data_folder is None and isinstance(source, str | os.PathLike):
-        data_folder = Path(source).absolute().parent
-    DATA_FILES.set(model, sorted({_locate(tensor, data_folder) for tensor in external_tensors(model)}))
+        folders = [Path(source).absolute().parent, Path(source).resolve().parent]
+    relocate(model, functools.partial(_locate, folders))
+    DATA_FILES.set(model, sorted({Path(tensor.path) for tensor in external_tensors(model)}))
     return model
 
 
@@ -104,13 +108,13 @@ def data_files(model: ir.Model) -> list[Path]:
     return DATA_FILES.get(model) or []
 
 
-def _locate(tensor: ir.ExternalTensor, folder: StrPath | None) -> Path:
+def _locate(folders: Sequence[Path], tensor: ir.ExternalTensor) -> Path:
+    """If the model's file is a link, as in the Hugging Face cache, its data may be a link into the same folder."""
     location = os.fspath(tensor.location)
-    if folder is None:
+    if not folders:
         raise QdqselError(f"The model keeps its weights in {location!r}, and bytes have no folder. Pass its path.")
-    root = Path(folder).resolve()
-    path = (root / location).resolve()
-    if not path.is_relative_to(root):
+    path = (folders[0] / location).resolve()
+    if not any(path.is_relative_to(folder.resolve()) for folder in folders):
         raise QdqselError(f"The external data {location!r} lies outside the model's folder. Copy it beside the model.")
     if not path.is_file():
         raise QdqselError(f"The model's external data file {path} is missing. Put it beside the model.")
@@ -118,5 +122,4 @@ def _locate(tensor: ir.ExternalTensor, folder: StrPath | None) -> Path:
         raise QdqselError(f"The external data file {path} is truncated. Export or download it again.")
     if path.stat().st_nlink > 1:
         raise QdqselError(f"The external data file {path} is a hard link, which ONNX refuses. Replace it by a copy.")
-    tensor.base_dir = root
     return path

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -31,6 +31,23 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     return (tensor for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor))
+
+
+def relocate(model: ir.Model, find: Callable[[ir.ExternalTensor], Path]) -> None:
+    """Make each external tensor read the file that `find` gives for it."""
+
+    def moved(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        path, place = find(tensor), (tensor.offset, tensor.length, tensor.dtype)
+        return ir.ExternalTensor(path.name, *place, shape=tensor.shape, name=tensor.name or "", base_dir=path.parent)
+
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for value in (value for graph in all_graphs(root) for value in graph.initializers.values()):
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = moved(value.const_value)
+        for node in walk(root):
+            for name, found in list(node.attributes.data.items()):
+                if isinstance(found.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, moved(found.value))
 
 
 def weight_bytes(model: ir.Model) -> int:

@@ -1,15 +1,14 @@
-"""The chips, in one table."""
+"""What a model is made for: one chip, with one version of the provider."""
 
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import NamedTuple
 
 from qdqsel.errors import QdqselError, unknown
+from qdqsel.htp.chips import CHIPS, Chip, chip_described, chip_named, plain
 
 TESTED_PROVIDER = (2, 7)  # the onnxruntime-qnn with which the rules were measured
 
@@ -34,53 +33,70 @@ class Costs(NamedTuple):
 _V73_COSTS, _V81_COSTS = Costs("v73", 52, 44_000), Costs("v81", 72, 66_000)
 
 
-@dataclass(frozen=True)
-class Target:
-    arch: str
-    socs: Mapping[int, tuple[str, ...]]  # QNN's soc_model: the chip's names
-    fp16: bool = True
-    wide_products: bool = True  # 16-bit by 16-bit MatMul and Conv
-    costs: Costs = _V73_COSTS  # its own, or else the nearest
-    chosen_soc: int | None = None
-    provider: tuple[int, ...] = field(default_factory=provider_version, repr=False)  # its major and minor version
-
-    @property
-    def soc_model(self) -> int | None:
-        return self.chosen_soc or next(iter(self.socs), None)
-
-    @property
-    def label(self) -> str:
-        return f"{self.arch} (Snapdragon {self.socs[self.soc_model][0]})" if self.soc_model else "no particular chip"
-
-
-TARGETS = {
-    target.arch: target
-    for target in (
-        Target("v68", {30: ("888", "SM8350"), 37: ("8cx Gen 3", "SC8280X")}, fp16=False, wide_products=False),
-        Target("v69", {36: ("8 Gen 1", "SM8450"), 42: ("8+ Gen 1", "SM8475")}, wide_products=False),
-        Target("v73", {43: ("8 Gen 2", "SM8550"), 60: ("X Elite", "SC8380XP")}),
-        Target("v75", {57: ("8 Gen 3", "SM8650")}),
-        Target("v79", {69: ("8 Elite", "SM8750")}, costs=_V81_COSTS),
-        Target("v81", {87: ("8 Elite Gen 5", "SM8850"), 88: ("X2 Elite",)}, costs=_V81_COSTS),
-        Target("emulator", {}, wide_products=False),  # no soc_model: floats run at fp32
-    )
-}
+ARCHS = [*dict.fromkeys(chip.arch for chip in CHIPS), "emulator"]  # the last sets no chip, and so runs floats at fp32
 DEFAULT_ARCH = "v73"
 
 
-def _plain(name: object) -> str:
-    return re.sub(r"snapdragon|[\s_-]", "", str(name).lower())
+@dataclass(frozen=True)
+class Target:
+    arch: str
+    soc_model: int | None = None
+    fp16: bool = True
+    label: str = "no particular chip"
+    provider: tuple[int, ...] = field(default_factory=provider_version, repr=False)  # its major and minor version
+
+    @staticmethod
+    def of(chip: Chip) -> Target:
+        return Target(chip.arch, chip.soc_model, chip.fp16, f"{chip.names[0]} ({chip.arch})")
+
+    @property
+    def wide_products(self) -> bool:
+        """16-bit by 16-bit MatMul and Conv."""
+        return self.soc_model is not None and self.arch >= "v73"
+
+    @property
+    def costs(self) -> Costs:
+        """Its own, or else the nearest."""
+        return _V81_COSTS if self.arch >= "v79" else _V73_COSTS
 
 
-def find_target(arch: str | None = None, soc: str | int | None = None) -> Target:
-    if arch is not None and _plain(arch) not in TARGETS:
-        raise unknown("arch", arch, TARGETS)
+def find_target(arch: str | int | None = None, soc: str | int | None = None, device: Chip | None = None) -> Target:
+    """`device` is the chip that the model will run on. It stands for its arch, and is the default."""
+    name = None if arch is None else f"v{plain(arch)}" if plain(arch).isdigit() else plain(arch)
+    if name is not None and name not in ARCHS:
+        raise (
+            QdqselError(f"{arch!r} is a chip. Give it with --soc.")
+            if chip_named(arch)
+            else unknown("arch", arch, ARCHS)
+        )
     if soc is None:
-        return TARGETS[_plain(arch or DEFAULT_ARCH)]
-    for target in TARGETS.values():
-        for number, chip_names in target.socs.items():
-            if _plain(soc) in map(_plain, (number, *chip_names)):
-                if arch is not None and _plain(arch) != target.arch:
-                    raise QdqselError(f"The chip {soc!r} is {target.arch}, not {arch}. Give only one of the two.")
-                return replace(target, chosen_soc=number)
-    raise unknown("chip", soc, (chip_names[0] for target in TARGETS.values() for chip_names in target.socs.values()))
+        if device and name in (None, device.arch):
+            return Target.of(device)
+        return next((Target.of(chip) for chip in CHIPS if chip.arch == (name or DEFAULT_ARCH)), Target("emulator"))
+    if (chip := chip_named(soc)) is None:
+        raise QdqselError(
+            f"{unknown('chip', soc, (name for chip in CHIPS for name in chip.names))} `qdqsel chips` lists all."
+        )
+    if name not in (None, chip.arch):
+        raise QdqselError(f"The chip {soc!r} is {chip.arch}, not {arch}. Give only one of the two.")
+    return Target.of(chip)
+
+
+def target_on(description: str, arch: str | int | None, soc: str | int | None) -> Target:
+    """For a real device that describes itself so."""
+    device = chip_described(description)
+    if device is None and soc is None and arch is None:
+        raise QdqselError(
+            f"The device's chip cannot be told from {description!r}. Name it with --soc; see `qdqsel chips`."
+        )
+    return find_target(arch, soc, device)
+
+
+def check_device(description: str, soc_model: int | None) -> None:
+    """A real device builds and runs for itself, whatever chip it is told."""
+    device, wanted = chip_described(description), chip_named(soc_model)
+    if device and wanted and device != wanted:
+        raise QdqselError(
+            f"The device has the {Target.of(device).label}, and cannot build for the {Target.of(wanted).label}. "
+            "Leave out --arch and --soc, or work on an x86-64 machine, which builds for any chip."
+        )

@@ -24,6 +24,7 @@ from qdqsel.llm.text import Text, chat_settings
 from qdqsel.pipeline.options import Options, read_settings
 from qdqsel.quantization.stages import WEIGHT_FORMATS
 from qdqsel.report.printable import Report
+from qdqsel.runtime import host
 from qdqsel.runtime.feeds import Feed, save_feed
 
 _CHUNK, _LONGEST_CONTEXT = 32, 32768
@@ -50,6 +51,7 @@ def build(
     """Write a bundle to the folder `output`, and return the report of each graph's parts."""
     options, chunk = Options(arch=arch, soc=soc), min(_CHUNK, context // 2) if chunk is None else chunk
     read_settings(options)
+    host.require_backend()
     for kind, name, known in (("cache type", kv_cache, CACHE_TYPES), ("weight type", weights, WEIGHT_FORMATS)):
         if name not in known:
             raise unknown(kind, name, known)

@@ -23,7 +23,7 @@ from qdqsel.llm.decoding import Cache, Graph, GraphPart, generate_tokens, proces
 from qdqsel.llm.format1 import Format1Cache
 from qdqsel.llm.sampling import Sampler, Sampling, sampler
 from qdqsel.llm.text import Message, Text
-from qdqsel.runtime import provider
+from qdqsel.runtime import host, provider
 from qdqsel.runtime.feeds import Feed, load_feed
 from qdqsel.runtime.ports import encoding_of_port
 from qdqsel.session import InferenceSession
@@ -44,15 +44,17 @@ class Model:
     """A loaded bundle. It keeps nothing from one prompt to the next, unless it is asked to."""
 
     @public
-    def __init__(self, bundle: StrPath, *, on: str = "htp") -> None:
+    def __init__(self, bundle: StrPath, *, on: str = "htp", performance_mode: str | None = None) -> None:
         if on not in ("htp", "cpu"):
             raise unknown("place", on, ["htp", "cpu"])
-        self._folder, self._on = Path(bundle), on
+        if on == "htp":
+            host.require_backend()
+        self._folder, self._on, self._speed = Path(bundle), on, provider.performance_options(performance_mode)
         self._bundle = Bundle.read(self._folder)
         self._bundle.check(self._folder, with_quantized=on == "cpu")
         self._text = Text(self._folder / files.TOKENIZER, self._bundle.chat)
         self._first = load_feed(self._folder / files.FIRST_TOKEN)
-        self.runs_on = "CPU" if on == "cpu" else "device" if provider.has_npu() else "emulator"
+        self.runs_on = "CPU" if on == "cpu" else "device" if host.has_npu() else "emulator"
         if self._bundle.shared_weights and self.runs_on == "emulator":
             raise QdqselError(
                 "The emulator cannot load shared weights. Use --on cpu, or build without --share-weights."
@@ -76,7 +78,7 @@ class Model:
         options.log_severity_level = 3
         if self._on == "htp":
             options.add_session_config_entry("ep.share_ep_contexts", str(int(self._bundle.shared_weights)))
-            session = InferenceSession(self._folder / files.compiled_file(part), options)
+            session = InferenceSession(self._folder / files.compiled_file(part), options, provider_options=self._speed)
         else:
             # Weights are dequantized once, and no integer kernel changes the rounding.
             options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -197,6 +199,13 @@ def _guarded(tokens: Iterator[Token]) -> Iterator[Token]:
         yield from tokens
 
 
-def generate(bundle: StrPath, prompt: str | Sequence[Message], *, on: str = "htp", **options: Any) -> Iterator[Token]:
+def generate(
+    bundle: StrPath,
+    prompt: str | Sequence[Message],
+    *,
+    on: str = "htp",
+    performance_mode: str | None = None,
+    **options: Any,
+) -> Iterator[Token]:
     """Load a bundle and stream one answer. `options` are those of `Model.generate`."""
-    return Model(bundle, on=on).generate(prompt, **options)
+    return Model(bundle, on=on, performance_mode=performance_mode).generate(prompt, **options)

@@ -21,6 +21,7 @@ from qdqsel.pipeline.reporting import report_on
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
 from qdqsel.policy.settings import QUANTIZED
 from qdqsel.report.printable import Report
+from qdqsel.runtime import host
 from qdqsel.verify import gates
 from qdqsel.verify.bench import OutOfTime
 
@@ -59,6 +60,7 @@ def lower_job(job: Job, verify: bool, reproducer: StrPath | None = None, on_htp:
     if not verify:
         job = _keeping_roundings(job)
         return Lowered(job, rewrite(job.prepared, job.settings, job.attempt, observer_for(job)))
+    host.require_backend()
     start = time.monotonic()
     best = last = _until_it_passes(job, reproducer, on_htp)
     mending = [_mended] if time.monotonic() - start < _MENDING_SECONDS else []

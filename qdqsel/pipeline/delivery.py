@@ -21,7 +21,7 @@ from qdqsel.pipeline.reporting import import_warnings, placement_warnings, port_
 from qdqsel.pipeline.sizing import ports_of, resized, with_crops
 from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
-from qdqsel.runtime import provider
+from qdqsel.runtime import contexts, provider
 from qdqsel.runtime.bucket_folders import (
     MANIFEST,
     WEIGHTS_FILE,
@@ -50,6 +50,7 @@ def deliver(job: Job, make: Maker, path: Path, verify: bool) -> Lowered:
         return deliver_buckets(job, make, path, verify, _write_with_shared_weights)
     lowered = made_whole(job, make)
     io.save(lowered.shipped, path)
+    contexts.manifest_path(path).unlink(missing_ok=True)  # of a compiled model that this one replaces
     if lowered.verdict:
         add_latency(job, lowered.shipped, lowered.job.provider_options, lowered.report)
     written(job, lowered, path)

@@ -41,7 +41,7 @@ def add_latency(job: Job, model: ir.Model, options: Mapping[str, str], report: R
         after = estimate(model, target, options)
         seconds = max(_PATIENCE * (time.monotonic() - start), _LEAST_SECONDS)
         before = estimate(job.original, target, job.provider_options, seconds)
-    report.result |= figures_of(after) | {"estimated_for": target.costs.arch}
+    report.result |= figures_of(after) | {"estimated_for": "device" if after.on_device else target.costs.arch}
     report.result["before"] = figures_of(before) | {"cpu_nodes": before.on_cpu.total()}
 
 
@@ -56,6 +56,6 @@ def add_fp16_latency(job: Job, quantized: ir.Model, report: Report) -> None:
     ours = charged(Outcome(estimated_us=result["estimated_us"], uncosted_ops=result["uncosted_ops"]), quantized, target)
     if outcome.on_cpu.total() <= result["cpu_nodes"] and charged(outcome, model, target) <= ours > _WORTH_WARNING_US:
         report.warnings.append(
-            f"fp16 would be as fast: {outcome.estimated_us:,} µs against {result['estimated_us']:,}, by the compiler's "
-            "estimate. Use `qdqsel lower`, or let `qdqsel optimize` choose."
+            f"fp16 would be as fast: {outcome.estimated_us:,} µs against {result['estimated_us']:,}"
+            f"{'' if outcome.on_device else ', by estimate'}. Use `qdqsel lower`, or let `qdqsel optimize` choose."
         )

@@ -8,10 +8,10 @@ from typing import Any, TypedDict
 from qdqsel import limits
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.files import StrPath
-from qdqsel.htp.targets import find_target
 from qdqsel.policy import tolerances
 from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.settings import DEFAULT_TOLERANCE, POLICIES, Settings
+from qdqsel.runtime import host
 from qdqsel.verify.bench import Budget
 
 
@@ -74,7 +74,7 @@ def read_settings(options: Options) -> Settings:
         if op.lower() not in spelling:
             raise unknown("patch", op, spelling.values())
     return Settings(
-        find_target(options.get("arch"), options.get("soc")),
+        host.target(options.get("arch"), options.get("soc")),
         policy,
         DEFAULT_TOLERANCE if tolerance is None else tolerances.parse_tolerance(tolerance),
         tolerances.load(options.get("tolerances")),

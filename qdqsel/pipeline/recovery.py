@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from qdqsel.policy.by_rules import refinements
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN
 from qdqsel.policy.reasons import reason
 from qdqsel.policy.settings import Settings
+from qdqsel.runtime.backend import try_tiny_model
 from qdqsel.selectors import select
 from qdqsel.verify import diagnose, gates
 from qdqsel.verify.accuracy import CLEARLY_OFF
@@ -52,6 +54,8 @@ def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: 
     assert gate is not None
     if gate.name == gates.PLACEMENT and verdict.outcome.types_unknown and not verdict.misplaced:
         return Recovery(None, "Check the space and rights of the temporary folder, or set TMPDIR to another.")
+    if gate.name == gates.PLACEMENT and not verdict.outcome.partitions:
+        _check_backend(job.settings.target.soc_model)
     if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
         return Recovery(job.retried(refinements=attempt.refinements | fresh))
     culprits = _culprits(job, rewritten, verdict)
@@ -77,6 +81,15 @@ def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: 
     if gate.name == gates.ON_CPU:
         return Recovery(None, f"Every patch for {paths[0][0]!r} would change the model's meaning.{hint}")
     return Recovery(None, f"No patch exists for {paths[0][0]!r}: its last path, the CPU, fails too.{hint}")
+
+
+@functools.cache
+def _check_backend(soc_model: int | None) -> None:
+    if failure := try_tiny_model(soc_model).failure:
+        raise QdqselError(
+            f"The backend cannot run even a tiny model here: {failure.rstrip('.')}. This is no fault of your model. "
+            "Run `qdqsel doctor`, or skip the gates with --no-verify."
+        )
 
 
 def broken_node(job: Job, rewritten: Rewritten, verdict: gates.Verdict, broken: gates.Break) -> str | None:

@@ -107,7 +107,8 @@ class _Driver:
 
     def can_quantize(self, node: ir.Node) -> bool:
         group = select(node)
-        return not lineage(node).kept and (group is None or decide(group, self.settings, self.attempt).plan != CPU)
+        attempt = replace(self.attempt, quantizing=not self.settings.target.fp16 or self.attempt.quantizing)
+        return not lineage(node).kept and (group is None or decide(group, self.settings, attempt).plan != CPU)
 
     def set_back(self, node: ir.Node, plan: str, reasons: Sequence[Reason]) -> None:
         self.result.setbacks.setdefault(lineage(node).origin, []).extend((plan, each) for each in reasons)

@@ -146,11 +146,9 @@ def _paths(group: Group, settings: Settings, attempt: Attempt, faults: Sequence[
     yield Path(CPU) if group.op == REQUANTIZE else to_cpu(stock)
 
 
-def _notes(group: Group, settings: Settings, attempt: Attempt) -> Iterator[Reason]:
+def _notes(group: Group, attempt: Attempt) -> Iterator[Reason]:
     if as_written(group) == FLOAT and not attempt.quantizing and group.op != "Cast":
         yield from [reason(decline.code) for decline in group.declined] or [reason("not-quantized")]
-        if not settings.target.fp16:
-            yield reason("no-fp16", arch=settings.target.arch)
     if group.op in _NARROWING and group.result.dtype == ir.DataType.INT64:
         yield reason("int64-narrowed")
 
@@ -160,5 +158,5 @@ def decide(group: Group, settings: Settings, attempt: Attempt) -> Decision:
     stock = min((rule.stock for rule, _ in faults), key=_PRECEDENCE.index) if faults else as_written(group)
     reasons = [reason(rule.code, op=group.op, detail=rule.detail) for rule, _ in faults]
     if stock != CPU:
-        reasons += _notes(group, settings, attempt)
+        reasons += _notes(group, attempt)
     return first_open(group, settings, attempt, _paths(group, settings, attempt, faults, stock), stock, reasons)

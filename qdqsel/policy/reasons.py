@@ -60,7 +60,7 @@ CATALOGUE = {row.code: row for row in (
            _LOWER_OR_RESHAPE),
     Reason("int64-narrowed", "The HTP computes int64 in 32 bits, so values beyond ±2³¹ come out wrong.",
            "None needed for ids and indices. Otherwise pass --data, so that the gates see real values."),
-    Reason("no-fp16", "{arch} has no float arithmetic.", _REQUANTIZE, "published (the provider's documentation)"),
+    Reason("no-fp16", "The {chip} has no float arithmetic.", _REQUANTIZE),
     # What the provider drops, degrades or gets wrong
     Reason("unsupported-op", "The provider has no {op}."),
     Reason("unsupported-form", "The provider does not take this {op}: {detail}."),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from qdqsel.errors import QdqselError
 from qdqsel.files import StrPath, read_text
-from qdqsel.htp.targets import TARGETS
+from qdqsel.htp.targets import ARCHS
 
 FORMAT_VERSION = 1
 _SURELY_PERCENT = 0.1  # nobody who writes a bare 0.1 wants a tenth of the range to be wrong
@@ -62,7 +62,7 @@ def percent(share: float) -> str:
 
 def lookup(table: Table, op: str, path: str, type: str, arch: str) -> Bound | None:
     """The target's own bound; if that is unknown, the worst that any target has shown; else None."""
-    rows = {each: row for each in TARGETS if (row := table.get(Key(op, path, type, each))) and row.bound is not None}
+    rows = {each: row for each in ARCHS if (row := table.get(Key(op, path, type, each))) and row.bound is not None}
     if arch in rows or not rows:
         return rows.get(arch)
     worst = max(rows, key=lambda each: rows[each].bound or 0)
@@ -117,7 +117,7 @@ def _parse(text: str, name: str) -> dict[Key, Bound]:
         for op, paths in ops.items()
         for path, types in _entries(paths, f"{name}: {op}", PATHS).items()
         for type, archs in _entries(types, f"{name}: {op}.{path}", TYPES).items()
-        for arch, row in _entries(archs, f"{name}: {op}.{path}.{type}", TARGETS).items()
+        for arch, row in _entries(archs, f"{name}: {op}.{path}.{type}", ARCHS).items()
     }
 
 
@@ -134,7 +134,7 @@ def dumps(table: Table) -> str:
     lines = ["# Error bounds, as a share of the output's range: [op.path.type], then one line per target."]
     lines += [f"version = {FORMAT_VERSION}"]
     section = None
-    for key in sorted(table, key=lambda key: (key[:3], list(TARGETS).index(key.arch))):
+    for key in sorted(table, key=lambda key: (key[:3], ARCHS.index(key.arch))):
         if key[:3] != section:
             section = key[:3]
             lines += ["", f"[{'.'.join(section)}]"]

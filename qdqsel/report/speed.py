@@ -30,6 +30,8 @@ def latency_rows(result: Row) -> list[tuple[str, str]]:
 
 
 def latency_heading(result: Row, arch: str) -> str:
+    if result["estimated_for"] == "device":
+        return "Latency, measured on this device"
     stand_in = "" if result["estimated_for"] == arch else f", since it has no costs for {arch}"
     return f"Latency, estimated by the compiler for {result['estimated_for']}{stand_in}"
 

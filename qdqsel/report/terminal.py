@@ -157,6 +157,24 @@ def render_bundle(reports: Mapping[str, ReportData], folder: object) -> Iterator
     yield plain(f"Wrote the bundle to {folder}.")
 
 
+def render_chips(chips: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:
+    yield _table(
+        [
+            {
+                "arch": each["arch"],
+                "floats": "fp16" if each["fp16"] else "none",
+                "number": each["soc_model"],
+                "names": ", ".join(each["names"]),
+            }
+            for each in chips
+        ]
+    )
+
+
+def render_facts(facts: Mapping[str, str]) -> Iterator[RenderableType]:
+    yield _columns(*facts.items())
+
+
 def show(parts: Iterable[RenderableType]) -> None:
     if sys.stdout.isatty():
         Console().print(Group(*parts))

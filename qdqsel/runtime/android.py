@@ -38,10 +38,14 @@ def _adb(serial: str, *words: object, timeout: float = 300) -> str:
     return output.strip()
 
 
+def description(serial: str) -> str:
+    return _adb(serial, "shell", "getprop ro.soc.model")
+
+
 def install_tools(serial: str, arch: str) -> None:
     root = os.environ.get("QAIRT_SDK_ROOT") or os.environ.get("QNN_SDK_ROOT")
     if not root or arch == "emulator":
-        raise QdqselError("Running on Android needs the device's --arch, and QAIRT_SDK_ROOT set to the SDK's folder.")
+        raise QdqselError("Running on Android needs a real chip, and QAIRT_SDK_ROOT set to the SDK's folder.")
     libraries = ("libQnnHtp.so", "libQnnSystem.so", f"libQnnHtp{arch.upper()}Stub.so")
     files = [
         Path(root, "bin", "aarch64-android", "qnn-net-run"),
@@ -72,7 +76,7 @@ def run_over_adb(folder: Path, serial: str, timeout: float) -> None:
         ):
             raise QdqselError("qnn-net-run runs one context, with no CPU nodes and no state fed back")
         _run_on_device(folder, stage, serial, job["samples"], timeout)
-        outcome |= {"on_device": True, "chip": _adb(serial, "shell", "getprop ro.soc.model")}
+        outcome |= {"on_device": True, "chip": description(serial)}
     except QdqselError as error:
         record_failure(folder, str(error))
     else:
@@ -81,9 +85,12 @@ def run_over_adb(folder: Path, serial: str, timeout: float) -> None:
 
 def _run_on_device(folder: Path, stage: Path, serial: str, samples: int, timeout: float) -> None:
     graph, lines = onnx.load(stage / "model.onnx").graph, []
+    (context,) = graph.node
+    if len({sanitised(value.name) for value in graph.output}) < len(graph.output):
+        raise QdqselError("qnn-net-run would write two outputs to one file. Rename them with letters and digits")
     for n in range(samples):
         feed, words = load_feed(folder / f"in-{n}.npz"), []
-        for slot, name in enumerate(value.name for value in graph.input):
+        for slot, name in enumerate(context.input):  # the context lacks any input that nothing reads
             if re.search(r"\s|:=", name):
                 raise QdqselError(f"qnn-net-run's input list cannot name the input {name!r}. Rename it")
             feed[name].tofile(stage / f"in-{n}-{slot}.raw")

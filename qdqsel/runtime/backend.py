@@ -9,10 +9,12 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from qdqsel import limits
@@ -21,8 +23,8 @@ from qdqsel.files import scratch
 from qdqsel.graph import io
 from qdqsel.graph.ops import QDQ, RANDOM
 from qdqsel.graph.values import op_of
-from qdqsel.htp.targets import Target
-from qdqsel.runtime import provider
+from qdqsel.htp.targets import Target, check_device
+from qdqsel.runtime import host, provider
 from qdqsel.runtime.feeds import Feed, State, load_feed, save_feed
 from qdqsel.runtime.tags import Tags, unseed, write_tagged
 
@@ -31,6 +33,8 @@ _KILLED = (9, 15)  # SIGKILL and SIGTERM come from outside: a crash of its own g
 _LEAST_FREE_BYTES = 1 << 20
 _CONVERSIONS = ("Quantize", "Dequantize")
 _MOVES_DATA = ("Cast", "Reshape", "Transpose", "StridedSlice", "Concat", "Split", "Gather")
+_TINY = """<ir_version: 10, opset_import: ["" : 21]> tiny (uint8[2] x) => (uint8[2] y) <float s = {1}, uint8 z = {0}> {
+    a = DequantizeLinear(x, s, z)  b = Add(a, a)  y = QuantizeLinear(b, s, z) }"""
 
 
 @dataclass
@@ -69,6 +73,7 @@ def record_failure(folder: Path, failure: str, kind: str = "failure") -> None:
 
 def run_here(folder: Path, timeout: float = limits.BACKEND_SECONDS) -> None:
     """In a child process. One that dies gets a second try, so that only a crash that repeats is the model's fault."""
+    host.require_backend()
     for _ in range(2):
         status = _run_child(folder, timeout)
         if status is None:
@@ -120,7 +125,8 @@ def ask(
     With `context`, the model is compiled to that path, and the feeds run on what is loaded back from there.
     The models in `sharing` are compiled to their paths too, into one binary with one copy of equal weights.
     """
-    provider.warn_if_untested()
+    if provider.is_installed():  # a runner may take the job elsewhere
+        provider.warn_if_untested()
     with scratch() as folder:
         shared = [
             (str(io.write(other, folder / f"shared-{n}.onnx")), str(path)) for n, (path, other) in enumerate(sharing)
@@ -147,6 +153,8 @@ def ask(
         outcome = _interpret(json.loads((folder / "outcome.json").read_text("utf-8")), tags)
         if not outcome.failure:
             outcome.outputs = [load_feed(folder / f"out-{n}.npz") for n in range(len(list(folder.glob("out-*.npz"))))]
+    if outcome.on_device:
+        check_device(outcome.chip, soc_model)
     if context and not outcome.failure and any(op_of(node) in RANDOM for node in tags.nodes):
         unseed(context)
     return outcome
@@ -155,9 +163,21 @@ def ask(
 def estimate(
     model: ir.Model, target: Target, options: Mapping[str, str] | None = None, seconds: float = limits.BACKEND_SECONDS
 ) -> Outcome:
-    """The compiler's estimate of the latency, for the nearest arch that it has costs for."""
+    """The compiler's estimate of the latency, for the nearest arch that it has costs for. A device is timed instead."""
     runner = functools.partial(run_here, timeout=seconds)
+    if host.has_npu():
+        outcome = ask(model, target.soc_model, timed=True, runner=runner, extra=options)
+        return replace(outcome, estimated_us=outcome.measured_us)
     return ask(model, target.costs.soc_model, profile=True, runner=runner, extra=options)
+
+
+def try_tiny_model(soc_model: int | None, runner: Runner = run_here) -> Outcome:
+    """Any working backend runs it, so a failure is the machine's."""
+    model = onnx.parser.parse_model(_TINY)
+    outcome = ask(ir.from_proto(model), soc_model, [{"x": np.array([1, 2], np.uint8)}], runner=runner)
+    if not outcome.failure and (not outcome.partitions or outcome.outputs[0]["y"].tolist() != [2, 4]):
+        outcome.failure = "its answer is wrong" if outcome.partitions else "the provider leaves it to the CPU"
+    return outcome
 
 
 def _interpret(raw: dict[str, Any], tags: Tags) -> Outcome:

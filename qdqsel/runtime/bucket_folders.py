@@ -28,7 +28,6 @@ class BucketFolder(NamedTuple):
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     target: Target
-    verified: bool
 
 
 def model_file(sizes: Sizes) -> str:
@@ -66,9 +65,7 @@ def open_bucket_folder(folder: Path) -> BucketFolder:
         [Crop(**each | {"length": Staircase(**each["length"])}) for each in manifest["crops"]],
     )
     inputs, outputs = ([NodeArg(**each) for each in manifest[side]] for side in ("inputs", "outputs"))
-    return BucketFolder(
-        buckets, inputs, outputs, find_target(manifest["arch"], manifest["soc_model"]), manifest["verified"]
-    )
+    return BucketFolder(buckets, inputs, outputs, find_target(manifest["arch"], manifest["soc_model"]))
 
 
 def bucket_files(folder: Path) -> list[Path]:

@@ -38,5 +38,5 @@ def load_feed(path: Path) -> Feed:
 
 
 def sanitised(name: str) -> str:
-    """A tensor's name as Qualcomm's tools write it, with its odd characters replaced."""
-    return re.sub(r"\W+", "_", name).lstrip("_")
+    """A tensor's name as Qualcomm's tools write it, where a run of odd characters may have become one."""
+    return re.sub(r"[^a-zA-Z0-9]+", "_", name).strip("_")

@@ -12,11 +12,15 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from qdqsel.errors import QdqselError
+from qdqsel.errors import QdqselError, unknown
 from qdqsel.htp.targets import TESTED_PROVIDER, provider_version
 
 NAME = "QNNExecutionProvider"
 EXTENSIONS_DOMAIN = "ai.onnx.contrib"
+_PERFORMANCE_MODES = (
+    "burst", "sustained_high_performance", "high_performance", "balanced", "low_balanced", "default",
+    "high_power_saver", "power_saver", "low_power_saver", "extreme_power_saver",
+)  # fmt: skip
 
 
 def is_installed() -> bool:
@@ -26,11 +30,8 @@ def is_installed() -> bool:
 def _package() -> Any:
     try:
         import onnxruntime_qnn
-    except ImportError:
-        raise QdqselError(
-            "The QNN provider is not installed. Run `pip install onnxruntime-qnn` (Linux and Windows only), "
-            "or do without it: `audit --static` and `--no-verify` need no provider."
-        ) from None
+    except ImportError as error:
+        raise QdqselError(f"The QNN provider cannot be loaded: {error}. Run `pip install onnxruntime-qnn`.") from None
     return onnxruntime_qnn
 
 
@@ -55,13 +56,11 @@ def devices() -> list[Any]:
     if not any(device.ep_name == NAME for device in ort.get_ep_devices()):
         ort.register_execution_provider_library(NAME, _package().get_library_path())
     found = [device for device in ort.get_ep_devices() if device.ep_name == NAME]
-    if not found:
-        raise QdqselError("The QNN provider finds no NPU here, and has no emulator for this machine. Use x86-64 Linux.")
     return [device for device in found if device.device.type == ort.OrtHardwareDeviceType.NPU] or found
 
 
 def has_npu() -> bool:
-    return devices()[0].device.type == ort.OrtHardwareDeviceType.NPU
+    return any(device.device.type == ort.OrtHardwareDeviceType.NPU for device in devices())
 
 
 def plain_options(soc_model: int | None, extra: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -71,8 +70,15 @@ def plain_options(soc_model: int | None, extra: Mapping[str, str] | None = None)
 
 
 def add_to(options: ort.SessionOptions, soc_model: int | None, extra: Mapping[str, str] | None = None) -> None:
-    backend = {"backend_path": _package().get_qnn_htp_path()}
+    """By type, since Windows would read the backend's path as a narrow string."""
+    backend = {} if "backend_path" in (extra or {}) else {"backend_type": "htp"}
     options.add_provider_for_devices(devices(), backend | plain_options(soc_model, extra))
+
+
+def performance_options(mode: str | None) -> dict[str, str]:
+    if mode is not None and mode not in _PERFORMANCE_MODES:
+        raise unknown("performance mode", mode, _PERFORMANCE_MODES)
+    return {} if mode is None else {"htp_performance_mode": mode}
 
 
 def add_custom_ops(options: ort.SessionOptions, domains: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import zipfile
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from qdqsel.errors import gist
 from qdqsel.files import scratch
@@ -29,12 +29,22 @@ def _unpack(data: bytes, folder: Path) -> None:
         archive.extractall(folder)
 
 
+def command_words(command: str, windows: bool) -> list[str]:
+    """On Windows, a backslash is part of a path."""
+    return shlex.split(command.replace("\\", "\\\\") if windows else command)
+
+
+def quoted_for_host(program: str) -> str:
+    """A Windows path is for cmd.exe, which knows no single quotes."""
+    return f'"{program}"' if "\\" in program or PureWindowsPath(program).drive else shlex.quote(program)
+
+
 def run_over_ssh(folder: Path, host: str, timeout: float) -> None:
     """QDQSEL_SSH replaces the ssh command, and QDQSEL_REMOTE_PYTHON names the host's Python."""
-    ssh = shlex.split(os.environ.get("QDQSEL_SSH", "ssh"), posix=os.name == "posix")
+    ssh = command_words(os.environ.get("QDQSEL_SSH", "ssh"), windows=os.name == "nt")
     python = os.environ.get("QDQSEL_REMOTE_PYTHON", "python")
     options = ["-o", "BatchMode=yes", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=15"]
-    command = [*ssh, *options, "--", host, f"{shlex.quote(python)} -m qdqsel.runtime.remote {timeout:g}"]
+    command = [*ssh, *options, "--", host, f"{quoted_for_host(python)} -m qdqsel.runtime.remote {timeout:g}"]
     try:
         done = subprocess.run(command, input=_packed(folder.iterdir()), capture_output=True, timeout=timeout + 30)
         _unpack(done.stdout, folder)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import csv
 import json
 import os
-import platform
 import statistics
 import sys
 import threading
@@ -19,10 +18,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 from qdqsel.errors import QdqselError, gist
-from qdqsel.runtime import provider
+from qdqsel.runtime import host, provider
 from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
 
@@ -47,17 +47,18 @@ def _open(model: Path, job: dict[str, Any], extra: dict[str, str], config: dict[
     for key, value in config.items():
         options.add_session_config_entry(key, value)
     provider.add_custom_ops(options, job["domains"])
-    provider.add_to(options, job["soc_model"], extra | job["provider_options"])
+    speed = provider.performance_options("burst" if job["timed"] else None)
+    provider.add_to(options, job["soc_model"], speed | extra | job["provider_options"])
     with _by_the_backend():
         return ort.InferenceSession(model, options, enable_fallback=0)
 
 
 def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
-    extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": str(folder)}
+    extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": "."}  # Windows reads these paths as narrow strings
     extra |= {"enable_framework_op_trace": "1"} if job["trace"] else {}
     config = {"session.record_ep_graph_assignment_info": "1"}
     if job["estimate"]:
-        extra |= {"profiling_level": "basic", "profiling_file_path": str(folder / "profile.csv")}
+        extra |= {"profiling_level": "basic", "profiling_file_path": "profile.csv"}
     if job["context"]:
         for stale in Path(job["context"]).parent.iterdir():  # ONNX Runtime will not overwrite an earlier attempt
             stale.unlink()
@@ -68,11 +69,6 @@ def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
     if job["sharing"]:
         config |= {"ep.stop_share_ep_contexts": "1"}
     return _open(folder / "model.onnx", job, extra, config)
-
-
-def _chip() -> str:
-    described = Path("/sys/devices/soc0/machine")
-    return described.read_text("utf-8").strip() if described.exists() else platform.processor()
 
 
 def _kernels(folder: Path) -> list[tuple[str, str, bool]]:
@@ -108,8 +104,20 @@ def _estimate(profile: Path) -> dict[str, Any]:
     }
 
 
+def _zeros(session: ort.InferenceSession) -> Feed:
+    """The NPU takes as long for any values."""
+    types = {each.name: each.type.removeprefix("tensor(").removesuffix(")") for each in session.get_inputs()}
+    with _by_the_backend():
+        return {
+            each.name: np.zeros(
+                each.shape, {"float": "float32", "bfloat16": "float32"}.get(types[each.name], types[each.name])
+            )
+            for each in session.get_inputs()
+        }
+
+
 def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
-    outcome.update(versions=provider.versions(), on_device=provider.has_npu(), chip=_chip())
+    outcome.update(versions=provider.versions(), on_device=provider.has_npu(), chip=host.description())
     session = _compile(folder, job)
     parts = session.get_provider_graph_assignment_info()
     outcome["partitions"] = sum(part.ep_name == provider.NAME for part in parts)
@@ -138,8 +146,8 @@ def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
         outcome["sample_seconds"] = (time.perf_counter() - began) / (n + 1)
         if job.get("seconds") is not None and outcome["sample_seconds"] * (n + 2) > job["seconds"]:
             break
-    if job["timed"] and outcome["on_device"] and job["samples"]:
-        feed, times = load_feed(folder / "in-0.npz"), []
+    if job["timed"] and outcome["on_device"]:
+        feed, times = load_feed(folder / "in-0.npz") if job["samples"] else _zeros(session), []
         for _ in range(_TIMED_RUNS):
             start = time.perf_counter()
             run(feed)
@@ -148,14 +156,24 @@ def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
 
 
 def _exit_with_parent() -> None:
-    """The parent holds our stdin open for as long as it lives."""
-    while os.read(0, 1):
-        pass
-    os._exit(1)
+    """The parent holds our stdin open for as long as it lives.
+
+    A copy is read, since on Windows a DLL that loads waits for any read of stdin itself to end.
+    """
+
+    def wait(pipe: int) -> None:
+        while os.read(pipe, 1):
+            pass
+        os._exit(1)
+
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=wait, args=(pipe,), daemon=True).start()
 
 
 def main(folder: Path) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _exit_with_parent()
+    os.chdir(folder)
     ort.set_default_logger_severity(3)
     ort.disable_telemetry_events()
     outcome: dict[str, Any] = {}
@@ -172,4 +190,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]).absolute())

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -20,7 +21,7 @@ from qdqsel.report.html import sweep_page
 from qdqsel.sweeps import results
 from qdqsel.sweeps.cases import Case, built_in_cases
 from qdqsel.sweeps.measure import ERROR, Task, UserModel, run_task
-from qdqsel.sweeps.runners import check_place, runner_for
+from qdqsel.sweeps.runners import runner_for, target_at
 
 _MOST_JOBS = 8  # each holds a compiler, which can take a gigabyte
 _ABOUT_A_MODEL = ("data", "shape", "freeze", "state", "bucket", "from_", "to", "keep_float", "keep_cpu")
@@ -47,11 +48,11 @@ def sweep(
     for name in (name for name in _ABOUT_A_MODEL if not paths and options.get(name) is not None):
         raise QdqselError(f"--{name.strip('_').replace('_', '-')} is about a model. Name one.")
     listed: list[Case | UserModel] = [_user_model(path, options) for path in paths] or list(built_in_cases())
-    tasks = [Task(case, settings, on, timeout) for case in listed if k.lower() in case.name.lower()]
-    if not tasks:
+    if not (cases := [case for case in listed if k.lower() in case.name.lower()]):
         raise QdqselError(f"No case has {k!r} in its name. Names are like {listed[0].name}.")
     if not (dask or executor) or on.startswith("adb"):
-        check_place(on, settings.target, timeout)
+        settings = replace(settings, target=target_at(on, options.get("arch"), options.get("soc"), timeout))
+    tasks = [Task(case, settings, on, timeout) for case in cases]
     folder = make_folder(out)
     check_output(folder / "tolerances.toml", options.get("tolerances"))
     rows = results.load(folder)

@@ -19,6 +19,7 @@ from qdqsel.policy.decision import DEGRADED, NATIVE
 from qdqsel.policy.settings import Settings
 from qdqsel.policy.tolerances import lookup
 from qdqsel.report.findings import finite
+from qdqsel.runtime import host
 from qdqsel.runtime.backend import Outcome, ask, estimate
 from qdqsel.runtime.feeds import Feed, contents
 from qdqsel.sweeps.cases import WIDE_WEIGHTS, Case
@@ -132,7 +133,8 @@ def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outco
         )
     latency: dict[str, Any] = {"latency_us": outcome.measured_us, "latency_source": "measured on the device"}
     if outcome.measured_us is None:
-        found = estimate(rewritten.model, target) if target.costs.arch == target.arch else Outcome()
+        can_estimate = not (host.has_npu() or host.obstacle())
+        found = estimate(rewritten.model, target) if target.costs.arch == target.arch and can_estimate else Outcome()
         label = None if found.estimated_us is None else "estimated by the compiler"
         latency = {"latency_us": found.estimated_us, "latency_source": label, "uncosted_ops": found.uncosted_ops}
     return task.row(

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-import numpy as np
-import onnx_ir as ir
-
 from qdqsel.errors import QdqselError, unknown
-from qdqsel.htp.targets import Target
+from qdqsel.htp.targets import Target, check_device, find_target, target_on
 from qdqsel.runtime import android
-from qdqsel.runtime.backend import Runner, ask, run_here
+from qdqsel.runtime.backend import Runner, run_here, try_tiny_model
 from qdqsel.runtime.remote import run_over_ssh
-from qdqsel.sweeps.small_models import single_op
 
 
 def runner_for(place: str, timeout: float) -> Runner:
@@ -26,13 +22,15 @@ def runner_for(place: str, timeout: float) -> Runner:
     raise unknown("place", place, ["emulator", "local", "ssh:HOST", "adb", "adb:SERIAL"])
 
 
-def check_place(place: str, target: Target, timeout: float) -> None:
-    """Fail once, before the first case, if nothing could run there."""
-    runner = runner_for(place, timeout)
+def target_at(place: str, arch: str | None, soc: str | int | None, timeout: float) -> Target:
+    """The chip that the place has, or emulates. It fails once, before the first case, if nothing could run there."""
     if place.startswith("adb"):
-        android.install_tools(place.partition(":")[2], target.arch)
-        return
-    outcome = ask(ir.from_proto(single_op("Relu", np.zeros(4, np.float32)).model), target.soc_model, runner=runner)
+        serial = place.partition(":")[2]
+        target = target_on(description := android.description(serial), arch, soc)
+        check_device(description, target.soc_model)
+        android.install_tools(serial, target.arch)
+        return target
+    outcome = try_tiny_model(None, runner_for(place, timeout))
     if outcome.failure:
         hint = " It needs qdqsel installed; QDQSEL_REMOTE_PYTHON names its Python." if place.startswith("ssh") else ""
         raise QdqselError(f"Nothing can run on {place}: {outcome.failure.rstrip('.')}.{hint}")
@@ -40,3 +38,7 @@ def check_place(place: str, target: Target, timeout: float) -> None:
         raise QdqselError("This host has no Snapdragon NPU, and the emulator is not a device. Use --on emulator.")
     if place == "emulator" and outcome.on_device:
         raise QdqselError("This host has an NPU, so the provider does not emulate one. Use --on local.")
+    if not outcome.on_device:
+        return find_target(arch, soc)
+    check_device(outcome.chip, (target := target_on(outcome.chip, arch, soc)).soc_model)
+    return target
