@@ -201,3 +201,11 @@ def test_a_run_time_trip_count_ends_the_loop_on_time(count):
     (got,) = on_cpu(lowered(model, max_trips=4).model, feeds)
     np.testing.assert_allclose(got["y"], X * (count + 1), rtol=1e-6)
     assert not got["qdqsel_trip_limit_hit"]
+
+
+def test_quantize_takes_a_loop_that_max_trips_bounds(tmp_path):
+    model = parse("""g (float[4] x) => (float[4] y) <bool go = {1}> {
+        y = Loop("", go, x) <body = b (int64 i, bool c, float[4] v) => (bool more, float[4] w) <float half = {0.5}, float one = {1}> {
+            w = Mul(v, half)  top = ReduceMax<keepdims = 0>(w)  more = Greater(top, one) }> }""")
+    feeds = [{"x": np.float32([1, 2, 3, 6]) * 2**n} for n in (0, 1, 2, 1, 0, 2)]
+    assert qdqsel.quantize(model, tmp_path / "out.onnx", data=feeds, max_trips=6).result["snr_db"] > 40

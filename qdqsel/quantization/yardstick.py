@@ -9,6 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.errors import GateError
+from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
 from qdqsel.quantization.goals import Shortfall, goals_for, worst_shortfall
@@ -55,7 +56,8 @@ class Reading(NamedTuple):
 class Yardstick:
     def __init__(self, job: Job, flat: ir.Model, wanted: Wanted) -> None:
         assert job.samples is not None
-        self.job, self.wanted, self.outputs = job, wanted, outputs_of(flat)
+        self.job, self.wanted = job, wanted
+        self.outputs = {name: each for name, each in outputs_of(flat).items() if name != TRIP_LIMIT_HIT}
         self.hidden = [output.source for output in self.outputs.values() if output.source]
         seen = job.samples.pick(MOST_JUDGED, bool(job.state))
         self._sets = [list(job.held_out), seen] if job.held_out else [seen]  # the first is the one reported

@@ -55,7 +55,7 @@ def _open(model: Path, job: dict[str, Any], extra: dict[str, str], config: dict[
 
 def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
     extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": "."}  # Windows reads these paths as narrow strings
-    extra |= {"enable_framework_op_trace": "1"} if job["trace"] else {}
+    extra |= {"enable_framework_op_trace": "1", "framework_op_trace_dir": "."} if job["trace"] else {}
     config = {"session.record_ep_graph_assignment_info": "1"}
     if job["estimate"]:
         extra |= {"profiling_level": "basic", "profiling_file_path": "profile.csv"}
