@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _display: ContextVar[Progress | None] = ContextVar("display", default=None)
+_unlogged: ContextVar[bool] = ContextVar("unlogged", default=False)
 
 
 @contextmanager
@@ -37,9 +38,19 @@ def note(text: str) -> None:
         display.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """For steps that repeat so often that their lines would fill a log."""
+    token = _unlogged.set(True)
+    try:
+        yield
+    finally:
+        _unlogged.reset(token)
+
+
 def _log(description: str) -> None:
     """A log has no bars, so each step gets a line."""
-    if (display := _display.get()) and display.disable:
+    if (display := _display.get()) and display.disable and not _unlogged.get():
         note(f"{description}...")
 
 

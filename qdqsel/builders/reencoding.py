@@ -32,6 +32,15 @@ def clamping_rescale(_: Emitter, x: Term, __: Term, *, matched: Interval) -> Ter
     return x.apply("Max", matched.low).apply("Min", matched.high)
 
 
+@builds("clamping_inputs")
+def clamping_inputs(e: Emitter, *inputs: Term, **_: Any) -> list[Term]:
+    """The HTP lets the op before a Concat write in the Concat's encoding, and so skips that op's own saturation."""
+    spans = (known_range(x.value) for x in inputs)
+    return e.again(
+        *(x if x.is_constant else x.apply("Max", low).apply("Min", high) for x, (low, high) in zip(inputs, spans))
+    )
+
+
 @builds("saturating")
 def saturating(e: Emitter, x: Term, *, matched: Interval, **_: Any) -> Term:
     """Into an encoding that holds all its results, and then clamped to the model's own."""

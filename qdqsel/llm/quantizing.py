@@ -97,7 +97,8 @@ class Quantizer:
             feeds = self._feeds(block, self._seen, first)
             results = [run(feed) for feed in feeds[: 1 if block.layer is None else None]]
             truth = np.array([run(feed)[block.writes] for feed in self._feeds(block, self._truth, first)])
-        plan = self._plan(block, floats.model, feeds)
+        with progress.unlogged():
+            plan = self._plan(block, floats.model, feeds)
         ranges, level = _for_any_past(plan.ranges, floats.roles)
         fixed = self._entry | _FROM_HOST | {v.name or "": self._cache for v in _cache_ports(floats.model, block)}
 

@@ -177,7 +177,10 @@ class _Driver:
             if group.quantized and decision.plan in (NATIVE, REWRITTEN):
                 nodes = [node for node, arithmetic in e.nodes.items() if arithmetic]
                 exact = "weights-rounded-again" in self.attempt.refinements
-                self.planned.update(dict.fromkeys(nodes, precision_for(group, nodes, self.settings.target, exact)))
+                precision = precision_for(group, nodes, self.settings.target, exact)
+                if (lineage(group.node).origin, NATIVE) in self.failed:  # the same kernel would only fail again
+                    precision = precision._replace(activations=U16)
+                self.planned.update(dict.fromkeys(nodes, precision))
             break
         return decision
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qdqsel.graph import patterns
 from qdqsel.graph.encodings import U16, Interval, carried_encoding, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
+from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.ranges import bound, bound_from_graph, known_range
 from qdqsel.graph.values import (
@@ -259,6 +260,19 @@ def minds_padding(group: Group) -> bool:
     return any(group.attribute("pads", ())) or bool(group.attribute("count_include_pad"))
 
 
+def only_scales_at_a_stride(group: Group) -> bool:
+    """A depthwise convolution of one tap, with 16-bit weights."""
+    (filters, inputs, *kernel), weight = group.shape(1), group.encoding(1)
+    one_tap = (filters, inputs, max(kernel)) == (group.attribute("group", 1), 1, 1)
+    return one_tap and max(group.attribute("strides", [1])) > 1 and weight is not None and weight.dtype.itemsize == 2
+
+
+def rescales_an_input(group: Group) -> bool:
+    """Of the user's own Concat, since the clamps would be found again in front of the one that replaces it."""
+    encodings = {port.encoding for _, port in group.data() if not port.is_constant}
+    return group.quantized and encodings != {group.result_encoding} and not lineage(group.node).generated
+
+
 def is_depthwise_strided_and_dilated(group: Group) -> bool:
     depthwise = group.shape(1)[:2] == (group.attribute("group", 1), 1)
     return depthwise and is_dilated(group) and max(group.attribute("strides", [1])) > 1
@@ -276,7 +290,9 @@ def at_rank_5(when: Condition = always) -> Condition:
 def rounds_weights_again(group: Group) -> bool:
     activations, weight = group.encoding(0), group.encoding(1)
     widens = group.is_constant(1) and takes_wide(group.node)
-    return bool(activations and weight and widens and is_rounded_again(weight, activations.dtype))
+    return weights.gains_by_wide(group.node) and bool(
+        activations and weight and widens and is_rounded_again(weight, activations.dtype)
+    )
 
 
 def rescale_bounds(group: Group) -> Interval | None:

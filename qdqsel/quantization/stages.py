@@ -16,6 +16,7 @@ from qdqsel.graph.encodings import U8, U16
 from qdqsel.graph.lineage import Lineage, keep, lineage, set_lineage
 from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.values import bodies, walk
+from qdqsel.graph.work import size_of
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.weights import INT4_WEIGHTS, INT8_WEIGHTS
 from qdqsel.pipeline.attempts import Lowered, lower_job
@@ -24,11 +25,12 @@ from qdqsel.pipeline.job import Job
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
 from qdqsel.policy.reasons import UNQUANTIZED, reason
 from qdqsel.quantization.calibration import calibrate, mask_level, with_tamed_inputs
-from qdqsel.quantization.plan import Plan, quantizable
+from qdqsel.quantization.plan import HEADROOM, Plan, quantizable
 from qdqsel.report.findings import Finding, Promotion
 from qdqsel.report.printable import Report
 
 ACTIVATIONS = {"u8": U8, "u16": U16}
+_FEW_VALUES = 4096  # in the largest tensor, over all samples. The greatest of so few says little about the next input's
 WEIGHT_FORMATS = {"int8": INT8_WEIGHTS, "int4": INT4_WEIGHTS}
 
 
@@ -74,7 +76,9 @@ def plan_quantization(
     for row, stock in zip(flat.report.groups, as_given):
         row.stock, row.silently_wrong = stock.stock, stock.silently_wrong
     flat.report.warnings[:0] = warnings
-    return Plan(flat.model, nodes, ranges, base, method), flat.report
+    seen = len(job.samples or ()) * max((size_of(node.outputs[0]) for node in nodes), default=0)
+    headroom = HEADROOM * (2 if seen < _FEW_VALUES else 1)
+    return Plan(flat.model, nodes, ranges, base, method, headroom=headroom), flat.report
 
 
 def job_for_encoded(job: Job, encoded: ir.Model) -> Job:
