@@ -16,8 +16,9 @@ from qdqsel.llm.checkpoint import Checkpoint
 from qdqsel.llm.config import Config
 from qdqsel.llm.decoding import Graph, GraphPart, process_prompt
 from qdqsel.llm.graphs import block_graph, new_names
+from qdqsel.llm.passages import read_passages, token_rows
 from qdqsel.llm.sampling import Sampling, sampler
-from qdqsel.llm.text import Text
+from qdqsel.llm.text import Text, chat_settings
 from qdqsel.runtime.cpu import open_on_cpu
 
 CONTEXT, CHUNK = 32, 8
@@ -286,3 +287,12 @@ def test_the_float_graphs_match_transformers(tmp_path, name):
     folder, truth = write_checkpoint(tmp_path, family, **changes), np.load(LOGITS)[name]
     for tokens in (CHUNK, 1):
         np.testing.assert_allclose(float_logits(folder, IDS, tokens)[KEPT_ROWS], truth, atol=1e-4)
+
+
+def test_no_row_of_calibration_repeats_the_first_token_straight_after_it(tmp_path):
+    source = Checkpoint(write_checkpoint(tmp_path / "in", "llama"))
+    words = Text(source.folder / "tokenizer.json", chat_settings(source))
+    first = words.encode("e")[-1]
+    rows = np.vstack(token_rows(words, read_passages(None), source.config, first, 8))
+    assert first in rows[:, 1]
+    assert first not in rows[:, 0]

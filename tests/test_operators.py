@@ -14,6 +14,7 @@ import qdqsel
 from qdqsel.builders.registry import BUILDERS
 from qdqsel.graph.encodings import I16, U16
 from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.rewrite import rewrite
 from qdqsel.policy import by_rules, every_op
 from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.operators import REFINEMENTS, RULES
@@ -400,3 +401,23 @@ def test_batch_norm_folds_into_a_biased_convolution():
 def test_a_u8_rewrite_that_rounds_more_than_once_works_in_u16():
     model = typed(single_op("Cosh", X), "u8").model
     assert ir.DataType.UINT16 in {value.dtype for value in lowered(model).model.graph.initializers.values()}
+
+
+def test_a_strided_scaling_by_16_bit_weights_loads(d):
+    example = with_qdq(single_op("Conv", d(1, 12, 8, 8), d.weight(12, 1, 1, 1), group=12, strides=[2, 2]), U16, I16)
+    assert on_htp(*example).failure
+    assert_on_htp(example, integer=True)
+
+
+def test_the_op_before_a_concat_still_saturates():
+    text = between("s, z", "c = Add(a, a)  e = QuantizeLinear(c, u, z)  f = DequantizeLinear(e, u, z)  b = Concat <axis = 0> (f, a)", "s, z", "uint8 z = {128}, float u = {0.005}")  # fmt: skip
+    model, feeds = parse(text.replace("[2,8] y", "[4,8] y")), [{"x": RAMP}]
+    assert worst_error(on_htp(model, feeds).outputs, on_cpu(model, feeds)) > 0.1
+    assert "lost-saturation" in codes(assert_on_htp(Example(model, feeds), integer=True).report)
+
+
+def test_weights_that_16_bits_would_spoil_are_not_widened(d):
+    weight = real(d(4, 4, 3, 3) + 1)
+    job = open_job(typed(single_op("Conv", MAP, weight, dilations=[3, 3]), "u16").model, {})
+    model = rewrite(job.prepared, job.settings, job.retried(refinements={"weights-rounded-again"}).attempt).model
+    assert ir.DataType.INT16 not in {value.dtype for value in model.graph.initializers.values()}

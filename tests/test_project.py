@@ -12,8 +12,9 @@ from pathlib import Path
 
 import generate
 import numpy as np
+import onnxruntime as ort
 import pytest
-from support import ROOT, cli
+from support import ROOT, SAMPLES, cli
 
 import qdqsel
 from qdqsel.pipeline.options import Options
@@ -75,19 +76,48 @@ def checkout(tmp_path):
     return tmp_path
 
 
-def test_the_readmes_commands(checkout):
+def run_python(script, folder):
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True, env=os.environ | {"PYTHONUTF8": "1"})
+
+
+def run_readme_command(number, folder):
     commands = [part.strip() for block in blocks("README.md", "sh") for part in re.split("&&|\n", block)]
     ours = [shlex.split(command, comments=True)[1:] for command in commands if command.startswith("qdqsel ")]
-    assert len(ours) >= 4
-    assert [cli(*words, cwd=checkout).returncode for words in ours] == [0] * len(ours)
-    assert cli("audit", "fixtures/keywords.qdq.onnx", cwd=checkout).stdout == blocks("README.md", "text")[0]
+    done = cli(*ours[number], cwd=folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_python_examples(checkout, page):
-    script = "\n".join(blocks(page, "python"))
+def assert_runs_without_qdqsel(folder, float_model, least_db):
+    """The README's lines, in a session that refuses to put a node on the CPU."""
+    strict = 'options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")\nsession ='
+    run_python(blocks("README.md", "python")[-1].replace("session =", strict) + "np.save('y', outputs[0])", folder)
+    feed = {name: samples[0] for name, samples in np.load(folder / "samples.npz").items()}
+    truth = ort.InferenceSession(folder / float_model).run(None, feed)[0]
+    assert np.linalg.norm(np.load(folder / "y.npy") - truth) < np.linalg.norm(truth) / 10 ** (least_db / 20)
+
+
+def test_the_readmes_first_command_and_its_plain_session(checkout):
+    assert run_readme_command(0, checkout).startswith("Verified")
+    (checkout / "fast.onnx").rename(checkout / "minilm.htp.onnx")
+    np.savez(checkout / "samples.npz", frames=np.load(SAMPLES)["frames"].reshape(-1, 1, 16, 12))
+    assert_runs_without_qdqsel(checkout, "fixtures/keywords.onnx", 25)
+
+
+@pytest.mark.slow
+def test_the_readmes_real_model(checkout):
+    shutil.copytree(ROOT / "qdqsel", checkout / "qdqsel")
+    run_python(blocks("README.md", "python")[0], checkout)
+    run_readme_command(1, checkout)
+    options = run_readme_command(2, checkout).partition("QNN options")[2]
+    assert " ".join(options.split()) in blocks("README.md", "python")[-1]
+    assert_runs_without_qdqsel(checkout, "minilm.onnx", 25)
+
+
+def test_the_python_examples(checkout):
+    script = "\n".join(blocks("docs/python.md", "python"))
     assert "qdqsel" in script
-    subprocess.run([sys.executable, "-c", script], cwd=checkout, check=True, env=os.environ | {"PYTHONUTF8": "1"})
+    run_python(script, checkout)
 
 
 def test_what_format_1_stored_still_opens():

@@ -35,8 +35,9 @@ def token_rows(
 
     def rows(chosen: Sequence[str], most: int) -> np.ndarray:
         ids = [each for each in _tokens(words, chosen) if each < config.vocabulary] or [first]
-        ids = ids[1:] if ids[0] == first and len(ids) > 1 else ids
-        return np.resize(ids, (max(min(len(ids), most) // length, 1), length))
+        made = np.resize(ids, (max(min(len(ids), most) // length, 1), length))
+        # Straight after itself, the first token is as large again, and would set every range.
+        return np.array([np.roll(row, -np.argmax(row != first)) for row in made])
 
     return rows(seen, _CALIBRATION_TOKENS), rows(held, _HELD_OUT_TOKENS)
 

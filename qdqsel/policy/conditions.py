@@ -29,7 +29,7 @@ from qdqsel.graph.windows import windows
 from qdqsel.htp import weights
 from qdqsel.htp.activations import PREFERRED, is_too_narrow_for_log, is_too_narrow_for_softmax
 from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK, MOST_COMPARISONS
-from qdqsel.htp.weights import is_rounded_again, takes_wide
+from qdqsel.htp.weights import is_rounded_again
 from qdqsel.policy.rule import Condition, always
 
 _T = ir.DataType
@@ -289,10 +289,8 @@ def at_rank_5(when: Condition = always) -> Condition:
 
 def rounds_weights_again(group: Group) -> bool:
     activations, weight = group.encoding(0), group.encoding(1)
-    widens = group.is_constant(1) and takes_wide(group.node)
-    return weights.gains_by_wide(group.node) and bool(
-        activations and weight and widens and is_rounded_again(weight, activations.dtype)
-    )
+    widens = group.is_constant(1) and weights.gains_by_wide(group.node)
+    return bool(activations and weight and widens and is_rounded_again(weight, activations.dtype))
 
 
 def rescale_bounds(group: Group) -> Interval | None:
