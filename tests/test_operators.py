@@ -337,6 +337,8 @@ def between(source, body, result, constants):
 
 RAMP = np.linspace(-2, 2, 16, dtype="f").reshape(2, 8)
 MAP = Draw(1, 1)(1, 4, 12, 12) * np.float32([1, 0, 1, 1])[:, None, None]
+_draw = Draw(0, 1)
+DEEP_MAP, ONE_TAP = _draw(1, 12, 8, 8), _draw.weight(12, 1, 1, 1)
 # Faults that lie in the encodings or types that a model comes with. name: (the model, its input)
 WRONG_ENCODINGS = {
     "signed": (parse(between("s, z", "b = Softmax(a)", "u, z", "int8 z = {0}, float u = {0.004}")), RAMP),
@@ -346,6 +348,7 @@ WRONG_ENCODINGS = {
     "ruined": (typed(from_text("s = Add(x, k)  y = Softmax(s)", {"x": RAMP, "k": real(-3e38 * np.eye(2, 8))}), "u8").model, RAMP),
     "padded": (parse(between("s, z", "b = Pad(a, widths, far)", "u, z", "uint8 z = {128}, float u = {0.1}, float far = {-9}, int64[4] widths = {0, 1, 0, 1}").replace("[2,8] y", "[2,10] y")), RAMP),
     "far-reaching": (with_qdq(single_op("Conv", MAP, real(np.where(np.arange(72) == 9, 40, Draw(0, 1)(72)).reshape(2, 4, 3, 3)), dilations=[3, 3]), U16, I16).model, MAP),
+    "one tap": (with_qdq(single_op("Conv", DEEP_MAP, ONE_TAP, group=12), U16, I16).model, DEEP_MAP),
     "mask": (parse("g (float[2,8] x) => (float[2,8] y) <float[2,1] k = {-100000, 0}> { s = Add(x, k)  y = Softmax(s) }"), RAMP),
     "unit length": (parse(between("u, z", "b = LpNormalization(a)", "v, z", "uint16 z = {32768}, float u = {0.0001}, float v = {0.00001}")), RAMP),
     "log softmax": (parse(between("u, z", "b = LogSoftmax(a)", "v, w", "uint16 z = {32768}, float u = {0.0001}, float v = {0.000007}, uint16 w = {32768}")), RAMP),
@@ -404,7 +407,8 @@ def test_a_u8_rewrite_that_rounds_more_than_once_works_in_u16():
 
 
 def test_a_strided_scaling_by_16_bit_weights_loads(d):
-    example = with_qdq(single_op("Conv", d(1, 12, 8, 8), d.weight(12, 1, 1, 1), group=12, strides=[2, 2]), U16, I16)
+    weights = d.weight(12, 1, 1, 1), d.weight(12)
+    example = with_qdq(single_op("Conv", d(1, 12, 8, 8), *weights, group=12, strides=[2, 2]), U16, I16)
     assert on_htp(*example).failure
     assert_on_htp(example, integer=True)
 

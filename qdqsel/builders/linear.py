@@ -13,7 +13,7 @@ from qdqsel.builders.registry import builds
 from qdqsel.graph.annotations import CARRIED_ENCODING
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import carried_encoding
-from qdqsel.graph.windows import windows
+from qdqsel.graph.windows import Windows, windows
 
 
 @builds("Gemm")
@@ -60,6 +60,20 @@ def unstrided(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) 
     axes = windows(e.node)
     pads = [*(each.before for each in axes), *(each.after for each in axes)]
     (y,) = e.again(x, w, bias, strides=None, auto_pad=None, pads=pads)
+    return _strided(y, axes)
+
+
+@builds("as_scaling")
+def as_scaling(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) -> Term:
+    """A depthwise kernel of one tap multiplies each channel by a number."""
+    axes, by_channel = windows(e.node), (-1, *[1] * (x.rank - 2))
+    if any(each.before or each.after for each in axes):
+        raise Unbuildable("it is padded, and the HTP miscomputes a strided Slice after a Pad")
+    y = _strided(x, axes) * w.reshape(*by_channel)
+    return y if bias is None else y + bias.reshape(*by_channel)
+
+
+def _strided(y: Term, axes: Sequence[Windows]) -> Term:
     for each in axes:
         y = y.slice(each.axis, 0, each.number * each.stride, each.stride)
     return y

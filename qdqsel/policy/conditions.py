@@ -260,11 +260,10 @@ def minds_padding(group: Group) -> bool:
     return any(group.attribute("pads", ())) or bool(group.attribute("count_include_pad"))
 
 
-def only_scales_at_a_stride(group: Group) -> bool:
-    """A depthwise convolution of one tap, with 16-bit weights."""
-    (filters, inputs, *kernel), weight = group.shape(1), group.encoding(1)
+def only_scales_in_u16(group: Group) -> bool:
+    filters, inputs, *kernel = group.shape(1)
     one_tap = (filters, inputs, max(kernel)) == (group.attribute("group", 1), 1, 1)
-    return one_tap and max(group.attribute("strides", [1])) > 1 and weight is not None and weight.dtype.itemsize == 2
+    return one_tap and filters > 1 and group.precision == "u16"
 
 
 def rescales_an_input(group: Group) -> bool:
