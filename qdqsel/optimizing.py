@@ -21,7 +21,7 @@ from qdqsel.graph.ports import MODE, MODES, as_shipped
 from qdqsel.pipeline.attempts import Lowered, lower_job
 from qdqsel.pipeline.delivery import deliver
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.latency import charged, figures_of
+from qdqsel.pipeline.latency import NO_ESTIMATES, charged, figures_of
 from qdqsel.pipeline.options import Options
 from qdqsel.pipeline.rewrite import rewrite
 from qdqsel.quantization.plan import Plan
@@ -36,6 +36,7 @@ from qdqsel.verify.quality import FLOOR_DB
 from qdqsel.verify.references import in_fp16
 
 _CHOSEN, _SHORT, _SLOWER, _FAILED = "chosen", "under the target", "slower", "refused on the HTP"
+_NO_SMALLER = "no smaller"
 
 
 @dataclass
@@ -51,10 +52,15 @@ class Candidate:
     cost: tuple[int, float] = (0, math.inf)  # no estimate covers the nodes on the CPU, so their number comes first
     measured_on: str = "CPU"
 
+    @property
+    def weight_bytes(self) -> int:
+        return model_io.weight_bytes(self.model) // (2 if self.name == "fp16" else 1)
+
     def to_json(self) -> dict[str, Any]:
-        form = {"name": self.name, "mode": self.mode, "by_head": self.by_head, "status": self.status}
-        size = {"bytes": model_io.weight_bytes(self.model) // (2 if self.name == "fp16" else 1)}
-        return form | figures_of(self.outcome) | size | {"snr_db": self.snr_db, "measured_on": self.measured_on}
+        status = _NO_SMALLER if self.status == _SLOWER and self.outcome.lacks_estimate else self.status
+        form = {"name": self.name, "mode": self.mode, "by_head": self.by_head, "status": status}
+        accuracy = {"snr_db": self.snr_db, "measured_on": self.measured_on}
+        return form | figures_of(self.outcome) | {"bytes": self.weight_bytes} | accuracy
 
 
 @public
@@ -89,10 +95,12 @@ def fastest(job: Job, wanted: Wanted) -> Lowered:
         for each in progress.track(candidates, "Estimating the candidates", len(candidates)):
             _cost(job, each, each.model)
         able = sorted((each for each in candidates if each.status != _SHORT), key=lambda each: each.cost)
-        for each in able[:1]:
-            _try_by_head(job, each)
+        if able and not able[0].outcome.lacks_estimate:
+            _try_by_head(job, able[0])
         best, lowered = _first_proven(job, able or [max(candidates, key=lambda each: each.snr_db or 0)])
     best.status = _CHOSEN
+    if best.outcome.lacks_estimate:
+        lowered.report.warnings.append(f"This is the smallest candidate, which may not be the fastest. {NO_ESTIMATES}")
     lowered.report.result["candidates"] = [each.to_json() for each in sorted(candidates, key=lambda each: each.cost)]
     return lowered
 
@@ -149,7 +157,10 @@ def _cost(job: Job, candidate: Candidate, model: ir.Model, modes: Sequence[str] 
     before, target = candidate.cost, job.settings.target
     for mode in modes:
         outcome = estimate(as_shipped(model, job.ports, {}, job.state), target, {MODE: mode})
-        cost = (outcome.on_cpu.total(), charged(outcome, model, target))
+        cost = (
+            outcome.on_cpu.total(),
+            candidate.weight_bytes if outcome.lacks_estimate else charged(outcome, model, target),
+        )
         if math.isfinite(cost[1]) and (cost < candidate.cost or math.isinf(candidate.cost[1])):
             candidate.mode, candidate.outcome, candidate.cost = mode, outcome, cost
     return candidate.cost != before

@@ -24,12 +24,13 @@ from qdqsel.graph.values import behind, static_shape
 from qdqsel.pipeline.attempts import lower_job
 from qdqsel.pipeline.findings import in_users_terms
 from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.latency import NO_ESTIMATES
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.options import Options
 from qdqsel.report.html import profile_page
 from qdqsel.report.printable import Report
 from qdqsel.runtime import host
-from qdqsel.runtime.backend import estimate
+from qdqsel.runtime.backend import Outcome, estimate
 from qdqsel.verify.diagnose import groups_of, with_conversions
 
 _STRETCHES = 12
@@ -46,16 +47,17 @@ def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpac
     if not (groups := groups_of(lowered.model)):
         raise QdqselError("The model computes nothing, so there is nothing to profile.")
     whole, stretches = _timed(job, lowered.model, lowered.model), list(_stretches(groups))
-    if whole["us"] is None:
-        raise GateError(
-            f"The model cannot be timed: {whole['failure'] or 'nothing runs on the HTP'}. Run `qdqsel audit`."
-        )
+    if whole.lacks_estimate:
+        raise QdqselError(NO_ESTIMATES)
+    if whole.estimated_us is None:
+        raise GateError(f"The model cannot be timed: {whole.failure or 'nothing runs on the HTP'}. Run `qdqsel audit`.")
     rows = []
     for stretch in progress.track(stretches, "Timing each stretch", len(stretches)):
         piece = part(lowered.model, with_conversions(stretch))
         nodes = list(dict.fromkeys(lineage(group.node).origin for group in stretch))
         ops = Counter(group.op for group in stretch if group.op not in RESHAPES)
-        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **_timed(job, lowered.model, piece)})
+        figures = _figures(job, _timed(job, lowered.model, piece))
+        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **figures})
     report = lowered.report
     report.groups = in_users_terms(job.prepared, report.groups, has_tail=False)
     source = (
@@ -63,7 +65,7 @@ def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpac
         if host.has_npu()
         else f"estimated by the compiler for {job.settings.target.costs.arch}"
     )
-    report.result["profile"] = {"source": source, "whole": whole, "stretches": rows}
+    report.result["profile"] = {"source": source, "whole": _figures(job, whole), "stretches": rows}
     if page:
         write_text(page, profile_page(report))
     return report
@@ -84,15 +86,18 @@ def _stretches(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
     return (groups[start:end] for start, end in itertools.pairwise(sorted(cuts)))
 
 
-def _timed(job: Job, whole: ir.Model, piece: ir.Model) -> dict[str, Any]:
+def _timed(job: Job, whole: ir.Model, piece: ir.Model) -> Outcome:
     """A cut passes integers, as it does inside the model."""
     target, changes = job.settings.target, PortChanges(integer=piece is not whole)
     ends = {value.name or "": value.name or "" for value in (*whole.graph.inputs, *whole.graph.outputs)}
     cut = as_shipped(piece, changes, job.provider_options, ends)
-    outcome = estimate(cut, target, job.provider_options)
+    return estimate(cut, target, job.provider_options)
+
+
+def _figures(job: Job, outcome: Outcome) -> dict[str, Any]:
     return {
         "us": outcome.estimated_us,
-        "floor_us": round(outcome.read_bytes / target.costs.bytes_per_us),
+        "floor_us": round(outcome.read_bytes / job.settings.target.costs.bytes_per_us),
         "read_bytes": outcome.read_bytes,
         "spilled_bytes": outcome.spilled_bytes,
         "uncosted_ops": outcome.uncosted_ops,

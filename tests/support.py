@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+import pytest
 
 import qdqsel
 from qdqsel.graph.encodings import U8, U16
@@ -21,6 +22,8 @@ ROOT = Path(__file__).parent.parent
 FLOAT_MODEL, QDQ_MODEL, SAMPLES = (ROOT / "fixtures" / f"keywords.{end}" for end in ("onnx", "qdq.onnx", "npz"))
 TYPES = {"u8": U8, "u16": U16}
 V73 = 43
+ESTIMATES = sys.platform != "win32"
+needs_estimates = pytest.mark.skipif(not ESTIMATES, reason="the provider's Windows build gives no estimates")
 
 
 def typed(example, kind):

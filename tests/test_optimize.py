@@ -7,11 +7,11 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
-from support import FLOAT_MODEL, SAMPLES, cli, on_cpu, worst_error
+from support import FLOAT_MODEL, SAMPLES, V73, cli, needs_estimates, on_cpu, worst_error
 
 import qdqsel
 from qdqsel.graph.ports import MODE
-from qdqsel.htp.targets import find_target
+from qdqsel.htp.targets import Target, find_target
 from qdqsel.pipeline.latency import charged
 from qdqsel.runtime.backend import Outcome
 from qdqsel.sweeps.cases import Draw
@@ -33,6 +33,7 @@ def optimized(tmp_path_factory):
     ), folder
 
 
+@needs_estimates
 def test_the_fastest_candidate_that_meets_the_target_is_written(optimized):
     report, folder = optimized
     rows = report.result["candidates"]
@@ -47,6 +48,23 @@ def test_the_fastest_candidate_that_meets_the_target_is_written(optimized):
     assert worst_error(on_cpu(ir.load(folder / "o.onnx"), FEEDS), on_cpu(CNN, FEEDS)) < 0.05
     assert (folder / "o.html").read_text("utf-8").count("<circle") == len(rows)
     assert "Candidates" in str(report)
+
+
+def test_without_estimates_the_smallest_is_written_with_a_warning_and_profile_refuses(monkeypatch, tmp_path):
+    """The real compiler has no costs for this chip, as its Windows build has none for any."""
+    costs = find_target().costs._replace(soc_model=V73)
+    monkeypatch.setattr(Target, "costs", property(lambda _: costs))
+    report = qdqsel.optimize(
+        CNN, tmp_path / "o.onnx", data=FEEDS, target_snr=25, gate_samples=1, html=tmp_path / "o.html"
+    )
+    able = [row for row in report.result["candidates"] if row["snr_db"] >= 25]
+    assert min(able, key=lambda row: row["bytes"])["status"] == "chosen"
+    assert "slower" not in {row["status"] for row in able}
+    assert any("may not be the fastest" in line for line in report.warnings)
+    assert "Latency" not in str(report)
+    assert qdqsel.quantize(CNN, tmp_path / "q.onnx", data=FEEDS, gate_samples=1).result["estimated_us"] is None
+    with pytest.raises(qdqsel.QdqselError, match="no latency estimates"):
+        qdqsel.profile(CNN)
 
 
 def test_the_mode_travels_with_the_model(optimized, tmp_path):
@@ -114,6 +132,7 @@ def test_a_session_still_takes_floats_also_from_a_compiled_context(with_ports, t
         assert session.run(["y"], {"x": np.zeros((1, 16, 12, 3), "uint8")})[0].dtype == "uint8"
 
 
+@needs_estimates
 def test_an_arch_without_costs_borrows_the_nearest_and_says_so(with_ports):
     assert "for v73, since it has no costs for v75" in str(with_ports[0])
     assert with_ports[0].result["fp16"]["estimated_us"] > with_ports[0].result["estimated_us"]
@@ -133,12 +152,14 @@ def test_bad_options_are_refused(options, message, tmp_path):
         qdqsel.quantize(FLOAT_MODEL, tmp_path / "q.onnx", data=SAMPLES, **options)
 
 
+@needs_estimates
 def test_quantize_warns_if_fp16_would_be_as_fast(d, tmp_path):
     model, feeds = from_text("y = Relu(x)", {"x": d(1, 1024, 1024)})
     report = qdqsel.quantize(model, tmp_path / "q.onnx", data=feeds * 3, gate_samples=1)
     assert any("fp16 would be as fast" in line for line in report.warnings)
 
 
+@needs_estimates
 def test_the_profile_finds_the_layer_that_takes_the_time(tmp_path):
     onnx.save(CNN, tmp_path / "m.onnx")
     done = cli("profile", tmp_path / "m.onnx", "--json", "--html", tmp_path / "p.html")

@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from support import FLOAT_MODEL, SAMPLES, codes, on_cpu, on_htp, parse, real, worst_error
+from support import ESTIMATES, FLOAT_MODEL, SAMPLES, codes, on_cpu, on_htp, parse, real, worst_error
 
 import qdqsel
 from qdqsel.sweeps.small_models import Fixed, from_text
@@ -34,7 +34,7 @@ def test_the_search_promotes_the_one_weight_that_matters(d, out):
     report = qdqsel.quantize(from_text(text, given).model, out, data=[{"x": d(4, 16)} for _ in range(8)], target_snr=30)
     assert [(each.node, each.to) for each in report.promotions] == [("culprit", "16-bit weights")]
     assert report.result["snr_db"] >= 30
-    assert report.result["estimated_us"] > 0
+    assert bool(report.result["estimated_us"]) == ESTIMATES
 
 
 def test_float_comes_last_and_only_where_16_bits_cannot_do(d, out):

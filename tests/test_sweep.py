@@ -10,7 +10,7 @@ import time
 
 import onnx
 import pytest
-from support import QDQ_MODEL, ROOT, SAMPLES, cli, parse
+from support import ESTIMATES, QDQ_MODEL, ROOT, SAMPLES, cli, parse
 
 import qdqsel
 from qdqsel.policy import tolerances
@@ -30,7 +30,7 @@ def test_rows_say_what_ran_where_and_the_table_reads_back(tmp_path):
     assert cli("sweep", "-k", "gru-u8-native-small", "--out", tmp_path).returncode == 0
     for row in saved(tmp_path):
         assert (row["status"], row["ran_on"], row["types"]["float"]) == ("pass", "emulator", {})
-        assert row["latency_source"] == "estimated by the compiler"
+        assert row["latency_source"] == ("estimated by the compiler" if ESTIMATES else None)
         assert 0 < row["error"] <= row["bound"]
         assert row["versions"].keys() == {"onnxruntime", "onnxruntime-qnn", "qairt"}
     table, key = tolerances.load(tmp_path / "tolerances.toml"), Key("GRU", "native", "u8", "emulator")

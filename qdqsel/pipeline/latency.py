@@ -17,6 +17,7 @@ from qdqsel.pipeline.rewrite import rewrite
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import Outcome, estimate
 
+NO_ESTIMATES = "The provider gives no latency estimates on this machine. Its build for Linux x86-64 does."
 _PATIENCE = 5  # times as long as ours took to compile. The compiler never returns from some untouched models
 _LEAST_SECONDS = 30
 _WORTH_WARNING_US = 100  # a faster model's time goes to the call itself, whatever its types
@@ -54,7 +55,8 @@ def add_fp16_latency(job: Job, quantized: ir.Model, report: Report) -> None:
     outcome = estimate(model, target, job.provider_options)
     result["fp16"] = figures_of(outcome)
     ours = charged(Outcome(estimated_us=result["estimated_us"], uncosted_ops=result["uncosted_ops"]), quantized, target)
-    if outcome.on_cpu.total() <= result["cpu_nodes"] and charged(outcome, model, target) <= ours > _WORTH_WARNING_US:
+    as_fast = _WORTH_WARNING_US < ours < math.inf and charged(outcome, model, target) <= ours
+    if as_fast and outcome.on_cpu.total() <= result["cpu_nodes"]:
         report.warnings.append(
             f"fp16 would be as fast: {outcome.estimated_us:,} µs against {result['estimated_us']:,}"
             f"{'' if outcome.on_device else ', by estimate'}. Use `qdqsel lower`, or let `qdqsel optimize` choose."

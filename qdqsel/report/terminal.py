@@ -96,7 +96,7 @@ def _speed(report: ReportData) -> Iterator[RenderableType]:
         yield from (Text(), plain("Candidates", "bold"), _table(list(map(speed.candidate_cells, result["candidates"]))))
     if "buckets" in result:
         yield from (Text(), plain("Buckets", "bold"), _table(list(map(speed.bucket_cells, result["buckets"]))))
-    if "estimated_for" in result:
+    if "estimated_for" in result and result["estimated_us"] is not None:
         yield from (
             Text(),
             plain(speed.latency_heading(result, report.arch), "bold"),

@@ -60,6 +60,11 @@ class Outcome:
     types_unknown: bool = False  # a partition's dump is missing, so its ops only seem to be in integers
 
     @property
+    def lacks_estimate(self) -> bool:
+        """It compiled for the HTP, but this build of the compiler gives no estimates."""
+        return self.estimated_us is None and self.partitions > 0 and not self.failure
+
+    @property
     def seen(self) -> str:
         """To end a message about a fault with. Empty if the backend did not run."""
         place = "this device" if self.on_device else "the emulator"
