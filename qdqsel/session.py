@@ -98,7 +98,14 @@ class InferenceSession(ort.InferenceSession):
 
     qdqsel_report: Report | None  # None if a compiled context was loaded, and so nothing was lowered
 
-    def __new__(cls, model: ModelSource, *_: Any, **__: Any) -> InferenceSession:
+    def __new__(  # spelled out, since help() shows this signature
+        cls,
+        model: ModelSource,
+        sess_options: ort.SessionOptions | None = None,
+        *,
+        provider_options: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> InferenceSession:
         is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
         return super().__new__(_BucketSession if is_folder else cls)
 

@@ -9,10 +9,10 @@ import warnings
 from typing import NoReturn
 
 from qdqsel.cli.commands import app
-from qdqsel.cli.llm import llm
+from qdqsel.cli.llm import llm_app
 from qdqsel.errors import GateError, InternalError, QdqselError, our_bugs, printable
 
-app.add_typer(llm, name="llm")
+app.add_typer(llm_app, name="llm")
 
 
 def _fail(message: object, status: int) -> NoReturn:

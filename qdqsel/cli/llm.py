@@ -13,7 +13,7 @@ from qdqsel.cli.commands import Verify
 from qdqsel.cli.options import with_shared
 from qdqsel.files import check_output
 
-llm = typer.Typer(no_args_is_help=True, help="Build and run a quantized decoder LLM.")
+llm_app = typer.Typer(no_args_is_help=True, help="Build and run a quantized decoder LLM.")
 
 BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `llm build` wrote.")]
 On = Annotated[str, typer.Option(metavar="htp|cpu", help="The CPU runs the same quantized graphs.")]
@@ -22,7 +22,7 @@ MaxTokens = Annotated[int, typer.Option(metavar="N", help="The most tokens in an
 _ANSWERING = ("system", "template_arg", "sample", "temperature", "top_k", "top_p", "seed")
 
 
-@llm.command()
+@llm_app.command()
 @with_shared("arch", "soc")
 def build(
     checkpoint: Annotated[str, typer.Argument(metavar="HUB_ID_OR_DIR", help="Llama, Mistral, Qwen2 or Qwen3.")],
@@ -48,7 +48,7 @@ def build(
     show(render_bundle(reports, output))
 
 
-@llm.command()
+@llm_app.command()
 @with_shared(*_ANSWERING)
 def generate(
     bundle: BundleFolder,
@@ -70,7 +70,7 @@ def generate(
     stream_to_terminal(tokens, model.runs_on, saved)
 
 
-@llm.command()
+@llm_app.command()
 @with_shared(*_ANSWERING)
 def chat(
     bundle: BundleFolder,
