@@ -83,7 +83,7 @@ def test_a_rescale_into_a_narrower_encoding_still_saturates():
             e = Concat <axis = 1> (d, b)  f = QuantizeLinear(e, s, z)  y = DequantizeLinear(f, s, z) }"""
     )
     result = assert_on_htp(Example(model, []), integer=True)
-    assert ops(result.model) == ["Max", "Min", "Concat"]
+    assert ops(result.model) == ["Max", "Min", "Max", "Min", "Concat"]  # for the rescale, and for that input alone
 
 
 def test_masking_a_u8_loop_adds_no_rounding():

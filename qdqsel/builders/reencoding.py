@@ -33,12 +33,10 @@ def clamping_rescale(_: Emitter, x: Term, __: Term, *, matched: Interval) -> Ter
 
 
 @builds("clamping_inputs")
-def clamping_inputs(e: Emitter, *inputs: Term, **_: Any) -> list[Term]:
+def clamping_inputs(e: Emitter, *inputs: Term, matched: dict[int, Interval], **_: Any) -> list[Term]:
     """The HTP lets the op before a Concat write in the Concat's encoding, and so skips that op's own saturation."""
-    spans = (known_range(x.value) for x in inputs)
-    return e.again(
-        *(x if x.is_constant else x.apply("Max", low).apply("Min", high) for x, (low, high) in zip(inputs, spans))
-    )
+    clamped = {slot: inputs[slot].apply("Max", low).apply("Min", high) for slot, (low, high) in matched.items()}
+    return e.again(*(clamped.get(slot, x) for slot, x in enumerate(inputs)))
 
 
 @builds("saturating")

@@ -266,10 +266,13 @@ def only_scales_in_u16(group: Group) -> bool:
     return one_tap and filters > 1 and group.precision == "u16"
 
 
-def rescales_an_input(group: Group) -> bool:
-    """Of the user's own Concat, since the clamps would be found again in front of the one that replaces it."""
-    encodings = {port.encoding for _, port in group.data() if not port.is_constant}
-    return group.quantized and encodings != {group.result_encoding} and not lineage(group.node).generated
+def narrower_inputs(group: Group) -> dict[int, Interval]:
+    """By slot, the ranges that end inside the result's."""
+    result = group.result_encoding
+    if result is None or lineage(group.node).generated:  # our own Concat has its clamps already
+        return {}
+    spans = {slot: port.encoding.interval for slot, port in group.data() if port.encoding and not port.is_constant}
+    return {slot: span for slot, span in spans.items() if not saturates_within(result, span)}
 
 
 def is_depthwise_strided_and_dilated(group: Group) -> bool:
