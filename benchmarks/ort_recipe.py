@@ -21,6 +21,7 @@ def quantize_with_ort(source, output, samples):
     for value in model.graph.input:
         for dim, size in zip(value.type.tensor_type.shape.dim, arrays[value.name].shape[1:]):
             dim.dim_value = size
+    del model.metadata_props[:]  # qnn_preprocess_model fails on a model that has any
     onnx.save(model, output)
     del model
     qnn_preprocess_model(output, output, fuse_layernorm=True)

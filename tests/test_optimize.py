@@ -121,7 +121,9 @@ def test_integer_channels_last_ports_work_as_the_report_says(with_ports):
     x, y = (report.result["io"][name] for name in "xy")
     assert (x["type"], x["layout"], y["type"], "layout" in y) == ("uint8", "NHWC", "uint8", False)
     image = np.clip(np.rint(np.moveaxis(FEEDS[0]["x"], 1, -1) / x["scale"]) + x["zero_point"], 0, 255).astype("uint8")
-    (got,) = ort.InferenceSession(path).run(None, {"x": image})
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or u8 by s8 products saturate on some CPUs
+    (got,) = ort.InferenceSession(path, options).run(None, {"x": image})
     assert worst_error([{"y": (got.astype(float) - y["zero_point"]) * y["scale"]}], on_cpu(CNN, FEEDS[:1])) < 0.05
 
 

@@ -64,10 +64,18 @@ def test_a_branch_sees_only_the_samples_that_take_it(d, out):
 
 
 def test_a_branch_that_no_sample_takes_gets_a_warning_and_safe_ranges(d, out):
-    feed = {"x": d(), "small": np.array(False)}
-    model, other = from_text(BRANCHES, feed).model, [feed | {"small": np.array(True)}]
-    assert "No sample takes" in qdqsel.quantize(model, out, data=feed).warnings[0]
+    feeds = [{"x": d(), "small": np.array(False)} for _ in range(160)]
+    model, other = from_text(BRANCHES, feeds[0]).model, [feeds[0] | {"small": np.array(True)}]
+    assert "No sample takes" in qdqsel.quantize(model, out, data=feeds).warnings[0]
     assert worst_error(on_htp(out, other).outputs, on_cpu(model, other)) < 0.002
+
+
+@pytest.mark.parametrize("rows, clipped", [(4, False), (512, True)])
+def test_a_range_from_few_values_gets_more_room(d, out, rows, clipped):
+    feed = {"x": d(rows, 8)}
+    model, larger = from_text("y = Neg(x)", feed).model, [{"x": 2.5 * feed["x"]}]
+    qdqsel.quantize(model, out, data=feed, verify=False)
+    assert (worst_error(on_cpu(out, larger), on_cpu(model, larger)) > 0.001) == clipped
 
 
 @pytest.mark.parametrize("mask", [-1e4, -3.4e38, -np.inf])

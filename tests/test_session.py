@@ -74,7 +74,7 @@ def test_a_context_loads_with_its_own_target_and_in_plain_ort(copy):
     options = ort.SessionOptions()
     provider.add_to(options, 87)
     assert_right(ort.InferenceSession(copy / "m.onnx", options))
-    with pytest.raises(qdqsel.QdqselError, match="compiled for v81"):
+    with pytest.raises(qdqsel.QdqselError, match=r"compiled for .*\(v81\), not for .*\(v73\)"):
         qdqsel.InferenceSession(copy / "m.onnx", arch="v73")
 
 

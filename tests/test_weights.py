@@ -12,7 +12,7 @@ from qdqsel.graph.matrices import as_matrices, as_rows, as_weight
 from qdqsel.pipeline.opening import open_job
 from qdqsel.quantization import weight_edits
 from qdqsel.quantization.rounding import compensated
-from qdqsel.quantization.stages import plan_quantization
+from qdqsel.quantization.stages import ACTIVATIONS, base_precision, plan_quantization
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import from_text, single_op
 
@@ -82,7 +82,7 @@ def test_an_edit_that_does_not_help_on_held_out_samples_is_dropped(d, tmp_path):
 
 def planned(model, feeds, activations="u16", weights="int8"):
     job = open_job(model, {"data": feeds})
-    return job, plan_quantization(job, activations, "minmax", False, weights)[0]
+    return job, plan_quantization(job, base_precision(job, ACTIVATIONS[activations], weights), "minmax", False)[0]
 
 
 def test_a_corrected_bias_removes_the_mean_error(d):
