@@ -47,6 +47,7 @@ def test_the_public_api():
 
 
 def test_imports_point_down():
+    pytest.importorskip("importlinter", reason="import-linter is not installed; it finds the same on every platform")
     done = subprocess.run(
         [Path(sys.executable).with_name("lint-imports"), "--no-cache"], cwd=ROOT, capture_output=True, text=True
     )
