@@ -29,7 +29,7 @@ def stream_to_terminal(tokens: Iterable[Token], runs_on: str, logits: Path | Non
         rows.append(token.logits)
         pieces.append(token.text)
         print("".join(char for char in token.text if char in "\n\t" or char >= " "), end="", flush=True)
-    print()
+    print(flush=True)
     rate = f", then {(len(times) - 2) / (times[-1] - times[1]):.3g} tokens a second" if len(times) > 2 else ""
     caveat = " That says nothing about a device." if runs_on != "device" else ""
     print(f"Time to first token {times[1] - times[0]:.2f} s{rate}, on the {runs_on}.{caveat}", file=sys.stderr)
