@@ -37,6 +37,7 @@ def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **optio
     make = functools.partial(lower_job, verify=verify)
     if job.buckets:
         return deliver_buckets(job, make, path, verify, write_context).report
+    contexts.check_spelling(Path(path.name), "Choose another name.")
     for each in (contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
         check_output(each, *job.sources)
     return write_context(job, make, path).report
@@ -80,6 +81,7 @@ def cached(
     verify: bool,
 ) -> tuple[Path, Report | None]:
     """A valid context for this job, made now if the folder has none. A second process waits for the first."""
+    contexts.check_spelling(Path(folder), "Choose another folder for the cache, or give a relative path.")
     path = make_folder(folder) / f"{_key(job, source, options, {'verify': verify, **job.provider_options})}.onnx"
     if _is_valid(path):  # needs no lock, so a read-only cache works
         return path, None

@@ -264,6 +264,7 @@ def _lowered(
         _config(session_options, _DATA_FOLDER),
     )
     if isinstance(model, str | os.PathLike) and contexts.manifest_path(Path(model)).exists():
+        contexts.check_spelling(Path(model), "Move its files, or give a relative path.")
         here = read_settings(given).target
         target, domains = contexts.check(
             Path(model), here.arch if host.has_npu() else options.get("arch"), options.get("soc")

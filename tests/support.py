@@ -23,6 +23,7 @@ FLOAT_MODEL, QDQ_MODEL, SAMPLES = (ROOT / "fixtures" / f"keywords.{end}" for end
 TYPES = {"u8": U8, "u16": U16}
 V73 = 43
 ESTIMATES = sys.platform != "win32"
+needs_links = pytest.mark.skipif(sys.platform == "win32", reason="a link needs special rights on Windows")
 needs_estimates = pytest.mark.skipif(not ESTIMATES, reason="the provider's Windows build gives no estimates")
 
 

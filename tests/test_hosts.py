@@ -8,7 +8,7 @@ import sys
 import onnx
 import onnx_ir as ir
 import pytest
-from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, codes, parse
+from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, codes, needs_links, parse
 
 import qdqsel
 from qdqsel.htp.chips import CHIPS, chip_described
@@ -101,13 +101,29 @@ def test_doctor():
     assert "emulator" in facts["chip"]
 
 
-def test_folders_with_any_letters_in_their_names(tmp_path):
+def test_folders_with_any_letters_in_their_names(tmp_path, monkeypatch):
     (folder := tmp_path / "Zoë's 模型").mkdir()
     done = cli(
-        "compile", QDQ_MODEL, "-o", folder / "é.onnx", env=os.environ | dict.fromkeys(("TMPDIR", "TEMP"), str(folder))
+        "compile", QDQ_MODEL, "-o", folder / "m.onnx", env=os.environ | dict.fromkeys(("TMPDIR", "TEMP"), str(folder))
     )
     assert (done.returncode, done.stdout[:8]) == (0, "Verified"), done.stderr
-    assert qdqsel.InferenceSession(folder / "é.onnx").get_outputs()
+    monkeypatch.chdir(folder)
+    assert qdqsel.InferenceSession("m.onnx").get_outputs()
+
+
+def test_a_compiled_models_path_may_have_any_letters_but_on_windows(tmp_path):
+    (folder := tmp_path / "模型").mkdir()
+    qdqsel.compile(QDQ_MODEL, folder / "m.onnx", verify=False)
+    for use in (
+        lambda: qdqsel.InferenceSession(folder / "m.onnx"),
+        lambda: qdqsel.InferenceSession(QDQ_MODEL, cache=folder, verify=False),
+        lambda: qdqsel.compile(QDQ_MODEL, tmp_path / "é.onnx"),
+    ):
+        if os.name == "nt":
+            with pytest.raises(qdqsel.QdqselError, match="in ASCII"):
+                use()
+        else:
+            assert use()
 
 
 def test_lower_over_a_compiled_model_leaves_no_manifest_for_it(tmp_path):
@@ -116,7 +132,7 @@ def test_lower_over_a_compiled_model_leaves_no_manifest_for_it(tmp_path):
     assert qdqsel.InferenceSession(tmp_path / "m.onnx", verify=False).qdqsel_report
 
 
-@pytest.mark.skipif(os.name != "posix", reason="a link needs special rights on Windows")
+@needs_links
 def test_a_model_in_the_hugging_face_cache_loads(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
     for folder in (blobs, snapshot):

@@ -5,6 +5,7 @@ A stock context has no checksum and no reliable target: most single-bit faults g
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,6 +21,12 @@ _FORMAT = manifests.Format(
 
 def manifest_path(model: Path) -> Path:
     return model.with_name(f"{model.name}.manifest.json")
+
+
+def check_spelling(path: Path, fix: str) -> None:
+    """The provider would not find the binary, or would give it a garbled name."""
+    if sys.platform == "win32" and not str(path).isascii():
+        raise QdqselError(f"On Windows the provider needs a compiled model's path in ASCII, and {path} is not. {fix}")
 
 
 def write_manifest(model: Path, target: Target, versions: Mapping[str, str], domains: list[str]) -> None:

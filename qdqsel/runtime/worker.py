@@ -8,6 +8,7 @@ from __future__ import annotations
 import csv
 import json
 import os
+import shutil
 import statistics
 import sys
 import threading
@@ -27,6 +28,7 @@ from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
 
 _FLOAT_TYPES = {0x216, 0x232}  # QNN's codes for fp16 and fp32
+_COMPILED = Path("compiled")  # the provider gets relative paths, since on Windows it misreads any that is not ASCII
 _TIMED_RUNS = 20  # the median of these outlasts the first, slow runs
 
 
@@ -53,22 +55,40 @@ def _open(model: Path, job: dict[str, Any], extra: dict[str, str], config: dict[
         return ort.InferenceSession(model, options, enable_fallback=0)
 
 
+def _near(context: str) -> str:
+    return str(_COMPILED / Path(context).name)
+
+
+def _deliver_context(destination: Path) -> None:
+    """By copies, since on Windows a moved file keeps the temporary folder's owner-only rights."""
+    for stale in destination.iterdir():
+        stale.unlink()
+    for file in _COMPILED.iterdir():
+        shutil.copyfile(file, destination / file.name)
+
+
 def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
-    extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": "."}  # Windows reads these paths as narrow strings
+    extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": "."}
     extra |= {"enable_framework_op_trace": "1", "framework_op_trace_dir": "."} if job["trace"] else {}
     config = {"session.record_ep_graph_assignment_info": "1"}
     if job["estimate"]:
         extra |= {"profiling_level": "basic", "profiling_file_path": "profile.csv"}
     if job["context"]:
-        for stale in Path(job["context"]).parent.iterdir():  # ONNX Runtime will not overwrite an earlier attempt
-            stale.unlink()
-        config |= {"ep.context_enable": "1", "ep.context_embed_mode": "0", "ep.context_file_path": job["context"]}
+        shutil.rmtree(_COMPILED, ignore_errors=True)  # ONNX Runtime will not overwrite an earlier attempt
+        _COMPILED.mkdir()
+        config |= {"ep.context_enable": "1", "ep.context_embed_mode": "0"}
+        config |= {"ep.context_file_path": _near(job["context"])}
     for model, context in job["sharing"]:
         config |= {"ep.share_ep_contexts": "1"}
-        _open(Path(model), job, {}, config | {"ep.context_file_path": context})
+        _open(Path(model), job, {}, config | {"ep.context_file_path": _near(context)})
     if job["sharing"]:
         config |= {"ep.stop_share_ep_contexts": "1"}
     return _open(folder / "model.onnx", job, extra, config)
+
+
+def _graph_dumps(folder: Path) -> list[Path]:
+    """One for each partition, and not its tensor log, nor the trace, which `QNN*` would match on Windows."""
+    return list(folder.glob(f"{provider.NAME}*[0-9].json"))
 
 
 def _kernels(folder: Path) -> list[tuple[str, str, bool]]:
@@ -79,7 +99,7 @@ def _kernels(folder: Path) -> list[tuple[str, str, bool]]:
             for row in graph.get("op_mappings", []):
                 sources[row["dst_name"]] = [each["name"] for each in row["sources"] if each["type"] == "OP"]
     found = []
-    for dump in folder.glob("QNN*.json"):
+    for dump in _graph_dumps(folder):
         graph = json.loads(dump.read_text("utf-8")).get("graph", {})
         for name, node in graph.get("nodes", {}).items():
             tensors = (graph["tensors"].get(each, {}) for each in node["input_names"] + node["output_names"])
@@ -127,12 +147,14 @@ def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
         for node in part.get_nodes()
     ]
     outcome["kernels"] = _kernels(folder)
-    outcome["types_unknown"] = len(list(folder.glob("QNN*.json"))) < outcome["partitions"]
+    outcome["types_unknown"] = len(_graph_dumps(folder)) < outcome["partitions"]
     if (folder / "profile.csv").exists():
         outcome.update(_estimate(folder / "profile.csv"))
+    if job["context"]:
+        _deliver_context(Path(job["context"]).parent)
     if job["context"] and job["samples"]:
         del session
-        session = _open(Path(job["context"]), job, {}, {})
+        session = _open(Path(_near(job["context"])), job, {}, {})
 
     def run(feed: Feed) -> Feed:
         given = {each.name: feed[each.name] for each in session.get_inputs()}
