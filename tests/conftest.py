@@ -1,3 +1,6 @@
+import sys
+
+import onnxruntime as ort
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +10,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+if sys.platform == "win32":
+    ort.set_default_logger_severity(3)  # Wine crashes on a logged warning
 
 
 @pytest.fixture

@@ -375,6 +375,7 @@ def test_an_op_with_no_patch_goes_to_the_cpu_with_that_reason(d):
 
 
 def test_extension_ops_stay_on_the_cpu_and_the_rest_goes_to_the_htp():
+    pytest.importorskip("onnxruntime_extensions", reason="onnxruntime-extensions has no wheel for this platform")
     model = parse(
         """g (string[4] words) => (float[4,3] y) <float[2,3] table = {1, -2, 3, 0.5, 0, -1}, int64 buckets = {2}, int64[4] ids> {
            ids = ai.onnx.contrib.StringToHashBucketFast(words, buckets)  rows = Gather(table, ids)  y = Softsign(rows) }"""

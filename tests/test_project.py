@@ -56,7 +56,7 @@ def test_imports_point_down():
 
 def test_help_imports_neither_onnx_nor_onnxruntime():
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "qdqsel", "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "qdqsel", "--help"], capture_output=True, encoding="utf-8"
     )
     assert "audit" in done.stdout
     assert not re.search(r"\| +(onnx|numpy)", done.stderr)
@@ -91,7 +91,8 @@ def run_readme_command(number, folder):
 
 def assert_runs_without_qdqsel(folder, float_model, least_db):
     """The README's lines, in a session that refuses to put a node on the CPU."""
-    strict = 'options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")\nsession ='
+    strict = 'options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")\n'
+    strict += "ort.set_default_logger_severity(3)\nsession ="  # Wine crashes on a logged warning
     run_python(blocks("README.md", "python")[-1].replace("session =", strict) + "np.save('y', outputs[0])", folder)
     feed = {name: samples[0] for name, samples in np.load(folder / "samples.npz").items()}
     truth = ort.InferenceSession(folder / float_model).run(None, feed)[0]

@@ -14,7 +14,7 @@ import onnxruntime as ort
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, lowered, on_cpu, ops, parse, typed
+from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, lowered, needs_links, on_cpu, ops, parse, typed
 
 import qdqsel
 from qdqsel import QdqselError
@@ -174,11 +174,12 @@ def test_input_past_the_limits_is_dealt_with_in_little_memory_and_time(tmp_path,
     assert message in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("location", ["../secret", "ABSOLUTE", "link"])
+@pytest.mark.parametrize("location", ["../secret", "ABSOLUTE", pytest.param("link", marks=needs_links)])
 def test_external_data_may_not_leave_the_models_folder(tmp_path, location):
     (tmp_path / "secret").write_bytes(bytes(8))
     (tmp_path / "m").mkdir()
-    (tmp_path / "m" / "link").symlink_to(tmp_path / "secret")
+    if location == "link":
+        (tmp_path / "m" / "link").symlink_to(tmp_path / "secret")
     model = parse("g (float[2] x) => (float[2] y) { y = Add(x, w) }")
     weight = model.graph.initializer.add(name="w", data_type=1, dims=[2], data_location=1)
     weight.external_data.add(key="location", value=location.replace("ABSOLUTE", str(tmp_path / "secret")))

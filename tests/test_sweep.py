@@ -76,6 +76,7 @@ def test_a_killed_sweep_resumes_with_nothing_lost(tmp_path):
     assert all(row in saved(tmp_path) for row in before)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Dask's own LocalCluster does not start under Wine")
 def test_dask_spreads_the_cases(tmp_path):
     from distributed import LocalCluster
 
