@@ -117,7 +117,7 @@ def test_a_compiled_models_path_may_have_any_letters_but_on_windows(tmp_path):
     for use in (
         lambda: qdqsel.InferenceSession(folder / "m.onnx"),
         lambda: qdqsel.InferenceSession(QDQ_MODEL, cache=folder, verify=False),
-        lambda: qdqsel.compile(QDQ_MODEL, tmp_path / "é.onnx"),
+        lambda: qdqsel.InferenceSession(qdqsel.compile(QDQ_MODEL, tmp_path / "é.onnx").result["path"]).get_outputs(),
     ):
         if os.name == "nt":
             with pytest.raises(qdqsel.QdqselError, match="in ASCII"):
