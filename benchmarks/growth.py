@@ -33,7 +33,8 @@ def gru(steps):
     weights = (d.weight(1, 96, 16, reach=0.2), d.weight(1, 96, 32, reach=0.2))
     model = with_qdq(single_op("GRU", d(steps, 1, 16), *weights, hidden_size=32, linear_before_reset=1), U16).model
     start = time.perf_counter()
-    result = lower_job(open_job(model, {}), verify=True, on_htp=False)
+    job = open_job(model, {})
+    result = lower_job(job, job.bench())
     assert all(gate.passed for gate in result.report.gates)
     return time.perf_counter() - start
 

@@ -5,7 +5,7 @@ import itertools
 from common import table
 
 from qdqsel.graph.encodings import U8, U16
-from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.attempts import lower_unverified
 from qdqsel.pipeline.opening import open_job
 from qdqsel.runtime.backend import estimate
 from qdqsel.sweeps.cases import Draw
@@ -21,7 +21,7 @@ def rows():
         inputs = [d(50, 1, 64, low=-1, high=1), *weights, None, d(1, 1, hidden, low=-1, high=1)]
         example = single_op("GRU", *inputs, outputs=[True, True], hidden_size=hidden, linear_before_reset=1)
         job = open_job(with_qdq(example, dtype).model, {"arch": arch})
-        found = [estimate(model, job.settings.target) for model in (job.original, lower_job(job, verify=False).model)]
+        found = [estimate(model, job.settings.target) for model in (job.original, lower_unverified(job).model)]
         cells = [
             f"{each.estimated_us:,}" + f" ({each.uncosted_ops} uncosted)" * bool(each.uncosted_ops) for each in found
         ]

@@ -10,11 +10,12 @@ from ort_recipe import minilm, quantize_with_ort
 import qdqsel
 from qdqsel.graph.encodings import U16
 from qdqsel.pipeline.opening import open_job
-from qdqsel.runtime.backend import ask, estimate
+from qdqsel.runtime.backend import Question, ask, estimate
 from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.runtime.feeds import joined
 from qdqsel.sweeps.cases import PATCHED, Draw, recurrent
 from qdqsel.sweeps.small_models import with_qdq
-from qdqsel.verify.measures import joined, snr_db
+from qdqsel.verify.measures import snr_db
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -22,7 +23,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 def judged(name, tool, model, float_model, data):
     job = open_job(model, {"data": data})
     feeds, target, output = job.feeds(), job.settings.target, job.original.graph.outputs[0].name
-    outcome, latency = ask(job.original, target.soc_model, feeds), estimate(job.original, target)
+    outcome, latency = ask(job.original, Question(target.soc_model, feeds)), estimate(job.original, target)
     if outcome.failure:
         return name, tool, *["fails"] * 5
     truth = run_on_cpu(open_job(float_model, {"data": data}).original, feeds)

@@ -15,9 +15,9 @@ from common import command, table
 from ort_recipe import prose
 
 from qdqsel.frontend import loading
-from qdqsel.graph.ports import usage_of
+from qdqsel.htp.ports import usage_of
 from qdqsel.htp.targets import find_target
-from qdqsel.llm import Model
+from qdqsel.llm.model import Model
 from qdqsel.runtime.backend import estimate
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))

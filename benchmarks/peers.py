@@ -15,13 +15,13 @@ from ort_recipe import quantize_with_ort
 
 import qdqsel
 from qdqsel.graph import io
-from qdqsel.graph.ports import MODE
+from qdqsel.htp.ports import MODE
 from qdqsel.pipeline.opening import open_job
 from qdqsel.report.speed import megabytes, micros
-from qdqsel.runtime.backend import ask, estimate
+from qdqsel.runtime.backend import Question, ask, estimate
 from qdqsel.runtime.cpu import run_on_cpu
 from qdqsel.verify.outputs import outputs_of
-from qdqsel.verify.quality import parts_of, score
+from qdqsel.verify.quality import score, sections_of
 
 AIMET = [sys.argv[1], Path(__file__).with_name("aimet_recipe.py")]
 TOOLS = {
@@ -34,12 +34,13 @@ TOOLS = {
 
 def judged(path, float_job, halved):
     model, feeds, target = open_job(path, {}).original, float_job.feeds(), float_job.settings.target
-    outcome = ask(model, target.soc_model, feeds)
+    outcome = ask(model, Question(target.soc_model, feeds))
     if outcome.failure:
         return "does not load", "", ""
     truth, outputs = run_on_cpu(float_job.original, feeds), outputs_of(float_job.prepared)
     worst = min(
-        score(outputs[part.output], part, truth, outcome.outputs).snr_db for part in parts_of(outputs.values(), truth)
+        score(outputs[part.output], part, truth, outcome.outputs).snr_db
+        for part in sections_of(outputs.values(), truth)
     )
     best = min((estimate(model, target, {MODE: mode}) for mode in "03"), key=lambda each: each.estimated_us or 1e9)
     size = io.weight_bytes(model) / (2 if halved else 1)

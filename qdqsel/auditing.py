@@ -12,19 +12,21 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.annotations import IMPORTED_FROM
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ
+from qdqsel.options import Options
 from qdqsel.pipeline.findings import findings_for, in_users_terms, node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.opening import open_job
-from qdqsel.pipeline.options import Options
 from qdqsel.policy.decision import CPU, FAILS, FLOAT, INTEGER
 from qdqsel.policy.reasons import reason
 from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
 from qdqsel.report.wording import count
 from qdqsel.runtime import host
-from qdqsel.runtime.backend import Outcome
+from qdqsel.runtime.backend import Backend
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.verify import diagnose
 from qdqsel.verify.accuracy import Judge
+from qdqsel.verify.bench import Bench
 from qdqsel.verify.gates import describe, still_usable, worst_first
 
 _ERROR_SAMPLES = 4  # every group is an output in that run, which makes each sample slow
@@ -35,7 +37,17 @@ _FAILURES = ("load-failure", "batch-first", "empty-tensor")
 def audit(
     model: ModelSource, *, static: bool = False, html: StrPath | None = None, **options: Unpack[Options]
 ) -> Report:
-    """Ask the real provider and check its answers, unless `static` is set. With `data`, measure each group's error."""
+    """Say what the stock provider does with a model, and what `lower` would do.
+
+    Args:
+        model: A path, bytes or a `ModelProto`. It is never changed.
+        static: Work from the tables alone. Otherwise the real provider is asked, and its answers are checked.
+        html: Also write the report as a page, to this file.
+        **options: Those of `Options`. With `data`, each group's error is measured.
+
+    Raises:
+        QdqselError: The model, the samples or an option is wrong.
+    """
     job = open_job(model, options)
     page = None if html is None else check_output(html, *job.sources)
     nodes, asking = node_list(job.original), not static and not host.obstacle()
@@ -43,11 +55,12 @@ def audit(
     report = Report(
         job.label,
         job.settings.target.arch,
-        in_users_terms(prepared, findings_for(prepared, nodes, job.settings, job.attempt), not job.state),
+        in_users_terms(prepared, findings_for(prepared, nodes, job.settings), not job.state),
         warnings=list(job.notes),
     )
     if asking:
-        _consult_provider(job, report)
+        with Backend() as backend:
+            _consult_provider(job, job.bench(backend), report)
     elif not static:
         report.warnings.append(f"{host.obstacle()} This audit is from the tables alone.")
     if page is not None:
@@ -57,23 +70,25 @@ def audit(
     return report
 
 
-def _consult_provider(job: Job, report: Report) -> None:
-    bench, judge = job.bench(), _judge(job, report)
+def _consult_provider(job: Job, bench: Bench, report: Report) -> None:
+    judge = _judge(job, report)
     with progress.step("Asking the provider"):
-        outcome = bench.run(job.original, judge.feeds if judge else [], whole=True)
-    report.evidence = f"the provider, on the {'device' if outcome.on_device else 'emulator'}"
+        outcome = bench.run_shipped(job.original, judge.feeds[: bench.affordable(job.prepared)] if judge else [])
+    report.evidence = f"the provider, on the {outcome.place}"
     _place(report.groups, outcome)
     report.groups += _stranded(report.groups, outcome, dict(node_list(job.original)))
+    if outcome.cut_short and not outcome.failure:
+        report.warnings.append("--gate-seconds ran out, so fewer samples were compared.")
     if outcome.types_unknown:
         report.warnings.append("The provider wrote no dump of its graph, so ops in float may be shown as integer ones.")
     if outcome.failure:
         report.failure = outcome.failure
-        _blame(job, report, outcome)
+        _blame(job, bench, report, outcome)
     elif judge:
         report.compared = count(len(outcome.outputs), "sample" if job.samples else "seeded sample")
         if job.samples:
-            _measure_groups(job, report)
-        _check_answers(job, report, judge, outcome)
+            _measure_groups(job, bench, report)
+        _check_answers(job, bench, report, judge, outcome)
 
 
 def _judge(job: Job, report: Report) -> Judge | None:
@@ -84,9 +99,9 @@ def _judge(job: Job, report: Report) -> Judge | None:
         return None
 
 
-def _measure_groups(job: Job, report: Report) -> None:
+def _measure_groups(job: Job, bench: Bench, report: Report) -> None:
     with progress.step("Measuring each group's error"):
-        errors = diagnose.errors_along(job.bench(), job.prepared, job.feeds()[:_ERROR_SAMPLES], job.settings.tolerance)
+        errors = diagnose.errors_along(bench, job.prepared, job.feeds()[:_ERROR_SAMPLES], job.settings.tolerance)
     diverged, last_part = False, {IMPORTED_FROM.get(node): node.name or "" for node in job.prepared.graph}
     for row in report.groups:
         if (error := errors.get(row.node) or errors.get(last_part.get(row.node, ""))) is not None:
@@ -94,7 +109,7 @@ def _measure_groups(job: Job, report: Report) -> None:
             diverged |= row.diverges
 
 
-def _check_answers(job: Job, report: Report, judge: Judge, outcome: Outcome) -> None:
+def _check_answers(job: Job, bench: Bench, report: Report, judge: Judge, outcome: HtpRun) -> None:
     """A wrong answer that the tables do not explain is traced to its group."""
     tolerance = job.settings.tolerance
     errors = judge.compare(outcome.outputs, tolerance)
@@ -106,8 +121,8 @@ def _check_answers(job: Job, report: Report, judge: Judge, outcome: Outcome) -> 
         )
     if all(each.passed or each.undefined for each in errors) or any(row.silently_wrong for row in report.groups):
         return
-    feeds = diagnose.few(worst_first(judge, outcome.outputs), outcome)
-    faults = diagnose.find_faults(job.bench(), job.prepared, feeds, tolerance)
+    feeds = diagnose.few(worst_first(judge, outcome.outputs), job.prepared)
+    faults = diagnose.find_faults(bench, job.prepared, feeds, tolerance)
     groups, detail = {group.node: group for group in diagnose.groups_of(job.prepared)}, describe(errors) + outcome.seen
     if still_usable(errors) and all(diagnose.is_rounding(fault, groups, tolerance) for fault in faults):
         report.warnings.append(f"The HTP's rounding adds up over the model, with no one op at fault: {detail}.")
@@ -118,7 +133,7 @@ def _check_answers(job: Job, report: Report, judge: Judge, outcome: Outcome) -> 
         row.reasons += (reason("wrong-answer", op=row.op, detail=detail),)
 
 
-def _place(rows: Sequence[Finding], outcome: Outcome) -> None:
+def _place(rows: Sequence[Finding], outcome: HtpRun) -> None:
     """The provider's word replaces the tables'. It is silent on nodes that ONNX Runtime fused or inlined."""
     if not outcome.placements and outcome.failure:
         return
@@ -140,7 +155,7 @@ def _place(rows: Sequence[Finding], outcome: Outcome) -> None:
         row.silently_wrong &= real != CPU
 
 
-def _stranded(rows: Sequence[Finding], outcome: Outcome, ops: Mapping[str, str]) -> list[Finding]:
+def _stranded(rows: Sequence[Finding], outcome: HtpRun, ops: Mapping[str, str]) -> list[Finding]:
     """Members of a group that the provider leaves on the CPU although it takes the group's op."""
     found = {
         name: row for row in rows if row.stock != CPU for name in row.members if outcome.placements.get(name) == CPU
@@ -152,13 +167,13 @@ def _stranded(rows: Sequence[Finding], outcome: Outcome, ops: Mapping[str, str])
     ]
 
 
-def _blame(job: Job, report: Report, outcome: Outcome) -> None:
+def _blame(job: Job, bench: Bench, report: Report, outcome: HtpRun) -> None:
     """Trust the tables if they expected a failure. Otherwise search for the op."""
     culprits = [row for row in report.groups if any(each.code in _FAILURES for each in row.reasons)]
     if not culprits:
         culprits = [row for row in report.groups if row.node in outcome.named]
     if not culprits:
-        ((stretch, _),) = diagnose.find_faults(job.bench(), job.prepared, [], job.settings.tolerance)
+        ((stretch, _),) = diagnose.find_faults(bench, job.prepared, [], job.settings.tolerance)
         culprits = [row for row in report.groups if stretch and row.node == stretch[-1].name] or report.groups[-1:]
     for row in culprits:
         row.stock, row.folded = FAILS, False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,46 +16,68 @@ from qdqsel.errors import GateError, QdqselError, public
 from qdqsel.files import StrPath, check_output, fingerprint, make_folder, sha256, staged
 from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.pipeline.attempts import Lowered, Maker, lower_job
-from qdqsel.pipeline.delivery import deliver_buckets, open_for_writing, written
+from qdqsel.options import Options
+from qdqsel.pipeline.attempts import Lowered, Maker, lowering
+from qdqsel.pipeline.delivery import finish_report, open_for_writing
+from qdqsel.pipeline.each_size import Bucket, deliver_buckets
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.options import Options, listed
+from qdqsel.pipeline.settings import listed
 from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host, provider
-from qdqsel.runtime.backend import ask
+from qdqsel.runtime.backend import Backend, Question
 from qdqsel.runtime.feeds import contents
 from qdqsel.version import VERSION
 
 
 @public
 def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **options: Unpack[Options]) -> Report:
-    """Write an EPContext model to `output`, with its binary and a manifest beside it."""
+    """Lower a model and compile it ahead of time, to an EPContext model with its binary and a manifest beside it.
+
+    Args:
+        model: A path, bytes or a `ModelProto`. It is never changed.
+        output: The file to write, or the folder if there are buckets.
+        verify: Pass the gates, on the compiled files, before writing.
+        **options: Those of `Options`.
+
+    Raises:
+        QdqselError: The model, the samples or an option is wrong.
+        GateError: The result could not be shown right. Nothing is written.
+    """
     host.require_backend()
     job, path = open_for_writing(model, output, options)
-    make = functools.partial(lower_job, verify=verify)
     if job.buckets:
-        return deliver_buckets(job, make, path, verify, write_context).report
+        return deliver_buckets(
+            job, lambda size, file: Bucket(_compiled(size, file, verify)), path, verify
+        ).lowered.report
     contexts.check_spelling(Path(path.name), "Choose another name.")
     for each in (contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
         check_output(each, *job.sources)
-    return write_context(job, make, path).report
+    return _compiled(job, path, verify).report
 
 
-def write_context(job: Job, make: Maker, path: Path) -> Lowered:
-    """The gates run the compiled context itself, loaded back from its files."""
+def _compiled(job: Job, path: Path, verify: bool) -> Lowered:
+    with Backend() as backend:
+        return write_context(job, lowering(backend if verify else None), path, backend)
+
+
+def write_context(job: Job, make: Maker, path: Path, backend: Backend) -> Lowered:
+    """Make a model and compile it to `path`. The gates run the context itself, loaded back from its files."""
     with staged(path) as draft:
-        lowered = made_whole(job.varied(context=draft), make)
+        lowered = made_whole(job.varied(context=draft), make, backend)
         if lowered.verdict:
             outcome = lowered.verdict.outcome
         else:
             with progress.step("Compiling"):
-                outcome = ask(lowered.shipped, job.settings.target.soc_model, context=draft, extra=job.provider_options)
+                outcome = backend.ask(
+                    lowered.shipped,
+                    Question(job.settings.target.soc_model, options=job.provider_options, context=draft),
+                )
         if outcome.failure or not outcome.partitions:
             cause = outcome.failure or "no node runs on the HTP"
             raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", lowered.report)
         contexts.write_manifest(draft, job.settings.target, outcome.versions, list(lowered.model.opset_imports))
-    written(job, lowered, path)
+    finish_report(job, lowered, path)
     return lowered
 
 
@@ -88,7 +109,7 @@ def cached(
     with FileLock(path.with_suffix(".lock")):
         if _is_valid(path):
             return path, None
-        return path, write_context(job, functools.partial(lower_job, verify=verify), path).report
+        return path, _compiled(job, path, verify).report
 
 
 def _is_valid(path: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
@@ -16,8 +17,26 @@ _T = TypeVar("_T")
 _CALLERS_OWN = "qdqsel_callers_own"
 
 
+_FLAG = re.compile(r"`[^`]*`|(?<![^\s(])--([a-z][a-z-]*)")  # a quoted command keeps its flags
+_KEYWORDS = {"no-verify": "verify=False", "from": "from_", "snr-output": "snr_outputs", "template-arg": "template_args"}
+
+
 class QdqselError(Exception):
     """Bad input or usage. The message names the cause and the fix."""
+
+    in_python = False  # it has left through the API, so its text names keywords
+
+    @property
+    def message(self) -> str:
+        """The text as the command line shows it, with flags."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return _FLAG.sub(_as_keyword, self.message) if self.in_python else self.message
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    return f"`{_KEYWORDS.get(found[1], found[1].replace('-', '_'))}`" if found[1] else found[0]
 
 
 class GateError(QdqselError):
@@ -44,10 +63,13 @@ class InternalError(RuntimeError):
 
 @contextmanager
 def our_bugs() -> Iterator[None]:
-    """Whatever nobody foresaw becomes an InternalError. Running out of disk or memory is no bug."""
+    """Turn whatever nobody foresaw into an InternalError. Running out of disk or memory is no bug."""
     try:
         yield
-    except (QdqselError, InternalError, MemoryError, Warning):
+    except QdqselError as error:
+        error.in_python = True
+        raise
+    except (InternalError, MemoryError, Warning):
         raise
     except Exception as error:
         if hasattr(error, _CALLERS_OWN):
@@ -68,7 +90,7 @@ def callers_code() -> Iterator[None]:
 
 
 def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For the entry points of the API."""
+    """Mark an entry point of the API. What it raises is the caller's error, in keywords, or else our bug."""
 
     @functools.wraps(function)
     def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:

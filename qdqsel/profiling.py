@@ -15,22 +15,23 @@ from qdqsel import progress
 from qdqsel.errors import GateError, QdqselError, public
 from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
+from qdqsel.graph.excerpts import excerpt
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ, RESHAPES
-from qdqsel.graph.parts import part
-from qdqsel.graph.ports import PortChanges, as_shipped
 from qdqsel.graph.values import behind, static_shape
-from qdqsel.pipeline.attempts import lower_job
+from qdqsel.htp.ports import PortChanges, as_shipped
+from qdqsel.options import Options
+from qdqsel.pipeline.attempts import lower_unverified
 from qdqsel.pipeline.findings import in_users_terms
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.latency import NO_ESTIMATES
 from qdqsel.pipeline.opening import open_job
-from qdqsel.pipeline.options import Options
 from qdqsel.report.html import profile_page
 from qdqsel.report.printable import Report
 from qdqsel.runtime import host
-from qdqsel.runtime.backend import Outcome, estimate
+from qdqsel.runtime.backend import Backend
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.verify.diagnose import groups_of, with_conversions
 
 _STRETCHES = 12
@@ -39,25 +40,24 @@ _LEEWAY = 0.4  # of a stretch, by which a cut may move to a place where little c
 
 @public
 def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpack[Options]) -> Report:
-    """Time the model as `lower` would leave it, stretch by stretch: on this machine's NPU, or by estimate."""
+    """Say where a model's time goes, stretch by stretch, in `result.profile`.
+
+    Args:
+        model: A path, bytes or a `ModelProto`. It is never changed.
+        html: Also write the profile as a page, to this file.
+        **options: Those of `Options`.
+
+    Raises:
+        QdqselError: The model or an option is wrong, or this machine gives no estimates.
+    """
     host.require_backend()
     job = open_job(model, options)
     page = check_output(html, *job.sources) if html else None
-    lowered = lower_job(job, verify=False)
+    lowered = lower_unverified(job)
     if not (groups := groups_of(lowered.model)):
         raise QdqselError("The model computes nothing, so there is nothing to profile.")
-    whole, stretches = _timed(job, lowered.model, lowered.model), list(_stretches(groups))
-    if whole.lacks_estimate:
-        raise QdqselError(NO_ESTIMATES)
-    if whole.estimated_us is None:
-        raise GateError(f"The model cannot be timed: {whole.failure or 'nothing runs on the HTP'}. Run `qdqsel audit`.")
-    rows = []
-    for stretch in progress.track(stretches, "Timing each stretch", len(stretches)):
-        piece = part(lowered.model, with_conversions(stretch))
-        nodes = list(dict.fromkeys(lineage(group.node).origin for group in stretch))
-        ops = Counter(group.op for group in stretch if group.op not in RESHAPES)
-        figures = _figures(job, _timed(job, lowered.model, piece))
-        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **figures})
+    with Backend() as backend:
+        whole, rows = _profiled(job, lowered.model, list(_stretches(groups)), backend)
     report = lowered.report
     report.groups = in_users_terms(job.prepared, report.groups, has_tail=False)
     source = (
@@ -65,10 +65,29 @@ def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpac
         if host.has_npu()
         else f"estimated by the compiler for {job.settings.target.costs.arch}"
     )
-    report.result["profile"] = {"source": source, "whole": _figures(job, whole), "stretches": rows}
+    report.result.profile = {"source": source, "whole": _figures(job, whole), "stretches": rows}
     if page:
         write_text(page, profile_page(report))
     return report
+
+
+def _profiled(
+    job: Job, model: ir.Model, stretches: Sequence[Sequence[Group]], backend: Backend
+) -> tuple[HtpRun, list[dict[str, Any]]]:
+    """The whole model's run, and a row for each stretch."""
+    whole = _timed(job, model, model, backend)
+    if whole.lacks_estimate:
+        raise QdqselError(NO_ESTIMATES)
+    if whole.estimated_us is None:
+        raise GateError(f"The model cannot be timed: {whole.failure or 'nothing runs on the HTP'}. Run `qdqsel audit`.")
+    rows = []
+    for stretch in progress.track(stretches, "Timing each stretch", len(stretches)):
+        piece = excerpt(model, with_conversions(stretch))
+        nodes = list(dict.fromkeys(lineage(group.node).origin for group in stretch))
+        ops = Counter(group.op for group in stretch if group.op not in RESHAPES)
+        figures = _figures(job, _timed(job, model, piece, backend))
+        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **figures})
+    return whole, rows
 
 
 def _stretches(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
@@ -86,15 +105,15 @@ def _stretches(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
     return (groups[start:end] for start, end in itertools.pairwise(sorted(cuts)))
 
 
-def _timed(job: Job, whole: ir.Model, piece: ir.Model) -> Outcome:
-    """A cut passes integers, as it does inside the model."""
+def _timed(job: Job, whole: ir.Model, piece: ir.Model, backend: Backend) -> HtpRun:
+    """Time a piece of a model. Its cuts pass integers, as they do inside the whole."""
     target, changes = job.settings.target, PortChanges(integer=piece is not whole)
     ends = {value.name or "": value.name or "" for value in (*whole.graph.inputs, *whole.graph.outputs)}
     cut = as_shipped(piece, changes, job.provider_options, ends)
-    return estimate(cut, target, job.provider_options)
+    return backend.estimate(cut, target, job.provider_options).result()
 
 
-def _figures(job: Job, outcome: Outcome) -> dict[str, Any]:
+def _figures(job: Job, outcome: HtpRun) -> dict[str, Any]:
     return {
         "us": outcome.estimated_us,
         "floor_us": round(outcome.read_bytes / job.settings.target.costs.bytes_per_us),

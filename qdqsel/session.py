@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import onnxruntime as ort
@@ -23,24 +23,24 @@ from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
-from qdqsel.graph.ports import usage_of
+from qdqsel.htp.ports import usage_of
 from qdqsel.htp.targets import Target
-from qdqsel.pipeline.attempts import lower_job
-from qdqsel.pipeline.delivery import written
+from qdqsel.lengths.buckets import Sizes
+from qdqsel.lengths.folders import model_file, open_bucket_folder
+from qdqsel.lengths.runner import BucketRunner
+from qdqsel.options import SessionOptions, common, flags_of
+from qdqsel.pipeline.attempts import lowering
+from qdqsel.pipeline.delivery import finish_report
 from qdqsel.pipeline.opening import open_job
-from qdqsel.pipeline.options import Options, read_settings
+from qdqsel.pipeline.settings import read_settings
 from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host, provider
-from qdqsel.runtime.bucket_folders import model_file, open_bucket_folder
-from qdqsel.runtime.bucket_runner import BucketRunner
-from qdqsel.runtime.buckets import Sizes
+from qdqsel.runtime.backend import backend_if
 from qdqsel.runtime.ports import dequantized, laid_out, quantized
 
 _PREFIX = "qdqsel_"
-_OWN_KEYS = ("verify", "cache", "performance_mode")
-_LISTS = ("patch", "keep_float", "keep_cpu", "from_", "to")
-_AS_JSON = ("shape", "freeze", "state", "max_trips", "node_budget", "verify", "gate_samples", "gate_seconds", *_LISTS)
+_FLAGS = flags_of(SessionOptions)
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # The provider's options that change what it builds or computes. The gates must run under the same.
 _SHAPING = (
@@ -52,11 +52,19 @@ _plain_init = ort.InferenceSession.__init__
 
 
 @public
-def register(session_options: ort.SessionOptions, **options: Any) -> None:
-    """Add the QNN provider to these options, and have every session that uses them lower its model first."""
+def register(session_options: ort.SessionOptions, **options: Unpack[SessionOptions]) -> None:
+    """Add the QNN provider to session options, and have every session that uses them lower its model first.
+
+    Args:
+        session_options: Changed in place.
+        **options: Those of `SessionOptions`. They travel as text, so `data` must be a path.
+
+    Raises:
+        QdqselError: An option is wrong, or the provider is not installed.
+    """
     host.require_backend()
     settings, speed = (
-        read_settings(_without_own(options)),
+        read_settings(common(options, SessionOptions)),
         provider.performance_options(options.get("performance_mode")),
     )
     keys = {_PREFIX + name: _as_text(name, value) for name, value in options.items() if value is not None}
@@ -94,7 +102,18 @@ def install() -> None:
 
 
 class InferenceSession(ort.InferenceSession):
-    """An ONNX Runtime session on the HTP. It takes the options of `lower`, and needs no hook."""
+    """An ONNX Runtime session on the HTP, which lowers its model first and needs no hook.
+
+    Args:
+        model: A path, bytes or a `ModelProto`; or the path of a compiled model or of a folder of buckets.
+        sess_options: ONNX Runtime's own.
+        provider_options: For the QNN provider.
+        **options: Those of `SessionOptions`.
+
+    Raises:
+        QdqselError: The model or an option is wrong, or a compiled file is damaged or for another chip.
+        GateError: The lowered model could not be shown right.
+    """
 
     qdqsel_report: Report | None  # None if a compiled context was loaded, and so nothing was lowered
 
@@ -104,7 +123,7 @@ class InferenceSession(ort.InferenceSession):
         sess_options: ort.SessionOptions | None = None,
         *,
         provider_options: Mapping[str, str] | None = None,
-        **options: Any,
+        **options: Unpack[SessionOptions],
     ) -> InferenceSession:
         is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
         return super().__new__(_BucketSession if is_folder else cls)
@@ -115,14 +134,14 @@ class InferenceSession(ort.InferenceSession):
         sess_options: ort.SessionOptions | None = None,
         *,
         provider_options: Mapping[str, str] | None = None,
-        **options: Any,
+        **options: Unpack[SessionOptions],
     ) -> None:
         sess_options = sess_options or ort.SessionOptions()
         source = _lowered(
             self,
             model,
             sess_options,
-            _requested(sess_options) | options,
+            {**_requested(sess_options), **options},
             _for_provider(sess_options) | dict(provider_options or {}),
         )
         self._load(source, sess_options, provider_options or {})
@@ -150,14 +169,14 @@ class _BucketSession(BucketRunner, InferenceSession):
         sess_options: ort.SessionOptions | None = None,
         *,
         provider_options: Mapping[str, str] | None = None,
-        **options: Any,
+        **options: Unpack[SessionOptions],
     ) -> None:
         host.require_backend()
         folder, self.qdqsel_report = open_bucket_folder(Path(model)), None
         extra = provider.performance_options(options.pop("performance_mode", None)) | dict(provider_options or {})
         if not {"arch", "soc"} & options.keys() and not host.has_npu():
-            options |= {"arch": folder.target.arch, "soc": folder.target.soc_model}
-        target = read_settings(_without_own(options)).target
+            options.update({"arch": folder.target.arch, "soc": folder.target.soc_model})
+        target = read_settings(common(options, SessionOptions)).target
         alike = (target.arch, target.fp16) == (folder.target.arch, folder.target.fp16)
         changed = options.keys() - {"arch", "soc"} or _for_provider(sess_options) or extra.keys() & _SHAPING
 
@@ -191,12 +210,12 @@ def _quieten(session_options: ort.SessionOptions) -> None:
         session_options.log_severity_level = _ERRORS_ONLY
 
 
-def _without_own(options: Mapping[str, Any]) -> Any:
-    return {name: value for name, value in options.items() if name not in _OWN_KEYS}
+def _is_json(name: str) -> bool:
+    return name in _FLAGS and _FLAGS[name].kind not in (str, Path)
 
 
 def _as_text(name: str, value: Any) -> str:
-    if name in _AS_JSON:
+    if _is_json(name):
         return json.dumps(value, default=lambda array: np.asarray(array).tolist())
     if not isinstance(value, str | int | float | os.PathLike):
         raise QdqselError(f"Provider options are text, so {name} must be a path. qdqsel.InferenceSession takes arrays.")
@@ -205,9 +224,9 @@ def _as_text(name: str, value: Any) -> str:
 
 def _from_text(name: str, text: Any) -> Any:
     try:
-        return json.loads(text) if name in _AS_JSON and isinstance(text, str) else text
+        return json.loads(text) if _is_json(name) and isinstance(text, str) else text
     except json.JSONDecodeError:
-        if name in _LISTS:
+        if _FLAGS[name].kind is list:
             return text
         raise QdqselError(f"The option {_PREFIX}{name} must be JSON, not {text!r}.") from None
 
@@ -236,7 +255,7 @@ def _given(keys: Iterable[str], session_options: Any, providers: Any, provider_o
 
 def _requested(session_options: Any, providers: Any = None, provider_options: Any = None) -> dict[str, Any]:
     """The `qdqsel_*` keys."""
-    keys = [_PREFIX + name for name in (*Options.__annotations__, *_OWN_KEYS)]
+    keys = [_PREFIX + name for name in _FLAGS]
     found = _given(keys, session_options, providers, provider_options)
     ours = {key.removeprefix(_PREFIX): text for key, text in found.items() if key.startswith(_PREFIX)}
     return {name: _from_text(name, text) for name, text in ours.items()}
@@ -259,7 +278,7 @@ def _lowered(
     host.require_backend()
     speed = provider.performance_options(options.get("performance_mode"))
     given, verify, data_folder = (
-        _without_own(options),
+        common(options, SessionOptions),
         bool(options.get("verify", True)),
         _config(session_options, _DATA_FOLDER),
     )
@@ -282,15 +301,14 @@ def _lowered(
         if options.get("cache") is not None:
             path, report = cached(job, model, given, options["cache"], verify)
         else:
-            lowered, folder = (
-                made_whole(job, functools.partial(lower_job, verify=verify)),
-                tempfile.mkdtemp(prefix="qdqsel-"),
-            )
+            with backend_if(verify) as backend:
+                lowered = made_whole(job, lowering(backend), backend)
+            folder = tempfile.mkdtemp(prefix="qdqsel-")
             weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)
             # ONNX Runtime would look for the new weights in the user's data folder.
             path, report = (
                 io.write(lowered.shipped, Path(folder, "model.onnx"), embed=bool(data_folder)),
-                written(job, lowered, None),
+                finish_report(job, lowered, None),
             )
     provider.add_custom_ops(session_options, domains)
     session.qdqsel_report, session._qdqsel_options = (

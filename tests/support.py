@@ -11,10 +11,10 @@ import pytest
 
 import qdqsel
 from qdqsel.graph.encodings import U8, U16
-from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import by_rules
-from qdqsel.runtime.backend import ask
+from qdqsel.runtime.backend import Question, ask, backend_if
 from qdqsel.runtime.cpu import run_on_cpu
 from qdqsel.sweeps.small_models import Fixed, with_qdq
 
@@ -38,7 +38,8 @@ def parse(text, opset=21):
 
 
 def lowered(model, verify=False, **options):
-    return lower_job(open_job(model, options), verify)
+    with backend_if(verify) as backend:
+        return lowering(backend)(open_job(model, options))
 
 
 def on_cpu(model, feeds):
@@ -46,7 +47,7 @@ def on_cpu(model, feeds):
 
 
 def on_htp(model, feeds):
-    return ask(model if isinstance(model, ir.Model) else open_job(model, {}).original, V73, feeds)
+    return ask(model if isinstance(model, ir.Model) else open_job(model, {}).original, Question(V73, feeds))
 
 
 def worst_error(got, expected):

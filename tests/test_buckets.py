@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -9,12 +10,13 @@ import onnxruntime as ort
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, cli, parse
+from support import ROOT, cli, on_cpu, parse
 
 import qdqsel
-from qdqsel.runtime.buckets import Axis, Buckets
+from qdqsel.lengths import padding
+from qdqsel.lengths.buckets import Axis, Buckets
+from qdqsel.lengths.padding import find_crops
 from qdqsel.verify.measures import snr_db
-from qdqsel.verify.padding import find_crops
 
 EMBEDDER = """
 g (int64[batch, seq] ids, int64[batch, seq] mask) => (float[batch, seq, 64] tokens, float[batch, 64] pooled)
@@ -192,16 +194,16 @@ def test_an_output_that_flattens_two_dimensions_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bucket": "ids=4"}, "Cannot read --bucket"),
-        ({"bucket": "ids:1=0,4"}, "Cannot read --bucket"),
-        ({"bucket": "ids:1=4x4"}, "Cannot read --bucket"),
-        ({"bucket": {"ids:1": [4.5]}}, "Cannot read --bucket"),
+        ({"bucket": "ids=4"}, "Cannot read `bucket`"),
+        ({"bucket": "ids:1=0,4"}, "Cannot read `bucket`"),
+        ({"bucket": "ids:1=4x4"}, "Cannot read `bucket`"),
+        ({"bucket": {"ids:1": [4.5]}}, "Cannot read `bucket`"),
         ({"bucket": "idz:1=4"}, "Unknown input 'idz'"),
         ({"bucket": "ids:2=4"}, "axis 2"),
         ({"bucket": ["ids:1=4", "ids:1=8"]}, "twice"),
         ({"bucket": "ids:1=4", "pad_value": 0.5}, "Cannot pad 'ids'"),
-        ({"pad_value": 1}, "Add --bucket"),
-        ({"data": sentences([3, 12])}, "--bucket ids:1=8,16"),
+        ({"pad_value": 1}, "Add `bucket`"),
+        ({"data": sentences([3, 12])}, "`bucket` ids:1=8,16"),
     ],
 )
 def test_bad_options(tmp_path, options, message):
@@ -218,3 +220,40 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 def test_what_format_1_of_buckets_and_of_port_metadata_stored_still_opens():
     (y,) = qdqsel.InferenceSession(ROOT / "tests" / "stored" / "buckets").run(None, {"x": np.float32([[0, 1, -1]])})
     np.testing.assert_allclose(y, np.tanh([[0, 1, -1]]), atol=1e-3)
+
+
+@pytest.mark.parametrize(("change", "passes"), [(0.003, True), (0.005, False)])
+def test_the_padding_gate_goes_by_the_worst_length_and_the_tolerance(change, passes):
+    def run(feed):  # padding shows only after exactly three values
+        return {"y": np.float32([1, change * (feed["x"].tolist() == [1, 1, 1, 0, 0, 0, 0, 0])])}
+
+    buckets, feeds = Buckets([[Axis("x", 0)]], [(8,)], {}), [{"x": np.ones(n)} for n in (6, 3, 5)]
+    with nullcontext() if passes else pytest.raises(qdqsel.GateError, match=r"From 3 to 8.*by 0\.5%"):
+        assert padding.check(run, buckets, feeds, 0.004).passed
+
+
+def test_a_small_change_from_padding_is_refused(tmp_path):
+    model = with_weights(
+        "g (float[1, n] x) => (float[1, n] y) <float k = {0.1}> {m = ReduceMean(x)  s = Mul(m, k)  y = Add(x, s)}"
+    )
+    with pytest.raises(qdqsel.GateError, match=r"changes by \d\.\d%"):
+        qdqsel.lower(model, tmp_path / "out", data=[{"x": np.ones((1, 8), "f")}], bucket="x:1=8")
+
+
+def test_what_answers_padding_is_no_part_of_the_snr(d, tmp_path):
+    """The padding's answers are loud, so they would flatter the figure."""
+    model = with_weights("g (float[1, n] x) => (float[1, n] y) {y = Neg(x)}")
+    feeds = [{"x": d(1, 4)} for _ in range(30)]
+    report = qdqsel.quantize(
+        model,
+        tmp_path / "out",
+        data=feeds,
+        validation=feeds,
+        bucket="x:1=64",
+        pad_value=3,
+        activations="u8",
+        verify=False,
+    )
+    padded = [{"x": np.pad(feed["x"], ((0, 0), (0, 60)), constant_values=3)} for feed in feeds]
+    got = np.array([each["y"][:, :4] for each in on_cpu(tmp_path / "out" / "64.onnx", padded)])
+    assert report.result.snr_db == pytest.approx(snr_db(-np.array([feed["x"] for feed in feeds]), got), abs=0.1)

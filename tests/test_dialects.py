@@ -411,3 +411,8 @@ def test_a_table_that_is_looked_up_before_it_is_dequantized_runs_on_the_htp(d, t
     assert_imported(Example(model, feeds))
     result = getattr(qdqsel, command)(model, tmp_path / "out.onnx", data=feeds).result
     assert (result["partitions"], result["cpu_nodes"]) == (1, 0)
+
+
+def test_a_mask_of_ends_and_starts_hides_the_keys_outside_them(d):
+    ends_and_starts = np.int32([4, 3, 2, 1])
+    assert_imported(node_model("Attention", d(2, 4, 8), d.weight(8, 24), d.weight(24), ends_and_starts, num_heads=2))

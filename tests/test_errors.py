@@ -1,12 +1,13 @@
 """Whose fault is it? A bad node is the user's, a refusal is a builder's, and anything else is ours."""
 
+import json
 import subprocess
 import sys
 
 import numpy as np
 import onnx
 import pytest
-from support import lowered, parse
+from support import FLOAT_MODEL, cli, lowered, parse
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
@@ -86,3 +87,24 @@ def test_an_invalid_node_is_named_as_it_comes_in(inputs, node, cause, opset):
     model = parse(f"g ({inputs}) => (float[?] y) {{ [bad] y = {node} }}", opset)
     with pytest.raises(qdqsel.QdqselError, match=f"'bad' is invalid.*({cause})"):
         qdqsel.audit(model, static=True)
+
+
+def test_python_gets_keywords_and_the_command_line_flags(tmp_path):
+    with pytest.raises(qdqsel.QdqselError, match=r"^`max_trips` must be"):
+        qdqsel.lower(FLOAT_MODEL, tmp_path / "o.onnx", max_trips=0)
+    assert "--max-trips must be" in cli("lower", FLOAT_MODEL, "-o", tmp_path / "o.onnx", "--max-trips", "0").stderr
+    with pytest.raises(qdqsel.QdqselError, match="models--a--b"):
+        qdqsel.audit("models--a--b.onnx")
+
+
+def test_a_result_has_named_fields_and_reads_as_a_dict(tmp_path):
+    result = qdqsel.lower(FLOAT_MODEL, tmp_path / "o.onnx", verify=False).result
+    assert (result.verified, result["verified"], result.partitions, "partitions" in result) == (
+        False,
+        False,
+        None,
+        False,
+    )
+    assert json.loads(json.dumps(result))["path"] == result.path
+    with pytest.raises(AttributeError):
+        result.partition  # noqa: B018

@@ -9,6 +9,7 @@ from support import QDQ_MODEL, SAMPLES, codes, forget_rules, lowered, on_cpu, on
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
 from qdqsel.pipeline.opening import open_job
+from qdqsel.runtime.backend import Backend
 from qdqsel.sweeps.cases import PATCHED, Draw
 from qdqsel.sweeps.small_models import Fixed, from_text, single_op
 from qdqsel.verify.accuracy import Judge
@@ -88,7 +89,8 @@ def test_a_fault_that_takes_two_ops_is_found_as_both(d):
     text = "[a] a = Abs(x)  [factor] m = Mul(a, k)  [softmax] s = Softmax(m)  [b] y = Neg(s)"
     model, feeds = from_text(text, {"x": d(), "k": Fixed(np.float32(-2))})
     job = open_job(model, {})
-    ((stretch, _),) = find_faults(job.bench(), job.prepared, feeds, 0.004)
+    with Backend() as backend:
+        ((stretch, _),) = find_faults(job.bench(backend), job.prepared, feeds, 0.004)
     assert [node.name for node in stretch] == ["factor", "softmax"]
 
 

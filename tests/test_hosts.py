@@ -14,7 +14,7 @@ import qdqsel
 from qdqsel.htp.chips import CHIPS, chip_described
 from qdqsel.htp.targets import check_device, find_target, target_on
 from qdqsel.runtime import host
-from qdqsel.runtime.backend import ask
+from qdqsel.runtime.backend import Question, ask
 from qdqsel.runtime.remote import command_words, quoted_for_host
 
 X2 = "Snapdragon(R) X2 Elite Extreme - X2E94100 - Qualcomm Oryon(TM) CPU"
@@ -46,7 +46,7 @@ def test_every_name_is_listed_and_means_one_chip():
 )
 def test_the_emulator_confirms_which_chips_have_floats(chip):
     model = ir.from_proto(parse("g (float[1, 8] x) => (float[1, 8] y) {y = Mul(x, x)}"))
-    assert bool(ask(model, chip.soc_model).in_float) == chip.fp16
+    assert bool(ask(model, Question(chip.soc_model)).in_float) == chip.fp16
 
 
 @pytest.mark.parametrize("target", [{"arch": "v68"}, {"soc": "8s Gen 3"}], ids=str)
@@ -84,7 +84,7 @@ def test_a_device_is_its_own_default_and_refuses_another_target():
 def test_an_arm_host_without_an_npu_is_told_at_once_what_still_works(monkeypatch, tmp_path):
     monkeypatch.setattr(host.platform, "machine", lambda: "aarch64")
     for command in (qdqsel.lower, qdqsel.compile):
-        with pytest.raises(qdqsel.QdqselError, match=r"finds no NPU.*--no-verify"):
+        with pytest.raises(qdqsel.QdqselError, match=r"finds no NPU.*`verify=False`"):
             command(QDQ_MODEL, tmp_path / "out.onnx")
     assert "tables alone" in qdqsel.audit(QDQ_MODEL).warnings[0]
     assert qdqsel.quantize(FLOAT_MODEL, tmp_path / "out.onnx", data=SAMPLES, verify=False).result["snr_db"] > 30

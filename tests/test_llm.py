@@ -1,6 +1,7 @@
 import json
 import shutil
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,13 +10,13 @@ from support import ROOT, cli
 from tiny_llm import IDS, KEPT_ROWS, LOGITS, MESSAGES, RICH_TEMPLATE, START, VARIANTS, write_checkpoint
 
 import qdqsel
-from qdqsel.llm import Model
 from qdqsel.llm.blocks import Rotated
 from qdqsel.llm.cache import KVCache
 from qdqsel.llm.checkpoint import Checkpoint
 from qdqsel.llm.config import Config
 from qdqsel.llm.decoding import Graph, GraphPart, process_prompt
-from qdqsel.llm.graphs import block_graph, new_names
+from qdqsel.llm.graphs import block_graph, new_names, past_names
+from qdqsel.llm.model import Model
 from qdqsel.llm.passages import read_passages, token_rows
 from qdqsel.llm.sampling import Sampling, sampler
 from qdqsel.llm.text import Text, chat_settings
@@ -99,7 +100,7 @@ def test_the_command_streams_text_alone_to_stdout(built, tmp_path):
     assert np.load(tmp_path / "l.npy").shape == (3, 258)
 
 
-@pytest.mark.parametrize(("prompt", "message"), [(" ", "empty"), ("x" * CONTEXT, "larger --context")])
+@pytest.mark.parametrize(("prompt", "message"), [(" ", "empty"), ("x" * CONTEXT, "larger `context`")])
 def test_an_empty_or_overlong_prompt_is_refused(built, prompt, message):
     with pytest.raises(qdqsel.QdqselError, match=message):
         qdqsel.llm.generate(built / "out", prompt)
@@ -215,11 +216,11 @@ def test_4_bit_weights_are_smaller_and_warn_when_they_are_poor(tmp_path):
 @pytest.mark.parametrize(
     ("layers", "options", "message"),
     [
-        (36, {}, "needs 8.1 GB .* fits with --share-weights --weights int4"),
-        (14, {}, "fits with --share-weights, or with --weights int4"),
+        (36, {}, "needs 8.1 GB .* fits with `share_weights` `weights` int4"),
+        (14, {}, "fits with `share_weights`, or with `weights` int4"),
         (80, {}, "still needs 5.0 GB"),
-        (2, {"max_part_size": "50MB"}, "takes 100.93 MB. Raise --max-part-size"),
-        (2, {"max_part_size": "big"}, "Cannot read --max-part-size"),
+        (2, {"max_part_size": "50MB"}, "takes 100.93 MB. Raise `max_part_size`"),
+        (2, {"max_part_size": "big"}, "Cannot read `max_part_size`"),
     ],
 )
 def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(tmp_path, layers, options, message):
@@ -296,3 +297,19 @@ def test_no_row_of_calibration_repeats_the_first_token_straight_after_it(tmp_pat
     rows = np.vstack(token_rows(words, read_passages(None), source.config, first, 8))
     assert first in rows[:, 1]
     assert first not in rows[:, 0]
+
+
+@pytest.mark.parametrize(("appended", "position", "seen"), [(3, 3, [1, 2]), (7, 3, [1, 2]), (8, 1, []), (12, 1, [])])
+def test_the_cache_rewinds_only_as_long_as_the_ring_has_lost_nothing(appended, position, seen):
+    config = SimpleNamespace(layers=1, kv_heads=1, heads=1, head_dim=1, rotation=lambda _: {})
+
+    def token(number):
+        return dict.fromkeys(new_names(0), np.full((1, 1, 1), number, np.float32))
+
+    cache = KVCache(token(0), config, slots=8)
+    for number in range(1, appended + 1):
+        cache.append(token(number), 1)
+    cache.rewind(3)
+    feed = cache.feed(1)
+    visible = feed[past_names(0, 0)[0]].ravel()[feed["mask"][0, :8] == 0]
+    assert (cache.position, sorted(visible)) == (position, [0, *seen])

@@ -20,6 +20,7 @@ from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.operators import REFINEMENTS, RULES
 from qdqsel.policy.reasons import CATALOGUE
 from qdqsel.policy.rule import always
+from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt
 from qdqsel.selectors import select
 from qdqsel.sweeps.cases import IN_FLOAT, PATCHED, Draw
 from qdqsel.sweeps.small_models import Example, Fixed, from_text, single_op, with_qdq
@@ -164,7 +165,7 @@ def test_an_opset_10_nearest_resize_keeps_its_pixels(d, scales, constant):
 def rules_met(model):
     job = open_job(model, {})
     groups = filter(None, map(select, job.prepared.graph))
-    return {fault.rule for group in groups for fault in by_rules._faults(group, job.settings, job.attempt)}
+    return {fault.rule for group in groups for fault in by_rules._faults(group, job.settings, FIRST_ATTEMPT)}
 
 
 def test_every_rule_that_calls_the_provider_wrong_has_a_row_that_shows_it():
@@ -424,5 +425,5 @@ def test_the_op_before_a_concat_still_saturates():
 def test_weights_that_16_bits_would_spoil_are_not_widened(d):
     weight = real(d(4, 4, 3, 3) + 1)
     job = open_job(typed(single_op("Conv", MAP, weight, dilations=[3, 3]), "u16").model, {})
-    model = rewrite(job.prepared, job.settings, job.retried(refinements={"weights-rounded-again"}).attempt).model
+    model = rewrite(job.prepared, job.settings, Attempt(refinements={"weights-rounded-again"})).model
     assert ir.DataType.INT16 not in {value.dtype for value in model.graph.initializers.values()}

@@ -1,6 +1,7 @@
 """`optimize`, `profile`, latency in reports, and integer or channels-last ports."""
 
 import json
+from concurrent.futures import Future
 
 import numpy as np
 import onnx
@@ -10,10 +11,10 @@ import pytest
 from support import FLOAT_MODEL, SAMPLES, V73, cli, needs_estimates, on_cpu, worst_error
 
 import qdqsel
-from qdqsel.graph.ports import MODE
+from qdqsel.htp.ports import MODE
 from qdqsel.htp.targets import Target, find_target
-from qdqsel.pipeline.latency import charged
-from qdqsel.runtime.backend import Outcome
+from qdqsel.pipeline.latency import Cost
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import from_text
 
@@ -102,10 +103,11 @@ def test_a_target_that_nothing_meets_writes_nothing(tmp_path):
 
 
 def test_an_uncosted_op_is_never_a_gain():
-    model, target = ir.from_proto(onnx.shape_inference.infer_shapes(CNN)), find_target()
-    assert charged(Outcome(estimated_us=100, uncosted_ops=3), model, target) > charged(
-        Outcome(estimated_us=110), model, target
-    )
+    model, costs = ir.from_proto(onnx.shape_inference.infer_shapes(CNN)), []
+    for run in (HtpRun(estimated_us=100, uncosted_ops=3), HtpRun(estimated_us=110)):
+        costs.append(Cost(model, find_target(), estimate := Future()))
+        estimate.set_result(run)
+    assert costs[0].rank > costs[1].rank
 
 
 @pytest.fixture(scope="module")

@@ -89,8 +89,8 @@ def test_a_part_of_a_quantized_model_keeps_the_encodings_at_its_ends(out):
         ({"from_": "d", "to": "b"}, "Check the order"),
         ({"from_": "b", "data": {"z": np.zeros(3)}}, "For the part.*For the whole model"),
         ({"from_": "b", "shape": {"b": [1, 9, 16]}, "data": {"x": np.zeros((1, 4, 16))}}, "Give longer ones"),
-        ({"keep_cpu": ["/0/*", "/9/*"]}, r"--keep-cpu matches nothing. Unknown node '/9/\*'"),
-        ({"keep_float": "MatMul"}, "--keep-float matches nothing"),
+        ({"keep_cpu": ["/0/*", "/9/*"]}, r"`keep_cpu` matches nothing. Unknown node '/9/\*'"),
+        ({"keep_float": "MatMul"}, "`keep_float` matches nothing"),
     ],
 )
 def test_bad_cuts_and_patterns(options, message):

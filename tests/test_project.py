@@ -17,7 +17,7 @@ import pytest
 from support import ROOT, SAMPLES, cli
 
 import qdqsel
-from qdqsel.pipeline.options import Options
+from qdqsel.options import Options, QuantizeOptions, SessionOptions, flags_of
 from qdqsel.policy import tolerances
 from qdqsel.sweeps import results
 
@@ -27,8 +27,8 @@ SIGNATURES = {
     "compile": "model output verify options",
     "install": "",
     "lower": "model output verify reproducer options",
-    "quantize": "model output activations calibration target_snr snr_outputs verify min_snr validation encodings weights io nhwc options",
-    "optimize": "model output target_snr snr_outputs validation io nhwc html options",
+    "quantize": "model output activations calibration target_snr verify min_snr encodings weights options",
+    "optimize": "model output target_snr html options",
     "profile": "model html options",
     "register": "session_options options",
     "sweep": "models out k on jobs timeout dask executor options",
@@ -40,10 +40,22 @@ def test_the_public_api():
     assert set(qdqsel.__all__) == {*SIGNATURES, "GateError", "QdqselError", "Report", "llm"}
     assert {name: " ".join(inspect.signature(getattr(qdqsel, name)).parameters) for name in SIGNATURES} == SIGNATURES
     assert qdqsel.llm.__all__ == ["Model", "Token", "build", "generate"]
-    assert (
-        " ".join(Options.__annotations__)
-        == "arch soc policy tolerance tolerances data shape freeze state max_trips node_budget patch keep_float keep_cpu from_ to bucket pad_value gate_samples gate_seconds"
-    )
+    common = "arch soc policy tolerance tolerances patch keep_float keep_cpu max_trips node_budget gate_samples gate_seconds data shape freeze state bucket pad_value from_ to"
+    assert " ".join(flags_of(Options)) == common
+    assert " ".join(flags_of(QuantizeOptions)) == f"{common} snr_outputs validation io nhwc"
+    assert " ".join(flags_of(SessionOptions)) == f"{common} verify cache performance_mode"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [*(getattr(qdqsel, name) for name in SIGNATURES), qdqsel.llm.build, qdqsel.llm.Model, qdqsel.llm.Model.generate],
+)
+def test_public_functions_type_and_explain_each_parameter(function):
+    parameters = {name: each for name, each in inspect.signature(function).parameters.items() if name != "self"}
+    assert [
+        name for name, each in parameters.items() if each.annotation == "Any" or f"{name}: " not in function.__doc__
+    ] == []
+    assert not parameters or "Raises:" in function.__doc__
 
 
 def test_imports_point_down():

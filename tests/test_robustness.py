@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, lowered, needs_links, 
 
 import qdqsel
 from qdqsel import QdqselError
-from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import tolerances
 from qdqsel.runtime import provider
@@ -91,16 +92,17 @@ def test_mutated_models(index, changes, bytewise):
     except QdqselError:
         return
     assert qdqsel.audit(raw, static=True).groups
-    assert lower_job(job, verify=False).model
+    assert lower_unverified(job).model
     with contextlib.suppress(QdqselError) if not runs_in_onnxruntime(raw) else contextlib.nullcontext():
-        assert all(gate.passed for gate in lower_job(job, verify=True, on_htp=False).report.gates)
+        assert all(gate.passed for gate in lower_job(job, job.bench()).report.gates)
 
 
 @pytest.mark.parametrize("index", range(len(MODELS)))
 def test_the_models_that_are_mutated_are_sound(index):
     raw = MODELS[index].SerializeToString()
     assert runs_in_onnxruntime(raw)
-    assert lower_job(open_job(raw, {}), verify=True, on_htp=False).report.gates[-1].passed
+    job = open_job(raw, {})
+    assert lower_job(job, job.bench()).report.gates[-1].passed
 
 
 @settings(max_examples=EXAMPLES)
@@ -254,9 +256,11 @@ def test_a_lost_backend_is_retried_or_reported_and_never_blamed_on_an_op(tmp_pat
         killed = set()
         while len(killed) < kills and parent.poll() is None:
             time.sleep(0.02)
-            for child in set(Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()) - killed:
-                if b"worker" in Path(f"/proc/{child}/cmdline").read_bytes():
-                    os.kill(int(child), signal.SIGKILL)
-                    killed.add(child)
+            for thread in Path(f"/proc/{parent.pid}/task").iterdir():
+                with suppress(OSError):  # the thread or the child has ended
+                    for child in set((thread / "children").read_text().split()) - killed:
+                        if b"worker" in Path(f"/proc/{child}/cmdline").read_bytes():
+                            os.kill(int(child), signal.SIGKILL)
+                            killed.add(child)
         printed = parent.stdout.read()
     assert (parent.returncode, message in printed, "diverged" in printed) == (status, True, False), printed

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, real, typed, worst_error
 
-from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.opening import open_job
+from qdqsel.runtime.backend import Backend
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Fixed, from_text
 
@@ -34,6 +35,7 @@ def arithmetic(model):
 # name: (the nodes, further inputs, the ops that are left)
 SLOW = {
     "bias and layer scale": (f"{LINEAR}  y = Mul(c, a)", {}, "Gemm"),
+    "a transposed weight": ("m = Gemm <transB = 1> (k, w)  y = Mul(m, c)", {"k": Draw(1, 1)(5, 8)}, "Gemm"),
     "minus and divide": ("m = MatMul(x, w)  a = Sub(m, b)  y = Div(a, six)", {}, "Gemm"),
     "scale on queries": (f"{LINEAR}  {HEADS}  y = Mul(q, half)", {}, "Gemm Transpose"),
     "scale on scores": (f"{LINEAR}  {HEADS}  s = MatMul(q, k)  y = Div(s, three)", {"k": Draw(1, 1)(1, 2, 4, 5)}, "Gemm Transpose MatMul"),
@@ -148,7 +150,8 @@ def test_attention_by_head_gives_the_same_numbers(d, kind):
     model, feeds = typed(
         from_text(text, {"q": d(1, 3, 5, 4), "k": d(1, 3, 4, 6), "m": d.weight(3, 5, 6), "v": d(1, 3, 6, 4)}), kind
     )
-    whole, split = (lower_job(open_job(model, {}).retried(by_head=flag), verify=True) for flag in (False, True))
+    with Backend() as backend:
+        whole, split = (lowering(backend)(open_job(model, {}).staged(by_head=flag)) for flag in (False, True))
     assert (ops(whole.model).count("Softmax"), ops(split.model).count("Softmax")) == (1, 3)
     assert "diverged" not in codes(split.report)
     assert split.report.result["float_ops"] == 0 or kind == "float"

@@ -7,10 +7,11 @@ from support import QDQ_MODEL, cli, codes, forget_rules, lowered, on_cpu, on_htp
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
-from qdqsel.pipeline.attempts import lower_job
+from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import every_op
 from qdqsel.policy.rule import LEAVE, Rule
+from qdqsel.runtime.backend import Backend
 from qdqsel.sweeps.cases import Draw, recurrent
 from qdqsel.sweeps.small_models import Fixed, from_text, single_op
 from qdqsel.verify.accuracy import Judge
@@ -93,7 +94,7 @@ def test_a_small_part_of_an_output_is_judged_by_its_own_range(d):
     spoiled = judge.expected[0]["y"].copy()
     spoiled[4:] = 0
     (error,) = judge.compare([{"y": spoiled}], 0.004)
-    assert (error.passed, error.part) == (False, "y, from s")
+    assert (error.passed, error.section) == (False, "y, from s")
 
 
 def test_one_ops_looser_bound_loosens_only_the_outputs_after_it(d):
@@ -143,8 +144,8 @@ def test_an_op_that_the_provider_takes_against_the_tables_is_pinned(monkeypatch)
 
 def test_a_missing_graph_dump_fails_the_placement_gate(d, tmp_path):
     job = open_job(single_op("Abs", d()).model, {}).varied(provider_options={"dump_json_qnn_graph": "0"})
-    with pytest.raises(qdqsel.GateError, match=r"placement.*no dump"):
-        lower_job(job, verify=True)
+    with pytest.raises(qdqsel.GateError, match=r"placement.*no dump"), Backend() as backend:
+        lowering(backend)(job)
 
 
 def test_a_sessions_provider_options_reach_its_gates():

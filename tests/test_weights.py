@@ -11,10 +11,11 @@ import qdqsel
 from qdqsel.graph.matrices import as_matrices, as_rows, as_weight
 from qdqsel.pipeline.opening import open_job
 from qdqsel.quantization import weight_edits
+from qdqsel.quantization.flattening import flatten
+from qdqsel.quantization.recipe import Calibrated, Recipe, build
 from qdqsel.quantization.rounding import compensated
-from qdqsel.quantization.stages import ACTIVATIONS, base_precision, plan_quantization
 from qdqsel.sweeps.cases import Draw
-from qdqsel.sweeps.small_models import from_text, single_op
+from qdqsel.sweeps.small_models import Fixed, from_text, single_op
 
 
 @settings(max_examples=20)
@@ -82,7 +83,8 @@ def test_an_edit_that_does_not_help_on_held_out_samples_is_dropped(d, tmp_path):
 
 def planned(model, feeds, activations="u16", weights="int8"):
     job = open_job(model, {"data": feeds})
-    return job, plan_quantization(job, base_precision(job, ACTIVATIONS[activations], weights), "minmax", False)[0]
+    calibrated = Calibrated(job, flatten(job, verify=False), "minmax", on_cpu(model, feeds), None)
+    return job, calibrated.plan(Recipe(activations, weights))
 
 
 def test_a_corrected_bias_removes_the_mean_error(d):
@@ -102,9 +104,37 @@ def test_equalized_layers_are_the_same_function_and_quantize_better(d, group):
     first.value[:] *= sizes[:, None, None, None]
     second.value[:] /= sizes.reshape(group, -1).repeat(4 // group, 0)[:, :, None, None]
     model, feeds = from_text(
-        f"h = Conv(x, w)  r = Relu(h)  y = Conv <group = {group}> (r, v)", {"x": d.image(), "w": first, "v": second}
+        f"h = Conv(x, w, b)  r = Relu(h)  y = Conv <group = {group}> (r, v)",
+        {"x": d.image(), "b": Fixed(sizes * d(4)), "w": first, "v": second},
     )
     job, plan = planned(model, feeds, "u8")
     better, truth = weight_edits.equalized(job, plan), on_cpu(model, feeds)
     assert worst_error(on_cpu(better.flat, feeds), truth) < 1e-5
     assert worst_error(on_cpu(better.encoded(), feeds), truth) < worst_error(on_cpu(plan.encoded(), feeds), truth) / 4
+
+
+def test_compensated_rounding_learns_from_every_sample(d):
+    """Each sample excites inputs of its own, so rounding that saw only one would do nothing for the others."""
+    model, feeds = single_op("MatMul", d(64, 96), d.weight(96, 16)).model, []
+    for n in range(3):
+        feeds.append({"in0": np.zeros((64, 96), np.float32)})
+        feeds[n]["in0"][:, 32 * n : 32 * n + 32] = correlated(d, 64, 32)
+    job, plan = planned(model, feeds, weights="int4")
+    plain, rounded = (
+        on_cpu(each.encoded(), feeds) for each in (plan, weight_edits.with_compensated_rounding(job, plan))
+    )
+    for truth, before, after in zip(on_cpu(model, feeds), plain, rounded):
+        assert np.linalg.norm(after["out0"] - truth["out0"]) < 0.7 * np.linalg.norm(before["out0"] - truth["out0"])
+
+
+def test_u8_and_u16_share_one_edit_of_the_weights(d):
+    model, feeds = two_layers(d), [{"x": correlated(d, 8, 64)} for _ in range(9)]
+    job, edits = open_job(model, {"data": feeds}), ("error-compensating rounding",)
+    calibrated = Calibrated(job, flatten(job, verify=False), "minmax", on_cpu(model, feeds), None)
+
+    def weights(*recipe):
+        stored = build(calibrated, Recipe(*recipe)).job.prepared.graph.initializers.values()
+        return next(each.const_value.numpy() for each in stored if each.const_value.size == 64 * 64)
+
+    np.testing.assert_array_equal(weights("u8", "int8", edits), weights("u16", "int8", edits))
+    assert (weights("u8", "int8", edits) != weights("u8")).any()

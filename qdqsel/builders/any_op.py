@@ -11,12 +11,12 @@ from qdqsel.builders.inlining import copy_node
 from qdqsel.builders.registry import builds
 from qdqsel.graph.definitions import function_body
 from qdqsel.graph.emitter import Emitter, Term
-from qdqsel.graph.lineage import PINNED, set_lineage
+from qdqsel.graph.lineage import set_lineage
 from qdqsel.graph.ops import DEQUANTIZE, RECURRENT
-from qdqsel.graph.pinning import one_trip
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.recurrent import put_sequence_first
 from qdqsel.graph.values import is_float, made_by
+from qdqsel.htp.pinning import PINNED, one_trip
 
 
 @builds("identity")

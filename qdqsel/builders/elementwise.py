@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.builders.registry import builds
-from qdqsel.graph import patterns
 from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.htp.kernels import EXP_FLOOR
+from qdqsel.patterns.masks import MASK_LEVEL
 
 _LOG_OF_LEAST = -12.0  # log(2^-17): no 16-bit argument is smaller without being zero
 
@@ -193,9 +193,7 @@ def dropout(e: Emitter, x: Term, *_: Term | None, **__: Any) -> list[Term | None
 
 @builds("tame_mask")
 def tame_mask(e: Emitter, *inputs: Term, level: float, matched: Sequence[int]) -> list[Term]:
-    tamed = [
-        np.where(x.array <= patterns.MASK_LEVEL, level, x.array) if n in matched else x for n, x in enumerate(inputs)
-    ]
+    tamed = [np.where(x.array <= MASK_LEVEL, level, x.array) if n in matched else x for n, x in enumerate(inputs)]
     return e.again(*(x if isinstance(x, Term) else e.const(x, np.float32) for x in tamed))
 
 

@@ -12,8 +12,8 @@ from qdqsel.graph.editing import Editor, all_values
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.ops import DEQUANTIZE, INDEX_SLOTS
-from qdqsel.graph.patterns import is_non_negative
 from qdqsel.graph.values import attribute, is_constant, op_of, walk
+from qdqsel.patterns.formulas import is_non_negative
 
 Scope = dict[ir.Value, ir.Value]
 

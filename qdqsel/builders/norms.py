@@ -12,8 +12,8 @@ from qdqsel.builders.linear import mix_along
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.ops import RMS_OPSET
-from qdqsel.graph.patterns import Norm
 from qdqsel.graph.values import attributes, input_at, is_constant, made_by, only_consumer, operand
+from qdqsel.patterns.formulas import Norm
 
 
 def _standardized(x: Term, axis: int, epsilon: float, op: str = "LayerNormalization") -> Term:

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from qdqsel.builders.registry import builds
 from qdqsel.graph.annotations import CARRIED_ENCODING
-from qdqsel.graph.chains import Link, is_rounded
 from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.encodings import carried_encoding, constant
 from qdqsel.graph.ops import RESHAPES
-from qdqsel.graph.slow_forms import Affine, Shuffle, scaled_weight
 from qdqsel.graph.values import attributes, input_at, operand, shape_of
+from qdqsel.patterns.chains import Link, is_rounded
+from qdqsel.patterns.slow_forms import Affine, Shuffle, scaled_weight
 
 
 def _again(link: Link, inputs: Sequence[Term | None]) -> Term:

@@ -34,6 +34,6 @@ def main() -> None:
     except MemoryError:
         _fail("Error: Out of memory. Check the model's shapes, or use a machine with more.", 2)
     except GateError as error:
-        _fail(f"Failed: {error}", 1)
+        _fail(f"Failed: {error.message}", 1)
     except QdqselError as error:
-        _fail(f"Error: {error}", 2)
+        _fail(f"Error: {error.message}", 2)

@@ -15,6 +15,7 @@ import qdqsel
 from qdqsel import progress
 from qdqsel.cli.options import with_shared
 from qdqsel.errors import GateError
+from qdqsel.options import Options, QuantizeOptions, flags_of
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=qdqsel.__doc__)
 
@@ -25,14 +26,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Reproducer = Annotated[Path | None, typer.Option(metavar="DIR", help="Save each group that fails a gate here.")]
 
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one HTML file.")]
-SnrOutputs = Annotated[
-    list[str] | None, typer.Option("--snr-output", metavar="NAME", help="Aim --target-snr at this output alone.")
-]
-Validation = Annotated[
-    Path | None, typer.Option(metavar="SAMPLES", help="Judge on these, instead of holding back a fifth of --data.")
-]
-Io = Annotated[str, typer.Option(metavar="float|integer", help="The type of the model's inputs and outputs.")]
-Nhwc = Annotated[list[str] | None, typer.Option(metavar="INPUT", help="Take this image channels-last.")]
 
 
 class Level(StrEnum):
@@ -76,7 +69,7 @@ def _report(work: Callable[[], qdqsel.Report], as_json: bool) -> qdqsel.Report:
 
 
 @app.command()
-@with_shared()
+@with_shared(flags_of(Options))
 def audit(
     model: Model,
     static: Annotated[bool, typer.Option("--static", help="Work from the tables; do not ask the provider.")] = False,
@@ -96,7 +89,7 @@ def audit(
 
 
 @app.command()
-@with_shared()
+@with_shared(flags_of(Options))
 def lower(
     model: Model,
     output: Output,
@@ -110,19 +103,15 @@ def lower(
 
 
 @app.command()
-@with_shared()
+@with_shared(flags_of(QuantizeOptions))
 def quantize(
     model: Model,
     output: Output,
     activations: Annotated[str, typer.Option(metavar="u8|u16", help="The activations' type.")] = "u16",
     weights: Annotated[str, typer.Option(metavar="int8|int4", help="The weights' type.")] = "int8",
-    io: Io = "float",
-    nhwc: Nhwc = None,
     calibration: Annotated[str, typer.Option(metavar="minmax|percentile", help="How ranges are set.")] = "minmax",
     target_snr: Annotated[float | None, typer.Option(metavar="DB", help="Promote groups until this SNR.")] = None,
-    snr_outputs: SnrOutputs = None,
     min_snr: Annotated[float, typer.Option(metavar="DB", help="Write nothing that is worse in any output.")] = 20,
-    validation: Validation = None,
     encodings: Annotated[Path | None, typer.Option(metavar="FILE", help="AIMET's encodings for this model.")] = None,
     verify: Verify = True,
     as_json: Json = False,
@@ -130,46 +119,40 @@ def quantize(
 ) -> None:
     """Turn a float model into one accurate HTP partition, calibrated on --data."""
     options |= {"activations": activations, "calibration": calibration, "target_snr": target_snr}
-    options |= {"min_snr": min_snr, "validation": validation, "encodings": encodings}
-    options |= {"weights": weights, "io": io, "nhwc": nhwc}
-    _report(lambda: qdqsel.quantize(model, output, snr_outputs=snr_outputs, verify=verify, **options), as_json)
+    options |= {"min_snr": min_snr, "encodings": encodings, "weights": weights}
+    _report(lambda: qdqsel.quantize(model, output, verify=verify, **options), as_json)
 
 
 @app.command()
-@with_shared()
+@with_shared(flags_of(QuantizeOptions))
 def optimize(
     model: Model,
     output: Output,
     target_snr: Annotated[float, typer.Option(metavar="DB", help="The least SNR, on held-out samples.")] = 30,
-    snr_outputs: SnrOutputs = None,
-    validation: Validation = None,
-    io: Io = "float",
-    nhwc: Nhwc = None,
     html: Html = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Write the fastest of fp16, u16, u8 and mixed precision that meets --target-snr."""
-    options |= {"target_snr": target_snr, "snr_outputs": snr_outputs, "validation": validation}
-    _report(lambda: qdqsel.optimize(model, output, io=io, nhwc=nhwc, html=html, **options), as_json)
+    _report(lambda: qdqsel.optimize(model, output, target_snr=target_snr, html=html, **options), as_json)
 
 
 @app.command()
-@with_shared()
+@with_shared(flags_of(Options))
 def profile(model: Model, html: Html = None, as_json: Json = False, **options: Any) -> None:
     """Say where a model's time goes."""
     _report(lambda: qdqsel.profile(model, html=html, **options), as_json)
 
 
 @app.command()
-@with_shared()
+@with_shared(flags_of(Options))
 def compile(model: Model, output: Output, verify: Verify = True, as_json: Json = False, **options: Any) -> None:
     """Lower a model and compile it ahead of time, with a manifest that makes it safe to load."""
     _report(lambda: qdqsel.compile(model, output, verify=verify, **options), as_json)
 
 
 @app.command()
-@with_shared()
+@with_shared(flags_of(Options))
 def sweep(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go. A rerun resumes from them.")],
     models: Annotated[list[Path] | None, typer.Argument(metavar="[MODEL]...", help="Else the built-in cases.")] = None,

@@ -10,8 +10,9 @@ import typer
 import qdqsel
 from qdqsel import progress
 from qdqsel.cli.commands import Verify
-from qdqsel.cli.options import with_shared
+from qdqsel.cli.options import ANSWERING, with_shared
 from qdqsel.files import check_output
+from qdqsel.options import Options, flags_of
 
 llm_app = typer.Typer(no_args_is_help=True, help="Build and run a quantized decoder LLM.")
 
@@ -19,11 +20,14 @@ BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that
 On = Annotated[str, typer.Option(metavar="htp|cpu", help="The CPU runs the same quantized graphs.")]
 Performance = Annotated[str, typer.Option(metavar="MODE", help="The NPU's, such as balanced or power_saver.")]
 MaxTokens = Annotated[int, typer.Option(metavar="N", help="The most tokens in an answer.")]
-_ANSWERING = ("system", "template_arg", "sample", "temperature", "top_k", "top_p", "seed")
+
+
+def _load(bundle: Path, on: Any, performance_mode: str) -> qdqsel.llm.Model:
+    return qdqsel.llm.Model(bundle, on=on, performance_mode=performance_mode)
 
 
 @llm_app.command()
-@with_shared("arch", "soc")
+@with_shared({name: flags_of(Options)[name] for name in ("arch", "soc")})
 def build(
     checkpoint: Annotated[str, typer.Argument(metavar="HUB_ID_OR_DIR", help="Llama, Mistral, Qwen2 or Qwen3.")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")],
@@ -41,15 +45,14 @@ def build(
     from qdqsel.report.terminal import render_bundle, show
 
     options |= {"context": context, "chunk": chunk, "kv_cache": kv_cache, "text": text, "share_weights": share_weights}
+    options |= {"weights": weights, "max_part_size": max_part_size, "verify": verify}
     with progress.shown():
-        reports = qdqsel.llm.build(
-            checkpoint, output, weights=weights, max_part_size=max_part_size, verify=verify, **options
-        )
+        reports = qdqsel.llm.build(checkpoint, output, **options)
     show(render_bundle(reports, output))
 
 
 @llm_app.command()
-@with_shared(*_ANSWERING)
+@with_shared(ANSWERING)
 def generate(
     bundle: BundleFolder,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to answer.")],
@@ -64,14 +67,13 @@ def generate(
     from qdqsel.cli.streaming import keep_stdout_for_python, stream_to_terminal
 
     keep_stdout_for_python()
-    saved, model = logits and check_output(logits), qdqsel.llm.Model(bundle, on=on, performance_mode=performance_mode)
-    options["template_args"] = options.pop("template_arg", None)
+    saved, model = logits and check_output(logits), _load(bundle, on, performance_mode)
     tokens = model.generate(prompt, max_tokens=max_tokens, chat=chat, logits=bool(saved), **options)
     stream_to_terminal(tokens, model.runs_on, saved)
 
 
 @llm_app.command()
-@with_shared(*_ANSWERING)
+@with_shared(ANSWERING)
 def chat(
     bundle: BundleFolder,
     max_tokens: MaxTokens = 256,
@@ -83,9 +85,9 @@ def chat(
     from qdqsel.cli.streaming import converse, keep_stdout_for_python
 
     keep_stdout_for_python()
-    system, arguments = options.pop("system", None), options.pop("template_arg", None)
+    system, arguments = options.pop("system", None), options.pop("template_args", None)
     converse(
-        qdqsel.llm.Model(bundle, on=on, performance_mode=performance_mode),
+        _load(bundle, on, performance_mode),
         system,
         arguments,
         {"max_tokens": max_tokens, **options},

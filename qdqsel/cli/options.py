@@ -1,62 +1,34 @@
-"""The options that commands share, and their conversion from text."""
+"""Giving commands the flags that they share, and reading those from text."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import json
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
 
+from qdqsel import progress
 from qdqsel.errors import QdqselError
-
-
-def _option(kind: Any, metavar: str, text: str, panel: str, *flag: str) -> Any:
-    return Annotated[
-        kind | None, typer.Option(*flag, metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
-    ]
-
-
-SHARED = {
-    "arch": _option(str, "ARCH", "v68 to v85. The default is this machine's chip, or else v73.", "Target"),
-    "soc": _option(
-        str, "NAME", "A chip instead of an arch, such as 'X Elite' or SM8550. See `qdqsel chips`.", "Target"
-    ),
-    "policy": _option(str, "POLICY", "auto (default), conservative or float.", "Policy"),
-    "tolerance": _option(str, "SHARE", "The error allowed, as a share of an output's range (default 0.4%).", "Policy"),
-    "tolerances": _option(Path, "FILE", "Your own bounds, as `sweep` writes them.", "Policy"),
-    "patch": _option(list[str], "OP", "Rewrite this op even where the provider does not need it.", "Policy"),
-    "keep_float": _option(list[str], "NODE", "Run this node in float. A name or a glob.", "Policy"),
-    "keep_cpu": _option(list[str], "NODE", "Run this node on the CPU. A name or a glob.", "Policy"),
-    "max_trips": _option(int, "N", "A bound for loops that data ends.", "Policy"),
-    "node_budget": _option(int, "N", "The most nodes that one group may unroll to (default 20000).", "Policy"),
-    "gate_samples": _option(int, "N", "The most samples to send to the HTP (default 32, or 8 if it is slow).", "Gates"),
-    "gate_seconds": _option(float, "SECONDS", "The most time that the gates may spend on the HTP.", "Gates"),
-    "data": _option(Path, "SAMPLES", "An .npz or .npy file, a folder, or a qnn-net-run input list.", "Inputs"),
-    "shape": _option(list[str], "NAME=1,3,224,224", "Fix an input's shape.", "Inputs"),
-    "freeze": _option(list[str], "NAME=VALUE[,VALUE...]", "Make an input a constant.", "Inputs"),
-    "state": _option(list[str], "IN=OUT", "Feed an output back into an input, from sample to sample.", "Inputs"),
-    "bucket": _option(list[str], "INPUT:AXIS=16,32,64", "One model for each length. OUT is then a folder.", "Inputs"),
-    "pad_value": _option(list[str], "[NAME=]VALUE", "What buckets pad an input with (default 0).", "Inputs"),
-    "from_": _option(list[str], "TENSOR", "Begin at this tensor, which becomes an input.", "Part", "--from"),
-    "to": _option(list[str], "TENSOR", "End at this tensor, which becomes an output.", "Part"),
-}
+from qdqsel.options import Flag
 
 # For the commands that answer with an LLM.
-_ANSWERING = {
-    "system": _option(str, "TEXT", "A system message.", "Chat"),
-    "template_arg": _option(list[str], "NAME=VALUE", "For the chat template, such as enable_thinking=false.", "Chat"),
-    "sample": _option(bool, "", "Use the checkpoint's own sampling settings.", "Sampling", "--sample"),
-    "temperature": _option(float, "T", "0 is greedy, which is the default.", "Sampling"),
-    "top_k": _option(int, "N", "Sample from this many of the likeliest tokens.", "Sampling"),
-    "top_p": _option(float, "P", "Sample from the likeliest tokens up to this mass.", "Sampling"),
-    "seed": _option(int, "N", "For sampling (default 0).", "Sampling"),
+ANSWERING = {
+    "system": Flag("Chat", "TEXT", "A system message."),
+    "template_args": Flag(
+        "Chat", "NAME=VALUE", "For the chat template, such as enable_thinking=false.", dict, "--template-arg"
+    ),
+    "sample": Flag("Sampling", "", "Use the checkpoint's own sampling settings.", bool, "--sample"),
+    "temperature": Flag("Sampling", "T", "0 is greedy, which is the default.", float),
+    "top_k": Flag("Sampling", "N", "Sample from this many of the likeliest tokens.", int),
+    "top_p": Flag("Sampling", "P", "Sample from the likeliest tokens up to this mass.", float),
+    "seed": Flag("Sampling", "N", "For sampling (default 0).", int),
 }
-_OPTIONS = SHARED | _ANSWERING
+_VERBOSE = Annotated[bool, typer.Option("-v", "--verbose", help="Also say what is tried, and why. For bug reports.")]
 
 
 def _json_or_text(text: str) -> Any:
@@ -82,16 +54,15 @@ _PAIRS: dict[str, tuple[Callable[[str], Any], str]] = {
     "shape": (lambda text: [int(size) for size in re.split("[,x]", text.strip("[]() ")) if text], "x=1,3,224,224"),
     "freeze": (_values, "sr=16000"),
     "state": (str, "h_in=h_out"),
-    "template_arg": (_json_or_text, "enable_thinking=false"),
+    "template_args": (_json_or_text, "enable_thinking=false"),
     "pad_value": (_number, "input_ids=1"),
 }
 
 
-def _pairs(option: str, given: list[str]) -> Any:
-    (parse, example), flag = _PAIRS[option], f"--{option.replace('_', '-')}"
-    pairs = {}
+def _pairs(option: str, flag: str, given: list[str]) -> Any:
+    (parse, example), pairs = _PAIRS[option], {}
     for item in given:
-        name, _, text = item.partition("=") if option == "template_arg" else item.rpartition("=")
+        name, _, text = item.partition("=") if option == "template_args" else item.rpartition("=")
         try:
             if option == "pad_value" and not name and len(given) == 1:
                 return parse(text)
@@ -103,20 +74,40 @@ def _pairs(option: str, given: list[str]) -> Any:
     return pairs
 
 
-def with_shared(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command these shared options, or all of them. It receives those that were set as keywords."""
+def _spelling(name: str, flag: Flag) -> str:
+    return flag.spelling or f"--{name.replace('_', '-')}"
+
+
+def _parameter(name: str, flag: Flag) -> inspect.Parameter:
+    kind = list[str] if flag.kind in (list, dict) else flag.kind
+    option = typer.Option(
+        _spelling(name, flag), metavar=flag.metavar, help=flag.help, rich_help_panel=flag.panel, show_default=False
+    )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )
+
+
+def with_shared(flags: Mapping[str, Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these flags, and -v. It receives those that were set as keywords."""
+
+    def read(name: str, value: Any) -> Any:
+        return _pairs(name, _spelling(name, flags[name]), value) if name in _PAIRS else value
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def wrapper(**given: Any) -> None:
-            chosen = {name: value for name, value in given.items() if name not in _OPTIONS or value is not None}
-            command(**{name: _pairs(name, value) if name in _PAIRS else value for name, value in chosen.items()})
+        def wrapper(verbose: bool, **given: Any) -> None:
+            if verbose:
+                progress.be_verbose()
+            command(
+                **{name: read(name, value) for name, value in given.items() if name not in flags or value is not None}
+            )
 
         *own, _ = inspect.signature(command, eval_str=True).parameters.values()
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        added = [inspect.Parameter(name, keyword, default=None, annotation=_OPTIONS[name]) for name in names or SHARED]
-        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        verbose = inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_VERBOSE)
+        parameters = [*own, verbose, *itertools.starmap(_parameter, flags.items())]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
 
     return decorate

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from qdqsel.files import staged
-from qdqsel.llm import Model, Token
+from qdqsel.llm.model import Model, Token
 
 
 def keep_stdout_for_python() -> None:

@@ -9,13 +9,13 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.frontend.prepare import prepare
-from qdqsel.graph.chains import after_rounding
-from qdqsel.graph.dynamism import descendants
 from qdqsel.graph.editing import Editor, remove_dead
+from qdqsel.graph.excerpts import showing
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
-from qdqsel.graph.parts import showing
 from qdqsel.graph.simplify import Inference
 from qdqsel.graph.values import attributes, fed_inputs, input_at, is_used, made_by
+from qdqsel.patterns.chains import after_rounding
+from qdqsel.patterns.dynamism import descendants
 
 
 def cut(model: ir.Model, starts: Sequence[str], ends: Sequence[str], infer_foreign: Inference) -> None:

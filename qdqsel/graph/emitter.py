@@ -27,8 +27,7 @@ from qdqsel.graph.folding import fold
 from qdqsel.graph.inference import InvalidNode, infer
 from qdqsel.graph.lineage import Lineage, lineage, set_lineage
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, data_inputs
-from qdqsel.graph.patterns import before_reshapes
-from qdqsel.graph.qdq import qdq_nodes
+from qdqsel.graph.qdq import before_reshapes, qdq_nodes
 from qdqsel.graph.trips import outline
 from qdqsel.graph.values import attributes, is_constant, is_used, made_by, numpy_type, op_of, static_shape
 

@@ -8,8 +8,6 @@ import onnx_ir as ir
 
 from qdqsel.graph.annotations import LINEAGE
 
-# In a node's metadata, and so in the saved model: this Loop only keeps its body off the HTP.
-PINNED = "qdqsel.pinned_to_cpu"
 # The output added by --max-trips, true when a loop was cut short.
 TRIP_LIMIT_HIT = "qdqsel_trip_limit_hit"
 

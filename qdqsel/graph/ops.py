@@ -25,6 +25,7 @@ MOVERS = RESHAPES | names(
     "Transpose Slice Split Gather GatherElements GatherND Expand Tile Pad DepthToSpace SpaceToDepth "
     "MaxPool GlobalMaxPool"
 )
+PLAIN_MOVERS = RESHAPES | {"Transpose", "Slice", "Split", "Gather", "Expand", "Tile"}
 # Each output element is one of the inputs' values.
 CHOOSERS = names("Concat Where Max Min ReduceMax ReduceMin")
 NO_NEW_VALUES = MOVERS | CLAMPS | CHOOSERS

@@ -7,12 +7,15 @@ import onnx_ir as ir
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import (
     Encoding,
+    carried_encoding,
     constant,
+    encoding_of,
 )
 from qdqsel.graph.lineage import Lineage, lineage, set_lineage
 from qdqsel.graph.ops import (
     DEQUANTIZE,
     QUANTIZE,
+    RESHAPES,
     data_inputs,
     data_outputs,
 )
@@ -20,6 +23,10 @@ from qdqsel.graph.values import (
     constant_value,
     is_float,
     is_used,
+    made_by,
+    operand,
+    rank_of,
+    static_shape,
 )
 
 
@@ -63,3 +70,22 @@ def real_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
 def real_outputs(node: ir.Node) -> list[ir.Value]:
     slots = data_outputs(node.op_type)
     return [value for slot, value in enumerate(node.outputs) if slot in slots and is_float(value) and is_used(value)]
+
+
+def before_reshapes(value: ir.Value, max_rank: float) -> tuple[ir.Value, list[Encoding]]:
+    """The value that this one is a reshape of, and the encodings that it passes through above `max_rank`."""
+    encodings: list[Encoding] = []
+    while True:
+        reshape, dequantize = made_by(value, *RESHAPES), made_by(value, DEQUANTIZE)
+        quantize = dequantize and rank_of(value) > max_rank and made_by(dequantize.inputs[0], QUANTIZE)
+        if reshape and static_shape(operand(reshape)) is not None:
+            value = operand(reshape)
+        elif (
+            quantize
+            and (carried := carried_encoding(value))
+            and carried.per_tensor
+            and carried == encoding_of(quantize)
+        ):
+            value, encodings = operand(quantize), [carried, *encodings]
+        else:
+            return value, encodings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -174,3 +175,9 @@ def behind(value: ir.Value, ops: Container[str]) -> ir.Value:
     while (node := value.producer()) is not None and op_of(node) in ops:
         value = operand(node)
     return value
+
+
+def size_of(value: ir.Value) -> int:
+    """0 if it is not known."""
+    shape = static_shape(value)
+    return 0 if shape is None else math.prod(shape)

@@ -21,10 +21,12 @@ from qdqsel.llm.passages import read_passages, token_rows
 from qdqsel.llm.quantizing import CACHE_TYPES, Agreement, Quantizer
 from qdqsel.llm.sampling import checkpoints_sampling
 from qdqsel.llm.text import Text, chat_settings
-from qdqsel.pipeline.options import Options, read_settings
-from qdqsel.quantization.stages import WEIGHT_FORMATS
+from qdqsel.options import ActivationType, Options, WeightType
+from qdqsel.pipeline.settings import read_settings
+from qdqsel.quantization.recipe import WEIGHT_FORMATS
 from qdqsel.report.printable import Report
 from qdqsel.runtime import host
+from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.feeds import Feed, save_feed
 
 _CHUNK, _LONGEST_CONTEXT = 32, 32768
@@ -39,8 +41,8 @@ def build(
     *,
     context: int = 512,
     chunk: int | None = None,
-    kv_cache: str = "u8",
-    weights: str = "int8",
+    kv_cache: ActivationType = "u8",
+    weights: WeightType = "int8",
     max_part_size: int | str = "1GB",
     text: StrPath | None = None,
     share_weights: bool = False,
@@ -48,7 +50,26 @@ def build(
     arch: str | None = None,
     soc: str | None = None,
 ) -> dict[str, Report]:
-    """Write a bundle to the folder `output`, and return the report of each graph's parts."""
+    """Quantize and compile a checkpoint into a bundle, and return the report of each graph's parts.
+
+    Args:
+        checkpoint: A folder in the Hugging Face layout, or a model's name on the Hub.
+        output: The bundle's folder.
+        context: How many tokens the model sees.
+        chunk: How many tokens of a prompt go into one call. The default is 32.
+        kv_cache: The type of the cache.
+        weights: The type of the weights. With "int4", those that it harms most keep 8 bits.
+        max_part_size: No binary is larger. Bytes, or text such as "500MB".
+        text: A file to calibrate on, instead of the built-in passages.
+        share_weights: Compile both graphs into one binary, which only a device can load.
+        verify: Pass each part through the gates.
+        arch: The target, such as "v73".
+        soc: A chip instead of an arch.
+
+    Raises:
+        QdqselError: The checkpoint is of an unknown family or does not fit, or an option is wrong.
+        GateError: A part could not be shown right. Nothing is written.
+    """
     options, chunk = Options(arch=arch, soc=soc), min(_CHUNK, context // 2) if chunk is None else chunk
     read_settings(options)
     host.require_backend()
@@ -79,12 +100,15 @@ def build(
         share_weights,
     )
     bundle.parts, bundle.sampling = 0, checkpoints_sampling(source.optional("generation_config.json"))
-    with staged_folder(make_folder(folder), files.bundle_files(folder), last=files.INDEX) as draft:
+    with (
+        staged_folder(make_folder(folder), files.bundle_files(folder), last=files.INDEX) as draft,
+        Backend() as backend,
+    ):
         rotated = Rotated(source)
         quantizer = Quantizer(
             rotated, bundle, _embedded(rotated, bundle, words, passages, draft), weights, kv_cache, options
         )
-        writer, first = PartWriter(draft, bundle, options, part_bytes, verify), Feed()
+        writer, first = PartWriter(draft, bundle, options, part_bytes, verify, backend), Feed()
         for part in in_parts(quantizer.blocks(), part_bytes):
             writer.write(part)
             first |= {name: array for block in part for name, array in block.first.items()}

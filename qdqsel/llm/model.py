@@ -8,14 +8,14 @@ import operator
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import onnxruntime as ort
 
 from qdqsel.errors import QdqselError, our_bugs, public, unknown
 from qdqsel.files import StrPath
-from qdqsel.graph.ports import usage_of
+from qdqsel.htp.ports import usage_of
 from qdqsel.llm import bundle as files
 from qdqsel.llm.bundle import Bundle
 from qdqsel.llm.cache import KVCache
@@ -28,8 +28,29 @@ from qdqsel.runtime.feeds import Feed, load_feed
 from qdqsel.runtime.ports import encoding_of_port
 from qdqsel.session import InferenceSession
 
+Place = Literal["htp", "cpu"]
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keywords of `Model.generate`."""
+
+    max_tokens: int
+    chat: bool
+    system: str | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    sample: bool
+    seed: int
+    template_args: Mapping[str, Any] | None
+    stop_tokens: Sequence[int]
+    logits: bool
+    keep_cache: bool
+
 
 class Token(NamedTuple):
+    """One step of an answer."""
+
     text: str  # empty while a character is incomplete, and for a stop token
     id: int
     logits: np.ndarray | None
@@ -41,10 +62,19 @@ class _Memory(NamedTuple):
 
 
 class Model:
-    """A loaded bundle. It keeps nothing from one prompt to the next, unless it is asked to."""
+    """A loaded bundle. It keeps nothing from one prompt to the next, unless it is asked to.
+
+    Args:
+        bundle: A folder that `build` wrote.
+        on: Where it runs. The CPU runs the same quantized graphs.
+        performance_mode: The NPU's, such as "burst" or "power_saver".
+
+    Raises:
+        QdqselError: The bundle is damaged, or cannot run here.
+    """
 
     @public
-    def __init__(self, bundle: StrPath, *, on: str = "htp", performance_mode: str | None = None) -> None:
+    def __init__(self, bundle: StrPath, *, on: Place = "htp", performance_mode: str | None = None) -> None:
         if on not in ("htp", "cpu"):
             raise unknown("place", on, ["htp", "cpu"])
         if on == "htp":
@@ -116,7 +146,11 @@ class Model:
 
     @public
     def logits(self, ids: Sequence[int]) -> np.ndarray:
-        """After each token. The bundle's first token is put in front if it is missing, and has no row."""
+        """The logits after each of `ids`. The bundle's first token is put in front if it is missing, and has no row.
+
+        Raises:
+            QdqselError: There are no tokens or too many, or one is outside the vocabulary.
+        """
         rest, (prefill, decode) = self._after_first(ids), self._graphs
         return np.vstack(list(process_prompt(prefill, decode, self._new_cache(), rest)))
 
@@ -138,10 +172,25 @@ class Model:
         logits: bool = False,
         keep_cache: bool = False,
     ) -> Iterator[Token]:
-        """Stream tokens, up to and including a stop token. Bad arguments are refused at once.
+        """Stream tokens, up to and including a stop token.
 
-        `sample` takes the checkpoint's own settings for those not given. With `keep_cache`, a prompt that begins
-        like the last such call's text runs only from where it differs.
+        Args:
+            prompt: Text, or a conversation's messages.
+            max_tokens: The most in the answer.
+            chat: Wrap text in the chat template.
+            system: A system message.
+            temperature: 0 is greedy, which is the default.
+            top_p: Sample from the likeliest tokens up to this mass.
+            top_k: Sample from this many of the likeliest tokens.
+            sample: Take the checkpoint's own settings for those that are not given.
+            seed: For sampling.
+            template_args: For the chat template, such as `enable_thinking`.
+            stop_tokens: Further ones, beside the checkpoint's.
+            logits: Give each token its step's logits.
+            keep_cache: Run a prompt only from where it differs from the last such call's text.
+
+        Raises:
+            QdqselError: At once, if an argument is wrong or the prompt does not fit the context.
         """
         if max_tokens < 1:
             raise QdqselError("--max-tokens must be 1 or more.")
@@ -203,9 +252,9 @@ def generate(
     bundle: StrPath,
     prompt: str | Sequence[Message],
     *,
-    on: str = "htp",
+    on: Place = "htp",
     performance_mode: str | None = None,
-    **options: Any,
+    **options: Unpack[GenerateOptions],
 ) -> Iterator[Token]:
-    """Load a bundle and stream one answer. `options` are those of `Model.generate`."""
+    """Load a bundle and stream one answer. `Model` and its `generate` describe the arguments and the errors."""
     return Model(bundle, on=on, performance_mode=performance_mode).generate(prompt, **options)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,20 @@ from qdqsel.frontend import loading
 from qdqsel.graph import io
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.joining import append
-from qdqsel.graph.ports import MODE, MODES, Usage, set_usage, usage_of
+from qdqsel.htp.ports import MODE, Usage, set_usage, usage_of
 from qdqsel.llm.blocks import head_slices
 from qdqsel.llm.bundle import DECODE, PREFILL, Bundle, compiled_file, part_name, quantized_file
 from qdqsel.llm.quantizing import QuantizedBlock
-from qdqsel.pipeline.attempts import lower_job
-from qdqsel.pipeline.latency import charged
+from qdqsel.options import Options
+from qdqsel.pipeline.attempts import lowering
+from qdqsel.pipeline.latency import Cost, fastest_mode
 from qdqsel.pipeline.opening import open_job
-from qdqsel.pipeline.options import Options, read_settings
+from qdqsel.pipeline.settings import read_settings
+from qdqsel.policy.settings import ENCODED
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts
-from qdqsel.runtime.backend import ask, estimate
-from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.backend import Backend, Question, ask
+from qdqsel.verify.bench import FloatAnswers
 from qdqsel.verify.quality import FLOOR_DB
 
 _BINARY_OVER_WEIGHTS = 1.2  # a first guess. A part that comes out too large is split
@@ -67,20 +68,6 @@ def chained(models: Sequence[ir.Model], keeps: str = "") -> ir.Model:
     return editor.model
 
 
-def _answering(model: ir.Model, values: Feed) -> ir.Model | None:
-    """It stands in for the float part, which is no longer in memory, by giving its answers to the one sample."""
-    names = [value.name or "" for value in model.graph.outputs]
-    if not values.keys() >= set(names):
-        return None
-    nodes = [
-        ir.node("Constant", [], {"value": ir.tensor(values[name])}, outputs=[ir.Value(name=name)]) for name in names
-    ]
-    graph = ir.Graph(
-        [], [node.outputs[0] for node in nodes], nodes=nodes, name="answers", opset_imports=model.opset_imports
-    )
-    return ir.Model(graph, ir_version=model.ir_version)
-
-
 @dataclass
 class PartWriter:
     folder: Path
@@ -88,6 +75,7 @@ class PartWriter:
     options: Options
     most_bytes: int
     verify: bool
+    backend: Backend
     reports: dict[str, Report] = field(default_factory=dict)
     _modes: dict[str, str] = field(default_factory=dict)
     _head_blocks_left: int = 0
@@ -118,31 +106,23 @@ class PartWriter:
         self.write(blocks[: len(blocks) // 2])
         self.write(blocks[len(blocks) // 2 :])
 
-    def _mode(self, blocks: Sequence[QuantizedBlock], graph: str) -> str:
-        if graph not in self._modes:
-            trial, target = (
-                chained([each.models[graph] for each in blocks[:_TRIAL_BLOCKS]]),
-                read_settings(self.options).target,
-            )
-            self._modes[graph] = min(
-                MODES, key=lambda mode: charged(estimate(trial, target, {MODE: mode}), trial, target)
-            )
-        return self._modes[graph]
-
     def _compile(self, blocks: Sequence[QuantizedBlock], graph: str, name: str, keeps: str) -> Report:
         model = chained([block.models[graph] for block in blocks], keeps)
         values = {name: array for block in blocks for name, array in block.samples[graph].items()}
-        job = open_job(model, self.options | {"data": [{v.name: values[v.name or ""] for v in model.graph.inputs}]})
-        job = job.varied(
-            provider_options={MODE: self._mode(blocks, graph)},
-            enough_db=FLOOR_DB,
-            float_model=_answering(model, values),
+        feed, answer = (
+            {v.name or "": values[v.name] for v in side if v.name in values}
+            for side in (model.graph.inputs, model.graph.outputs)
         )
-        make = functools.partial(lower_job, verify=self.verify)
-        lowered = write_context(job.retried(completing=False, speedups=()), make, self.folder / compiled_file(name))
-        result = lowered.report.result
-        del result["path"]  # it is still in a staging folder
-        if self.verify and (result["partitions"] != 1 or result["cpu_nodes"]):
+        job = open_job(model, self.options | {"data": [feed]})
+        if graph not in self._modes:
+            trial, target = chained([each.models[graph] for each in blocks[:_TRIAL_BLOCKS]]), job.settings.target
+            self._modes[graph] = fastest_mode(lambda mode: Cost.of(trial, target, {MODE: mode}, self.backend))
+        job = job.varied(settings=replace(job.settings, stage=ENCODED), provider_options={MODE: self._modes[graph]})
+        floats = FloatAnswers(job.feeds(), [answer] if len(answer) == len(model.graph.outputs) else [], FLOOR_DB)
+        make = lowering(self.backend if self.verify else None, floats=floats)
+        lowered = write_context(job, make, self.folder / compiled_file(name), self.backend)
+        del lowered.report.result["path"]  # it is still in a staging folder
+        if (gates := lowered.verdict) and (gates.outcome.partitions != 1 or gates.outcome.on_cpu):
             raise GateError(f"The graph {name} is not one HTP partition. Please report it.", lowered.report)
         io.write(lowered.shipped, self.folder / quantized_file(name), io.SCRATCH_INLINE_BYTES)
         return lowered.report
@@ -156,8 +136,9 @@ class PartWriter:
             (folder / f"{name}_qnn.bin").unlink()
         with staged(folder / compiled_file(names[1])) as draft, progress.step("Compiling with shared weights"):
             other = draft.with_name(compiled_file(names[0]))
+            options = {MODE: self._modes[DECODE]}
             outcome = ask(
-                decode, target.soc_model, context=draft, sharing=[(other, prefill)], extra={MODE: self._modes[DECODE]}
+                decode, Question(target.soc_model, options=options, context=draft, sharing=[(other, prefill)])
             )
             if outcome.failure:
                 raise GateError(

@@ -13,27 +13,26 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.graph.encodings import U8, U16, Encoding, Interval
 from qdqsel.graph.ops import QDQ
-from qdqsel.graph.ports import PortChanges, as_shipped, usage_of
-from qdqsel.graph.values import operand
-from qdqsel.graph.work import size_of
+from qdqsel.graph.values import operand, size_of
 from qdqsel.htp.bounds import Observed
+from qdqsel.htp.ports import PortChanges, as_shipped, usage_of
 from qdqsel.llm.blocks import Block, Rotated
 from qdqsel.llm.bundle import Bundle
 from qdqsel.llm.cache import KVCache
 from qdqsel.llm.graphs import Role, block_graph, new_names
 from qdqsel.llm.memory import layer_weights
+from qdqsel.options import Options, WeightType
 from qdqsel.pipeline.opening import open_job
-from qdqsel.pipeline.options import Options
 from qdqsel.quantization.calibration import calibrate
 from qdqsel.quantization.goals import Goal
-from qdqsel.quantization.plan import BYTE_WEIGHTS, HEADROOM, Plan
+from qdqsel.quantization.plan import BYTE_WEIGHTS, HEADROOM, Plan, Unit
+from qdqsel.quantization.recipe import base_precision
 from qdqsel.quantization.simulation import Simulation
-from qdqsel.quantization.stages import base_precision
 from qdqsel.quantization.weight_edits import with_compensated_rounding
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu, run_on_cpu
 from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.ports import encoding_of_port, quantized
-from qdqsel.verify.outputs import Part
+from qdqsel.verify.outputs import Section
 
 _CACHE = {"u8": Encoding.of(1 / 127, 128, U8), "u16": Encoding.of(1 / 32767, 32768, U16)}  # the blocks keep it in ±1
 CACHE_TYPES = list(_CACHE)
@@ -61,7 +60,13 @@ class Quantizer:
     """Rows of tokens each follow the first token, as if from somewhere in a long context."""
 
     def __init__(
-        self, source: Rotated, bundle: Bundle, rows: Sequence[np.ndarray], weights: str, kv_cache: str, options: Options
+        self,
+        source: Rotated,
+        bundle: Bundle,
+        rows: Sequence[np.ndarray],
+        weights: WeightType,
+        kv_cache: str,
+        options: Options,
     ) -> None:
         self._source, self._bundle, self._config, self._options = source, bundle, bundle.config, options
         self._weights, self._cache, self._length = weights, _CACHE[kv_cache], rows[0].shape[1]
@@ -150,22 +155,23 @@ class Quantizer:
         job = open_job(
             model.clone(), self._options | {"data": ({name: feed[name] for name in inputs} for feed in feeds)}
         )
-        base = base_precision(job, U16, "int8" if block.layer is None else self._weights)
+        base = base_precision(job, "u16", "int8" if block.layer is None else self._weights)
         plan = Plan(model, nodes, calibrate(job, model, nodes, "minmax").ranges, base)
         if base.weights.bits == 4:
-            self._promote(block, plan, feeds[:: len(feeds) // 2 or 1][:2])
+            plan = replace(plan, promoted=dict(self._promotions(block, plan, feeds[:: len(feeds) // 2 or 1][:2])))
         return with_compensated_rounding(job, plan) or plan
 
-    def _promote(self, block: Block, plan: Plan, feeds: Sequence[Feed]) -> None:
+    def _promotions(self, block: Block, plan: Plan, feeds: Sequence[Feed]) -> Iterator[tuple[Unit, str]]:
         """To 8 bits, the matrices whose rounding does the layer's output the most harm for their size."""
-        goal = Goal(Part(block.writes, block.writes), 0)
+        goal = Goal(Section(block.writes, block.writes), 0)
         simulation = Simulation(plan, feeds, {}, [goal])
         with simulation.running():
             noise = {unit: simulation.noise({unit: 1}) for unit in simulation.units if unit in simulation.in_4_bits}
         sizes = {unit: size_of(operand(plan.owner(unit), 1)) for unit in noise}
         for unit in sorted(noise, key=lambda unit: -noise[unit] / sizes[unit]):
             if noise[unit] * sum(sizes.values()) / sizes[unit] > _WORTH_8_BITS and sizes[unit] <= self._spare:
-                plan.promoted[unit], self._spare = BYTE_WEIGHTS, self._spare - sizes[unit]
+                yield unit, BYTE_WEIGHTS
+                self._spare -= sizes[unit]
                 self.in_8_bits.append(plan.owner(unit).name or "")
 
 

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import onnx_ir as ir
 
 from qdqsel.errors import GateError
 from qdqsel.files import StrPath
-from qdqsel.graph.ports import as_shipped
+from qdqsel.htp.activations import with_finer_inputs
+from qdqsel.htp.ports import as_shipped
 from qdqsel.pipeline.islands import cheap_partitions
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.narrowing import observer_for
-from qdqsel.pipeline.recovery import recover, with_inputs_through_u16
+from qdqsel.pipeline.recovery import broken_node, has_strays, recover
 from qdqsel.pipeline.reporting import report_on
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
-from qdqsel.policy.settings import QUANTIZED
+from qdqsel.policy.settings import FIRST_ATTEMPT, QUANTIZED, Attempt
+from qdqsel.progress import log
 from qdqsel.report.printable import Report
-from qdqsel.runtime import host
+from qdqsel.runtime.backend import Backend
 from qdqsel.verify import gates
-from qdqsel.verify.bench import OutOfTime
+from qdqsel.verify.bench import Bench, FloatAnswers, OutOfTime
 
 _MENDS = 2  # tries at a fault that only a stress sample shows
-_MENDING_SECONDS = 60  # a model that took longer to pass gets the warning instead
+_MENDING_WORK = 60  # a model that took more to pass gets the warning instead
 _ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to get past
+_FINER_INPUTS = "u8 inputs now pass through u16, since the HTP's direct rounding moved a few results on your samples."
 
 
 @dataclass
@@ -36,8 +39,9 @@ class Lowered:
 
     job: Job
     rewritten: Rewritten
-    verdict: gates.Verdict | None = None
-    make_alike: Maker | None = None  # for another size of the model, with the choices that were made for this one
+    attempt: Attempt = field(default_factory=Attempt)
+    verdict: gates.GateResults | None = None
+    snr_db: float | None = None  # against the float model, if it was quantized to a goal
 
     @property
     def model(self) -> ir.Model:
@@ -45,72 +49,90 @@ class Lowered:
 
     @functools.cached_property
     def shipped(self) -> ir.Model:
-        """With the inputs and outputs that were asked for."""
+        """The model, with the inputs and outputs that were asked for."""
         return as_shipped(self.model, self.job.ports, self.job.provider_options, self.job.state)
 
     @functools.cached_property
     def report(self) -> Report:
-        return report_on(self.job, self.rewritten, self.verdict)
+        return report_on(self.job, self.rewritten, self.attempt, self.verdict)
 
 
 Maker = Callable[[Job], Lowered]
 
 
-def lower_job(job: Job, verify: bool, reproducer: StrPath | None = None, on_htp: bool = True) -> Lowered:
-    if not verify:
-        job = _keeping_roundings(job)
-        return Lowered(job, rewrite(job.prepared, job.settings, job.attempt, observer_for(job)))
-    host.require_backend()
-    start = time.monotonic()
-    best = last = _until_it_passes(job, reproducer, on_htp)
-    mending = [_mended] if time.monotonic() - start < _MENDING_SECONDS else []
+def lowering(backend: Backend | None, reproducer: StrPath | None = None, floats: FloatAnswers | None = None) -> Maker:
+    """The maker of `lower`. Without a backend, nothing is verified."""
+    return lambda job: lower_job(job, job.bench(backend, floats), reproducer) if backend else lower_unverified(job)
+
+
+def lower_unverified(job: Job, attempt: Attempt = FIRST_ATTEMPT) -> Lowered:
+    """Rewrite a job's model, in the ways that need no gate."""
+    job = _keeping_roundings(job)
+    return Lowered(job, rewrite(job.prepared, job.settings, attempt, observer_for(job)), attempt)
+
+
+def lower_job(job: Job, bench: Bench, reproducer: StrPath | None = None, attempt: Attempt = FIRST_ATTEMPT) -> Lowered:
+    """Rewrite a job's model until it passes the gates, and then try what may improve it. Raises `GateError`."""
+    work_before = bench.budget.work_done
+    best = last = _until_it_passes(job, bench, attempt, reproducer)
+    mending = [_mended] if bench.budget.work_done - work_before < _MENDING_WORK else []
     with suppress(OutOfTime) if not job.context else nullcontext():  # a result that passed is at hand
-        for improve in (*mending, _with_finer_inputs, _without_cheap_partitions) if on_htp else ():
-            for last, better in improve(best):
+        for improve in (*mending, _with_finer_inputs, _without_cheap_partitions) if bench.backend else ():
+            for last, better in improve(best, bench):
                 best = last if better else best
-    return _tried(best.job, on_htp) if job.context and best is not last else best  # the context on disk is the last's
+    if job.context and best is not last:  # the context on disk is the last's
+        best = _tried(best.job, bench, best.attempt)
+    if best.verdict and best.verdict.breaks:
+        best.verdict.broken_at = broken_node(bench, best.rewritten, best.verdict)
+    return best
 
 
-def _tried(job: Job, on_htp: bool = True) -> Lowered:
-    rewritten = rewrite(job.prepared, job.settings, job.attempt, observer_for(job))
-    tolerances = rewritten.allowances(job.prepared, job.settings.tolerance)
-    check = functools.partial(gates.verify, job.bench(), rewritten.model, rewritten.expected, tolerances)
-    if rewritten.drops_roundings and QUANTIZED in job.attempt.speedups:
-        on_cpu = check(on_htp=False)
+def _tried(job: Job, bench: Bench, attempt: Attempt) -> Lowered:
+    log.debug(
+        "Rewriting, with %d paths closed and the refinements %s", len(attempt.failed), sorted(attempt.refinements)
+    )
+    rewritten = rewrite(job.prepared, job.settings, attempt, observer_for(job))
+    result = (rewritten.model, rewritten.expected, rewritten.allowances(job.prepared, job.settings.tolerance))
+    if rewritten.drops_roundings and QUANTIZED in job.settings.stage.speedups:
+        on_cpu = gates.verify(replace(bench, backend=None), *result)
         if on_cpu.failed or on_cpu.breaks:
-            return _tried(_keeping_roundings(job), on_htp)
-    verdict = check(on_htp)
+            return _tried(_keeping_roundings(job), bench, attempt)
+    verdict = gates.verify(bench, *result)
     if verdict.failed and verdict.could_be_spread():
-        if verdict.snr_db >= job.enough_db:
+        if bench.floats and verdict.snr_db >= bench.floats.enough_db:
             verdict.accept_as_spread(f"it still has {verdict.snr_db:.0f} dB")
-        elif job.attempt.error_is_spread:
+        elif attempt.error_is_spread:
             verdict.accept_as_spread()
-    return Lowered(job, rewritten, verdict)
+    return Lowered(job, rewritten, attempt, verdict)
 
 
 def _keeping_roundings(job: Job) -> Job:
-    """For when nothing shows that the model does not rely on a saturation between two of its groups."""
-    return job.retried(speedups=tuple(scope for scope in job.attempt.speedups if scope != QUANTIZED))
+    """The job without the rewrites that merge quantized groups.
+
+    Merging drops a saturation, which only the gates can show to be harmless.
+    """
+    return job.staged(speedups=tuple(scope for scope in job.settings.stage.speedups if scope != QUANTIZED))
 
 
-def _until_it_passes(job: Job, reproducer: StrPath | None, on_htp: bool) -> Lowered:
-    lowered, number = _tried(job, on_htp), 1
+def _until_it_passes(job: Job, bench: Bench, attempt: Attempt, reproducer: StrPath | None) -> Lowered:
+    lowered, number = _tried(job, bench, attempt), 1
     while (verdict := lowered.verdict) and (gate := verdict.failed):
+        saving = None if reproducer is None else Path(reproducer, f"fault-{number}.onnx")
         try:
-            job.budget.check()
-            following, dead_end = recover(job, lowered.rewritten, verdict, reproducer, f"fault-{number}")
+            bench.budget.check()
+            following, dead_end = recover(job, bench, lowered.rewritten, lowered.attempt, verdict, saving)
         except OutOfTime as error:
             following, dead_end = None, str(error)
-        if following and following.attempt.error_is_spread and verdict.could_be_spread():
+        if following and following.error_is_spread and verdict.could_be_spread():
             verdict.accept_as_spread()
-            return replace(lowered, job=following)
+            return replace(lowered, attempt=following)
         if following is None or number == _ATTEMPTS:
             raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {dead_end}', lowered.report)
-        job, lowered, number = following, _tried(following, on_htp), number + 1
+        lowered, number = _tried(lowered.job, bench, following), number + 1
     return lowered
 
 
-def _mended(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
+def _mended(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, bool]]:
     """Attempts that may be right on an input which the model allows, and whether each is, at no cost in CPU nodes."""
     lowered = first
     for _ in range(_MENDS):
@@ -118,28 +140,29 @@ def _mended(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
         broken = next((each for each in lowered.verdict.breaks if each.sample.allowed), None)
         if broken is None or lowered.verdict.failed:
             return
-        following = recover(lowered.job, lowered.rewritten, lowered.verdict.failing_on(broken), None, "").job
+        failing = lowered.verdict.failing_on(broken)
+        following = recover(lowered.job, bench, lowered.rewritten, lowered.attempt, failing).attempt
         if following is None:
             return
-        lowered = _tried(following)
+        lowered = _tried(lowered.job, bench, following)
         verdict = lowered.verdict
         assert verdict
         right = not (verdict.failed or verdict.breaks)
         yield lowered, right and verdict.outcome.on_cpu.total() <= first.verdict.outcome.on_cpu.total()
 
 
-def _with_finer_inputs(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
-    if first.verdict and (finer := with_inputs_through_u16(first.job, first.rewritten, first.verdict)):
-        second = _tried(finer)
-        yield (
-            second,
-            bool(second.verdict and not second.verdict.failed and second.verdict.differing < first.verdict.differing),
-        )
+def _with_finer_inputs(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, bool]]:
+    job, before = first.job, first.verdict
+    if job.samples and before and has_strays(first.rewritten, before) and (finer := with_finer_inputs(job.prepared)):
+        job = job.varied(finer, notes=(*job.notes, _FINER_INPUTS))
+        second = _tried(job, job.bench(bench.backend, bench.floats), first.attempt)
+        assert second.verdict
+        yield second, not second.verdict.failed and second.verdict.differing < before.differing
 
 
-def _without_cheap_partitions(first: Lowered) -> Iterator[tuple[Lowered, bool]]:
+def _without_cheap_partitions(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, bool]]:
     if first.verdict and (nodes := cheap_partitions(first.model, first.verdict.outcome)):
-        second = _tried(first.job.retried(not_worth_a_partition=nodes))
+        second = _tried(first.job, bench, replace(first.attempt, not_worth_a_partition=nodes))
         verdict = second.verdict
         assert verdict
         yield second, not verdict.failed and verdict.outcome.partitions < first.verdict.outcome.partitions

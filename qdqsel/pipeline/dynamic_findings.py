@@ -9,11 +9,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from qdqsel.graph.annotations import IMPORTED_FROM
-from qdqsel.graph.dynamism import Cause, causes, cut_after, depends_on_data, descendants, inputs_to_freeze
-from qdqsel.graph.tail import tail_of
 from qdqsel.graph.values import is_constant, reads
+from qdqsel.patterns.dynamism import Cause, causes, cut_after, depends_on_data, descendants, inputs_to_freeze
 from qdqsel.policy.decision import CPU, FAILS
 from qdqsel.policy.reasons import SILENT_FAULTS, Reason, reason
+from qdqsel.policy.tail import tail_of
 from qdqsel.report.findings import Finding
 
 _CODE = "dynamic-shape"

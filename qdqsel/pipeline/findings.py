@@ -21,7 +21,7 @@ from qdqsel.pipeline.dynamic_findings import with_causes
 from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, FLOAT, INTEGER, NATIVE, PLACEMENTS, PLANS, REWRITTEN
 from qdqsel.policy.reasons import UNQUANTIZED, reason
-from qdqsel.policy.settings import Attempt, Settings
+from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt, Settings
 from qdqsel.report.findings import Finding
 from qdqsel.selectors import select
 from qdqsel.selectors.unfinished import unfinished
@@ -67,24 +67,26 @@ def _inherit(finding: Finding, parent: Finding) -> None:
         finding.reasons = (reason("inside-control-flow"),)
 
 
-def findings_for(prepared: ir.Model, nodes: Sequence[NodeName], settings: Settings, attempt: Attempt) -> list[Finding]:
-    """In the order of `nodes`, the model's nodes from before it was prepared."""
+def findings_for(
+    prepared: ir.Model, nodes: Sequence[NodeName], settings: Settings, attempt: Attempt = FIRST_ATTEMPT
+) -> list[Finding]:
+    """A finding for each of `nodes`, which are the model's nodes from before it was prepared."""
     found = {finding.node: finding for finding in _in_graph(prepared.graph, settings, attempt, None)}
     folded_in = {member for finding in found.values() for member in finding.members}
-    for node in unfinished(prepared.graph) if attempt.completing else ():
+    for node in unfinished(prepared.graph) if settings.stage.completing else ():
         if (row := found.get(node.name or "")) and row.after == FLOAT:
             kept = (each for each in row.reasons if each.code not in UNQUANTIZED)
             row.plan, row.after, row.reasons = REWRITTEN, INTEGER, (reason("half-quantized"), *kept)
-    parts = defaultdict(list)
+    pieces = defaultdict(list)
     for node in walk(prepared.graph) if DIALECTS.get(prepared) else ():
         if node.name in found:
-            parts[IMPORTED_FROM.get(node)].append(found[node.name or ""])
+            pieces[IMPORTED_FROM.get(node)].append(found[node.name or ""])
     rows, users = [], {name for name, _ in nodes}
-    for row in found.values() if parts else ():
+    for row in found.values() if pieces else ():
         row.members = tuple(member for member in row.members if member in users)
     for name, op in nodes:
-        if name in parts:
-            rows += [replace(row, part_of=(name, op)) for row in parts[name]]
+        if name in pieces:
+            rows += [replace(row, imported_from=(name, op)) for row in pieces[name]]
         elif name in found:
             rows.append(found[name])
         elif name not in folded_in and op in QDQ:
@@ -95,25 +97,27 @@ def findings_for(prepared: ir.Model, nodes: Sequence[NodeName], settings: Settin
 
 
 def _merge_imported(rows: Sequence[Finding]) -> list[Finding]:
-    """One finding for each imported node, with the worst that becomes of its parts."""
+    """One finding for each imported node, with the worst that becomes of its pieces."""
     merged = []
-    for source, run in itertools.groupby(rows, lambda row: row.part_of):
-        parts = list(run)
+    for source, run in itertools.groupby(rows, lambda row: row.imported_from):
+        pieces = list(run)
         if source is None:
-            merged += parts
+            merged += pieces
             continue
         name, op = source
-        reasons = (reason("imported", op=op), *(each for part in parts for each in part.reasons))
-        plan = max([REWRITTEN, *(part.plan for part in parts)], key=PLANS.index)
-        after = max((part.after for part in parts), key=PLACEMENTS.index)
+        reasons = (reason("imported", op=op), *(each for piece in pieces for each in piece.reasons))
+        plan = max([REWRITTEN, *(piece.plan for piece in pieces)], key=PLANS.index)
+        after = max((piece.after for piece in pieces), key=PLACEMENTS.index)
         stock = TAKEN_AS_IT_IS.get(op, CPU)
-        members = tuple(dict.fromkeys(member for part in parts for member in part.members))
+        members = tuple(dict.fromkeys(member for piece in pieces for member in piece.members))
         merged.append(
-            Finding(name, op, stock, plan, after, tuple(dict.fromkeys(reasons)), False, members, parent=parts[0].parent)
+            Finding(
+                name, op, stock, plan, after, tuple(dict.fromkeys(reasons)), False, members, parent=pieces[0].parent
+            )
         )
     return merged
 
 
 def in_users_terms(prepared: ir.Model, rows: Sequence[Finding], has_tail: bool) -> list[Finding]:
-    """The last step before findings are shown."""
+    """The findings by the user's own nodes, with the causes of dynamic shapes. This is how they are shown."""
     return _merge_imported(with_causes(prepared.graph, rows, has_tail))

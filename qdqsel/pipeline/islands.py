@@ -6,15 +6,16 @@ from collections import Counter, defaultdict
 
 import onnx_ir as ir
 
-from qdqsel.graph.work import multiplications, size_of
-from qdqsel.runtime.backend import Outcome
+from qdqsel.graph.values import size_of
+from qdqsel.htp.costs import multiplications
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.selectors import select
 
 _WORTH_A_CALL = 200_000  # elements written, which a phone's CPU does in about the time of one call
 
 
-def cheap_partitions(model: ir.Model, outcome: Outcome) -> frozenset[str]:
-    """Their nodes. The one that does the most stays, and so do the two on either side of a single gap."""
+def cheap_partitions(model: ir.Model, outcome: HtpRun) -> frozenset[str]:
+    """The nodes of the partitions that are not worth a call. The busiest stays, as do the two around a single gap."""
     if outcome.partitions <= 2:
         return frozenset()
     members, work = defaultdict[int, set[str]](set), Counter[int]()

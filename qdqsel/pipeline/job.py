@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,45 +14,47 @@ from qdqsel.frontend.keeping import mark_kept
 from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.dialect import JUDGED_AS_IMPORTED, Dialect
-from qdqsel.graph.ports import PortChanges
-from qdqsel.graph.values import fed_inputs, shape_of, walk
-from qdqsel.policy.settings import Attempt, Settings
-from qdqsel.runtime.buckets import Buckets
+from qdqsel.graph.values import walk
+from qdqsel.htp.ports import PortChanges
+from qdqsel.lengths import sizing
+from qdqsel.lengths.buckets import Buckets
+from qdqsel.policy.settings import Settings
+from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.feeds import Feed, State
 from qdqsel.runtime.foreign import infer_foreign
-from qdqsel.verify.bench import Bench, Budget
-from qdqsel.verify.part_samples import SampleReader
-from qdqsel.verify.samples import Samples
+from qdqsel.samples.checked import Samples
+from qdqsel.samples.for_cuts import SampleReader
+from qdqsel.verify.bench import Bench, Budget, FloatAnswers
 
 
 @dataclass
 class Job:
+    """What is to be lowered, for which target, and how it will be run."""
+
     label: str
     original: ir.Model  # named and sorted, with its inputs fixed, and otherwise as the user wrote it
     settings: Settings
     samples: Samples | None = None
+    tuning: Sequence[Feed] = ()  # samples that set no range, and say when a search may stop
     state: State = field(default_factory=dict)
     sources: Sequence[object] = ()  # the files that it was read from
-    context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
-    provider_options: Mapping[str, str] = field(default_factory=dict)
-    ports: PortChanges = field(default_factory=PortChanges)
     reader: SampleReader | None = None  # for further samples
     buckets: Buckets | None = None  # the sizes to make, of which this job is one
-    unpadded: Samples | None = None  # with buckets: the samples at their own lengths
     kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by place: the patterns of the nodes kept there
-    notes: Sequence[str] = ()  # for the report
-    attempt: Attempt = field(default_factory=Attempt)
+    float_model: ir.Model | None = None  # what `original` was before the user's encodings were applied
+    ports: PortChanges = field(default_factory=PortChanges)
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     budget: Budget = field(default_factory=Budget)
-    held_out: Sequence[Feed] = ()  # samples that shape nothing, and only judge
-    enough_db: float = math.inf  # against `float_model`. With this much, no fault is looked for
-    float_model: ir.Model | None = None  # the truth, if `original` was quantized from it
+    notes: Sequence[str] = ()  # for the report
 
     @functools.cached_property
     def prepared(self) -> ir.Model:
+        """The model in standard, static ONNX."""
         return self.prepare(self.original.clone())
 
     def prepare(self, model: ir.Model) -> ir.Model:
-        """In place."""
+        """Import and simplify a model in place, and mark the nodes that the user wants kept."""
         names = [node.name or "" for node in walk(model.graph)] if any(self.kept.values()) else []
         prepared = prepare(model, infer_foreign).model
         mark_kept(prepared, names, self.kept)
@@ -74,30 +75,26 @@ class Job:
         return self.float_model or self.reference
 
     def varied(self, prepared: ir.Model | None = None, **changes: Any) -> Job:
+        """A copy with these fields changed, which need not be prepared again."""
         job = replace(self, **changes)
         job.prepared = prepared or self.prepared
         return job
 
-    def retried(self, **changes: Any) -> Job:
-        return self.varied(attempt=replace(self.attempt, **changes))
+    def staged(self, **changes: Any) -> Job:
+        """A copy with these fields of its `Stage` changed."""
+        return self.varied(settings=self.settings.staged(**changes))
 
-    def bench(self) -> Bench:
+    def bench(self, backend: Backend | None = None, floats: FloatAnswers | None = None) -> Bench:
         return Bench(
-            self.reference, self.prepared, self.settings, self.samples, self.state, self.budget, self.held_out,
-            self.float_model, self.context, self.provider_options, self.ports,
+            self.reference, self.prepared, self.settings, backend, self.samples, self.state, self.budget, floats,
+            self.context, self.provider_options, self.ports,
         )  # fmt: skip
 
     def read_samples(self, source: Any) -> Samples:
-        """In the shapes of this job."""
+        """Read further samples, in the shapes of this job."""
         assert self.reader is not None
         samples = self.reader.read(source)
-        return self.fitted(samples) if self.buckets else samples
-
-    def fitted(self, samples: Samples) -> Samples:
-        """Padded or cut to this job's bucket."""
-        assert self.buckets is not None
-        sizes = self.buckets.lengths({value.name or "": shape_of(value) for value in fed_inputs(self.original.graph)})
-        return samples.mapped(functools.partial(self.buckets.fitted, sizes=sizes))
+        return sizing.fitted(samples, self.buckets, self.original) if self.buckets else samples
 
     def feeds(self) -> list[Feed]:
         return self.bench().feeds()

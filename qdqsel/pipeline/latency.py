@@ -1,63 +1,109 @@
-"""The compiler's estimate of a result, beside that of the model that the user gave."""
+"""What a model costs, by the compiler's estimate, and how that compares with the model that the user gave."""
 
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 
 import onnx_ir as ir
 
-from qdqsel import progress
-from qdqsel.graph.ops import QUANTIZE
-from qdqsel.graph.values import is_constant, op_of, static_shape
+from qdqsel.graph import io
+from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
+from qdqsel.graph.values import is_constant, op_of, size_of, walk
+from qdqsel.htp.costs import work_of
+from qdqsel.htp.ports import MODES
 from qdqsel.htp.targets import Target
+from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import rewrite
 from qdqsel.report.printable import Report
-from qdqsel.runtime.backend import Outcome, estimate
+from qdqsel.report.result import Latency
+from qdqsel.runtime.backend import Backend
+from qdqsel.runtime.htp_run import HtpRun
 
 NO_ESTIMATES = "The provider gives no latency estimates on this machine. Its build for Linux x86-64 does."
-_PATIENCE = 5  # times as long as ours took to compile. The compiler never returns from some untouched models
+_PATIENCE = 20  # times the expected work. The compiler never returns from some untouched models
 _LEAST_SECONDS = 30
 _WORTH_WARNING_US = 100  # a faster model's time goes to the call itself, whatever its types
 
 
-def figures_of(outcome: Outcome) -> dict[str, int | None]:
-    return {"estimated_us": outcome.estimated_us, "uncosted_ops": outcome.uncosted_ops}
+class Cost:
+    """What a model takes on the HTP. The compiler works on it in the background until a figure is read."""
+
+    def __init__(self, model: ir.Model, target: Target, estimate: Future[HtpRun]) -> None:
+        is_float = not any(op_of(node) == DEQUANTIZE for node in walk(model.graph))
+        self.weight_bytes = io.weight_bytes(model) // (2 if is_float else 1)  # the HTP holds floats in fp16
+        sizes = (size_of(value) for node in model.graph for value in node.outputs if not is_constant(value))
+        self._copy_us = 2 * 2 * max(sizes, default=0) / target.costs.bytes_per_us  # read and written, in 16 bits
+        self._estimate = estimate
+
+    @classmethod
+    def of(cls, model: ir.Model, target: Target, options: Mapping[str, str], backend: Backend) -> Cost:
+        return cls(model, target, backend.estimate(model, target, options))
+
+    @property
+    def run(self) -> HtpRun:
+        return self._estimate.result()
+
+    @property
+    def charged_us(self) -> float:
+        """The estimate, with each uncosted op charged as a copy of the largest value. Infinite if there is none."""
+        run = self.run
+        return (
+            math.inf if run.failure or run.estimated_us is None else run.estimated_us + run.uncosted_ops * self._copy_us
+        )
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Lower is better. No estimate covers nodes on the CPU, so they come first. Size replaces a missing one."""
+        run = self.run
+        return (
+            math.inf if run.failure else run.on_cpu.total(),
+            self.weight_bytes if run.lacks_estimate else self.charged_us,
+        )
 
 
-def charged(outcome: Outcome, model: ir.Model, target: Target) -> float:
-    """The estimate, with each uncosted op charged as a copy of the model's largest value. Infinite if there is none."""
-    if outcome.failure or outcome.estimated_us is None:
-        return math.inf
-    sizes = (math.prod(static_shape(v) or ()) for node in model.graph for v in node.outputs if not is_constant(v))
-    copy = 2 * 2 * max(sizes, default=0) / target.costs.bytes_per_us  # read and written, in 16 bits
-    return outcome.estimated_us + outcome.uncosted_ops * copy
+def fastest_mode(cost_in: Callable[[str], Cost]) -> str:
+    """The finalization mode in which a model costs least."""
+    costs = {mode: cost_in(mode) for mode in MODES}
+    return min(costs, key=lambda mode: costs[mode].rank)
 
 
-def add_latency(job: Job, model: ir.Model, options: Mapping[str, str], report: Report) -> None:
-    target, start = job.settings.target, time.monotonic()
-    with progress.step("Estimating the latency"):
-        after = estimate(model, target, options)
-        seconds = max(_PATIENCE * (time.monotonic() - start), _LEAST_SECONDS)
-        before = estimate(job.original, target, job.provider_options, seconds)
-    report.result |= figures_of(after) | {"estimated_for": "device" if after.on_device else target.costs.arch}
-    report.result["before"] = figures_of(before) | {"cpu_nodes": before.on_cpu.total()}
+def cost_of(lowered: Lowered, backend: Backend) -> Cost:
+    return Cost.of(lowered.shipped, lowered.job.settings.target, lowered.job.provider_options, backend)
 
 
-def add_fp16_latency(job: Job, quantized: ir.Model, report: Report) -> None:
-    """Quantizing is worth its error only if it beats the model as `lower` would leave it."""
-    target, result = job.settings.target, report.result
+def start_untouched_estimate(job: Job, backend: Backend) -> Future[HtpRun]:
+    """Have the user's own model estimated while we work on ours."""
+    seconds = max(_PATIENCE * work_of(job.prepared).compiling, _LEAST_SECONDS)
+    return backend.estimate(job.original, job.settings.target, job.provider_options, seconds)
+
+
+def add_latency(report: Report, target: Target, before: HtpRun, after: HtpRun) -> None:
+    result = report.result
+    result.estimated_us, result.uncosted_ops = after.estimated_us, after.uncosted_ops
+    result.estimated_for = "device" if after.on_device else target.costs.arch
+    result.before = {**latency_of(before), "cpu_nodes": before.on_cpu.total()}
+    if after.cut_short:
+        report.warnings.append(f"The result has no estimate, since {after.failure}.")
+
+
+def latency_of(run: HtpRun) -> Latency:
+    return {"estimated_us": run.estimated_us, "uncosted_ops": run.uncosted_ops}
+
+
+def add_fp16_latency(job: Job, quantized: Lowered, backend: Backend) -> None:
+    """Add the latency of the model as `lower` would leave it, and warn if quantizing did not beat that."""
+    target, report = job.settings.target, quantized.report
     if not target.fp16 or job.float_model is not None or any(op_of(node) == QUANTIZE for node in job.prepared.graph):
         return
-    model = rewrite(job.prepared, job.settings, job.attempt).model
-    outcome = estimate(model, target, job.provider_options)
-    result["fp16"] = figures_of(outcome)
-    ours = charged(Outcome(estimated_us=result["estimated_us"], uncosted_ops=result["uncosted_ops"]), quantized, target)
-    as_fast = _WORTH_WARNING_US < ours < math.inf and charged(outcome, model, target) <= ours
-    if as_fast and outcome.on_cpu.total() <= result["cpu_nodes"]:
+    fp16 = Cost.of(rewrite(job.prepared, job.settings).model, target, job.provider_options, backend)
+    ours = cost_of(quantized, backend)
+    report.result.fp16 = latency_of(fp16.run)
+    if _WORTH_WARNING_US < ours.charged_us < math.inf and all(map(operator.le, fp16.rank, ours.rank)):
         report.warnings.append(
-            f"fp16 would be as fast: {outcome.estimated_us:,} µs against {result['estimated_us']:,}"
-            f"{'' if outcome.on_device else ', by estimate'}. Use `qdqsel lower`, or let `qdqsel optimize` choose."
+            f"fp16 would be as fast: {fp16.run.estimated_us:,} µs against {ours.run.estimated_us:,}"
+            f"{'' if ours.run.on_device else ', by estimate'}. Use `qdqsel lower`, or let `qdqsel optimize` choose."
         )

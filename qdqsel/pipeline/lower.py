@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Unpack
 
 from qdqsel.errors import public
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.pipeline.attempts import lower_job
+from qdqsel.options import Options
+from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.delivery import deliver, open_for_writing
-from qdqsel.pipeline.options import Options
 from qdqsel.report.printable import Report
+from qdqsel.runtime.backend import backend_if
 
 
 @public
@@ -23,6 +23,19 @@ def lower(
     reproducer: StrPath | None = None,
     **options: Unpack[Options],
 ) -> Report:
-    """Rewrite a model so that the stock provider runs it rightly on the HTP, prove that, and write it to `output`."""
+    """Rewrite a model so that the stock provider runs it rightly on the HTP, verify that, and write it.
+
+    Args:
+        model: A path, bytes or a `ModelProto`. It is never changed.
+        output: The file to write, or the folder if there are buckets.
+        verify: Pass the gates on the HTP before writing.
+        reproducer: A folder in which to save each group that fails a gate.
+        **options: Those of `Options`.
+
+    Raises:
+        QdqselError: The model, the samples or an option is wrong.
+        GateError: The result could not be shown right. Nothing is written.
+    """
     job, path = open_for_writing(model, output, options)
-    return deliver(job, functools.partial(lower_job, verify=verify, reproducer=reproducer), path, verify).report
+    with backend_if(verify) as backend:
+        return deliver(job, lowering(backend, reproducer), path, backend).report

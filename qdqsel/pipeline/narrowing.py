@@ -14,13 +14,13 @@ from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.observe import observe, values_of
 from qdqsel.pipeline.rewrite import Observer
 from qdqsel.runtime.feeds import Feed
-from qdqsel.verify.stress import answered, stress_samples
+from qdqsel.samples.stress import answered, stress_samples
 
 _HEADROOM = 4  # over what was seen. It costs 2 of 16 bits, and bounds still cap it
 
 
 def observer_for(job: Job) -> Observer | None:
-    """The samples may be quieter than real inputs, or all zeros, so wide ones are watched too."""
+    """What measures new nodes on the job's samples. Those may be quiet or all zeros, so wide ones are watched too."""
     samples = job.samples
     if samples is None:
         return None

@@ -24,7 +24,7 @@ _BINS = 2 * _OCTAVES * _BINS_PER_OCTAVE
 
 @dataclass
 class Statistics:
-    """Of one value, or of its copies in all steps and trips."""
+    """What was seen of one value, or of its copies in all steps and trips."""
 
     low: float = math.inf
     high: float = -math.inf
@@ -53,7 +53,7 @@ class Statistics:
             self.magnitudes = counts if self.magnitudes is None else self.magnitudes + counts
 
     def interval(self, clipped_share: float = 0.0) -> Interval:
-        """Without up to `clipped_share` of the values at either end."""
+        """The range, without up to `clipped_share` of the values at either end."""
         if self.magnitudes is None or self.whole or self.low == -math.inf or not clipped_share:
             return Interval(self.low, self.high)
         beyond = self.magnitudes.reshape(2, _BINS)[:, ::-1].cumsum(1) > clipped_share * self.magnitudes.sum()
@@ -75,7 +75,7 @@ def observe(
     state: State,
     histogram: bool = False,
 ) -> dict[str, Statistics]:
-    """A value inside a flattened branch or trip counts only in the samples that really take it."""
+    """Gather each value's statistics. One inside a flattened branch or trip counts only in the samples that take it."""
     pools: defaultdict[object, Statistics] = defaultdict(Statistics)
     rows = []
     for value in values:

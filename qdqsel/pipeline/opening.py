@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from qdqsel.errors import QdqselError, unknown
@@ -12,17 +14,17 @@ from qdqsel.frontend.inputs import fix_shapes, freeze_inputs
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.opsets import WORKING
 from qdqsel.frontend.structure import normalize
-from qdqsel.graph.ports import usage_of
 from qdqsel.graph.values import fed_inputs
-from qdqsel.pipeline.bucket_options import read_buckets
+from qdqsel.htp.ports import usage_of
+from qdqsel.lengths import sizing
+from qdqsel.lengths.options import read_buckets
+from qdqsel.options import Options
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.options import Options, listed, read_budget, read_settings
-from qdqsel.pipeline.sizing import at_largest_size
+from qdqsel.pipeline.settings import listed, read_budget, read_settings
 from qdqsel.policy.decision import CPU, FLOAT
-from qdqsel.policy.settings import Attempt
 from qdqsel.runtime.feeds import State
 from qdqsel.runtime.foreign import infer_foreign
-from qdqsel.verify.part_samples import SampleReader
+from qdqsel.samples.for_cuts import SampleReader
 
 
 def _check_state(model: ir.Model, state: State) -> None:
@@ -48,7 +50,7 @@ def _load(source: ModelSource | ir.Model, data_folder: StrPath | None) -> ir.Mod
 
 
 def _fix_and_cut(model: ir.Model, options: Options) -> ir.Model | None:
-    """--shape and --freeze may name the inputs of the whole or of the part. Returns the whole, if it has others."""
+    """Apply --shape, --freeze, --from and --to. Returns the model from before the cut, if that has other inputs."""
     starts, ends = listed(options, "from_"), listed(options, "to")
 
     def fix(at_the_cut: bool) -> None:
@@ -65,7 +67,7 @@ def _fix_and_cut(model: ir.Model, options: Options) -> ir.Model | None:
 
 
 def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
-    """With --bucket, it is the job of the largest."""
+    """Load a model and apply the options. With --bucket, the job is that of the largest size."""
     settings, budget, model = read_settings(options), read_budget(options), _load(source, data_folder)
     state, data, inputs = options.get("state") or {}, options.get("data"), [v.name or "" for v in model.graph.inputs]
     declared = {value.name or "": value.shape for value in model.graph.inputs}
@@ -77,19 +79,20 @@ def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrP
     job = Job(
         "the model" if isinstance(source, ir.Model) else loading.label(source),
         model,
-        settings,
+        replace(settings, opset=max(model.opset_imports.get("", 0), WORKING)),
         samples,
-        state,
-        [source, data, options.get("tolerances"), *loading.data_files(model)],
+        state=state,
+        sources=[source, data, options.get("tolerances"), *loading.data_files(model)],
         reader=reader,
         provider_options=usage_of(model.metadata_props).provider_options,
         kept={place: listed(options, f"keep_{place}") for place in (FLOAT, CPU)},
         notes=samples.notes if samples else (),
-        attempt=Attempt(opset=max(model.opset_imports.get("", 0), WORKING)),
         budget=budget,
     )
     if asked:
-        return at_largest_size(job, asked)
+        largest, buckets, notes = sizing.at_largest_size(model, asked, samples)
+        fitted = samples and sizing.fitted(samples, buckets, largest)
+        return replace(job, original=largest, buckets=buckets, samples=fitted, notes=[*job.notes, *notes])
     if samples:
         fix_shapes(model, samples.shapes)
     return job

@@ -10,59 +10,62 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.errors import QdqselError
-from qdqsel.files import StrPath
 from qdqsel.graph.group import Group
-from qdqsel.graph.lineage import PINNED, lineage
+from qdqsel.graph.lineage import lineage
 from qdqsel.graph.values import bodies
-from qdqsel.htp.activations import with_finer_inputs
+from qdqsel.htp.pinning import PINNED
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.by_rules import refinements
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN
 from qdqsel.policy.reasons import reason
-from qdqsel.policy.settings import Settings
+from qdqsel.policy.settings import Attempt, Settings
+from qdqsel.progress import log
 from qdqsel.runtime.backend import try_tiny_model
 from qdqsel.selectors import select
 from qdqsel.verify import diagnose, gates
 from qdqsel.verify.accuracy import CLEARLY_OFF
-from qdqsel.verify.bench import MANY_SAMPLES, Budget
+from qdqsel.verify.bench import MANY_SAMPLES, Bench, Budget
 
 _FEW_ELEMENTS = 0.05  # rounding through fp16 moves 2% of the inputs; more than this has another cause
 _NO_PROGRESS = "No progress is being made: no single group's next path mends it."
-_FINER_INPUTS = "u8 inputs now pass through u16, since the HTP's direct rounding moved a few results on your samples."
 _REPRODUCER_HINT = " --reproducer DIR saves the group for a bug report."
 
 
 class Recovery(NamedTuple):
-    job: Job | None  # the next attempt
+    attempt: Attempt | None  # the next one
     dead_end: str = _NO_PROGRESS  # what to say if there is none
 
 
-def with_inputs_through_u16(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> Job | None:
-    """A few elements that real samples show well off the original's come from the way the HTP rounds u8 inputs."""
-    changed = any(decision.builder for decision in rewritten.tried.values())
-    strays = any(
+def has_strays(rewritten: Rewritten, verdict: gates.GateResults) -> bool:
+    """Whether a few elements lie well off the original's, as they do from the way that the HTP rounds u8 inputs."""
+    return any(decision.builder for decision in rewritten.tried.values()) and any(
         each.error_vs_qdq > 2 * verdict.tolerance and each.differing < _FEW_ELEMENTS for each in verdict.errors
     )
-    finer = with_finer_inputs(job.prepared) if job.samples and changed and strays else None
-    return None if finer is None else job.varied(finer, notes=(*job.notes, _FINER_INPUTS))
 
 
-def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: StrPath | None, stem: str) -> Recovery:
+def recover(
+    job: Job,
+    bench: Bench,
+    rewritten: Rewritten,
+    attempt: Attempt,
+    verdict: gates.GateResults,
+    reproducer: Path | None = None,
+) -> Recovery:
     """Apply the refinements that may help. Failing that, close the path of each group at fault, and of its like."""
-    gate, attempt = verdict.failed, job.attempt
+    gate = verdict.failed
     assert gate is not None
     if gate.name == gates.PLACEMENT and verdict.outcome.types_unknown and not verdict.misplaced:
         return Recovery(None, "Check the space and rights of the temporary folder, or set TMPDIR to another.")
     if gate.name == gates.PLACEMENT and not verdict.outcome.partitions:
         _check_backend(job.settings.target.soc_model)
     if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
-        return Recovery(job.retried(refinements=attempt.refinements | fresh))
-    culprits = _culprits(job, rewritten, verdict)
+        return Recovery(replace(attempt, refinements=attempt.refinements | fresh))
+    culprits = _culprits(job, bench, rewritten, verdict)
     if not culprits and verdict.could_be_spread():
-        return Recovery(job.retried(error_is_spread=True))
+        return Recovery(replace(attempt, error_is_spread=True))
     if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
-        diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, Path(reproducer), stem)
+        diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, reproducer)
     origins = dict.fromkeys(lineage(node).origin for node in culprits)
     paths = [(origin, rewritten.tried[origin].plan) for origin in origins if origin in rewritten.tried]
     if not paths:
@@ -77,7 +80,8 @@ def recover(job: Job, rewritten: Rewritten, verdict: gates.Verdict, reproducer: 
         if (plan != CPU or origin in pinnable) and (origin, plan) not in attempt.failed
     }
     if closed:
-        return Recovery(job.retried(failed={**attempt.failed, **closed}), _NO_PROGRESS + hint)
+        log.debug("Closing the paths %s", list(closed))
+        return Recovery(replace(attempt, failed={**attempt.failed, **closed}), _NO_PROGRESS + hint)
     if gate.name == gates.ON_CPU:
         return Recovery(None, f"Every patch for {paths[0][0]!r} would change the model's meaning.{hint}")
     return Recovery(None, f"No patch exists for {paths[0][0]!r}: its last path, the CPU, fails too.{hint}")
@@ -92,25 +96,25 @@ def _check_backend(soc_model: int | None) -> None:
         )
 
 
-def broken_node(job: Job, rewritten: Rewritten, verdict: gates.Verdict, broken: gates.Break) -> str | None:
-    """The user's node at which a stress sample first goes wrong."""
-    feeds, tolerance = [broken.sample.feed], verdict.tolerance
+def broken_node(bench: Bench, rewritten: Rewritten, verdict: gates.GateResults) -> str | None:
+    """The user's node at which the first broken stress sample begins to go wrong."""
+    broken, tolerance = verdict.breaks[0], verdict.tolerance
     if broken.gate == gates.ON_CPU:
-        node = diagnose.first_fault_on_cpu(job.prepared, rewritten.model, feeds, tolerance)
+        node = diagnose.first_fault_on_cpu(bench.prepared, rewritten.model, [broken.sample.feed], tolerance)
     else:
-        bench = replace(job.bench(), budget=Budget())  # the warning is owed, whatever time is left
-        node = diagnose.first_fault_on_htp(bench, rewritten.model, feeds, CLEARLY_OFF * tolerance)
+        bench = replace(bench, budget=Budget())  # the warning is owed, whatever time is left
+        node = diagnose.first_fault_on_htp(bench, rewritten.model, [broken.sample.feed], CLEARLY_OFF * tolerance)
     return None if node is None else lineage(node).origin
 
 
 def _refinements(rewritten: Rewritten, settings: Settings, gate: str) -> set[str]:
-    """Any of them may mend an answer. Only a lower rank may mend a placement."""
+    """The refinements that may mend this gate: any for an answer, and only a lower rank for a placement."""
     groups = filter(None, map(select, rewritten.expected))
     offered = {fault.rule.code for group in groups for fault in refinements(group, settings)}
     return {gates.ON_HTP: offered, gates.PLACEMENT: offered & {"rank-5"}}.get(gate, set())
 
 
-def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir.Node]:
+def _culprits(job: Job, bench: Bench, rewritten: Rewritten, verdict: gates.GateResults) -> list[ir.Node]:
     assert verdict.failed is not None
     gate = verdict.failed.name
     if gate == gates.CHECKER and (fault := gates.checker_fault(job.prepared).text):
@@ -131,8 +135,8 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
         )
         return [] if node is None else [_nearest_rebuilt(node, rewritten)]
     loads = bool(verdict.outcome.placements)  # if not, the search needs no samples
-    feeds = diagnose.few(verdict.suspects, verdict.outcome) if loads else []
-    faults = diagnose.find_faults(job.bench(), rewritten.model, feeds, verdict.tolerance)
+    feeds = diagnose.few(verdict.suspects, rewritten.model) if loads else []
+    faults = diagnose.find_faults(bench, rewritten.model, feeds, verdict.tolerance)
     groups = {group.node: group for group in diagnose.groups_of(rewritten.model)}
     if verdict.could_be_spread():
         faults = [fault for fault in faults if not diagnose.is_rounding(fault, groups, verdict.tolerance)]
@@ -142,12 +146,12 @@ def _culprits(job: Job, rewritten: Rewritten, verdict: gates.Verdict) -> list[ir
 
 
 def _depends_on_values(group: Group) -> bool:
-    """A float op mostly fails by overflow, which says nothing about others like it."""
+    """Whether a fault says nothing about like groups, as with a float op, which mostly fails by overflow."""
     return group.precision == "float"
 
 
 def _nearest_rebuilt(node: ir.Node, rewritten: Rewritten) -> ir.Node:
-    """On the CPU, an op that was left as it is can only pass on a change from before it."""
+    """The nearest node upstream that a builder made. On the CPU, any other only passes a change on."""
     queue, seen = [node], {node}
     for each in queue:
         decision = rewritten.tried.get(lineage(each).origin)

@@ -13,16 +13,16 @@ from qdqsel.graph.ops import DEQUANTIZE
 from qdqsel.graph.values import is_float, op_of, stored_tensor, walk
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.recovery import broken_node
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.decision import CPU, FLOAT, INTEGER, OFF_INTEGERS, PLANS
 from qdqsel.policy.reasons import KEPT, UNQUANTIZED
+from qdqsel.policy.settings import Attempt
 from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
+from qdqsel.report.result import Result
 from qdqsel.report.wording import count, some
-from qdqsel.runtime.backend import Outcome
 from qdqsel.runtime.cpu import CpuError, run_on_cpu
-from qdqsel.verify.gates import ON_CPU, Verdict, describe
+from qdqsel.verify.gates import ON_CPU, GateResults, describe
 from qdqsel.verify.measures import decibels
 from qdqsel.verify.screening import change
 
@@ -30,40 +30,43 @@ _RUINED_DB = 10  # of a model's own rounding. Its noise is then a third of its s
 _IMPORT_SAMPLES = 4
 
 
-def report_on(job: Job, rewritten: Rewritten, verdict: Verdict | None) -> Report:
+def report_on(job: Job, rewritten: Rewritten, attempt: Attempt, verdict: GateResults | None) -> Report:
     findings = findings_for(
-        job.prepared, node_list(job.original), job.settings, replace(job.attempt, refinements=frozenset())
+        job.prepared, node_list(job.original), job.settings, replace(attempt, refinements=frozenset())
     )
     _record(findings, rewritten)
     report = Report(job.label, job.settings.target.arch, findings, warnings=list(job.notes))
     if verdict is None:
-        report.result["verified"] = False
+        report.result.verified = False
         return report
     report.gates, report.outputs = verdict.gates, [each.to_json() for each in verdict.errors]
     if verdict.failed is None:
-        report.result.update(_figures(verdict.outcome), samples=len(verdict.feeds))
-        report.warnings += _accuracy_warnings(job, rewritten, verdict)
+        _add_figures(report.result, verdict)
+        report.warnings += _accuracy_warnings(job, verdict)
     return report
 
 
-def _accuracy_warnings(job: Job, rewritten: Rewritten, verdict: Verdict) -> Iterator[str]:
-    if verdict.spread and job.float_model is None:
+def _accuracy_warnings(job: Job, verdict: GateResults) -> Iterator[str]:
+    if job.budget.cut_short:
+        cause = "The backend hung" if job.budget.seconds is None else "--gate-seconds ran out"
+        yield f"{cause}, so the gates did less than they would have. Another machine may give another result."
+    if verdict.spread and not verdict.against_float:
         yield (
             f"The result has {verdict.snr_db:.0f} dB{verdict.outcome.seen}, which is outside the tolerance. "
             "No one op is at fault: the HTP's rounding adds up over the model. Check that this is enough."
         )
     for broken in verdict.breaks[:1]:
-        node = broken_node(job, rewritten, verdict, broken)
+        node = verdict.broken_at
         seen = ", on the CPU" if broken.gate == ON_CPU else verdict.outcome.seen
         yield (
             f"The result is wrong on {broken.sample.name}{f', from the node {node!r} on' if node else ''}: "
             f"{describe([broken.error])}{seen}. "
             "If such inputs can come, pass some with --data, and the gates will mend or refuse it."
         )
-    for own_db, part in (each.own for each in verdict.errors if job.samples and job.float_model is None):
+    for own_db, section in (each.own for each in verdict.errors if job.samples and not verdict.against_float):
         if own_db < _RUINED_DB:
             yield (
-                f"The model that you gave loses {part!r} to its own rounding "
+                f"The model that you gave loses {section!r} to its own rounding "
                 f"({own_db:.0f} dB on your samples), and the result is no better. "
                 "Quantize the float model with `qdqsel quantize`."
             )
@@ -96,8 +99,8 @@ def _narrow_weights(model: ir.Model) -> int:
     return sum(tensor.size for tensor in tensors if tensor is not None and tensor.dtype.bitwidth < 8)
 
 
-def placement_warnings(report: Report) -> Iterator[str]:
-    """For the finished report, in the user's own nodes."""
+def placement_warnings(report: Report, verdict: GateResults | None) -> Iterator[str]:
+    """Say what runs in a worse place than stock puts it. The report's groups must be in the user's own nodes."""
     unasked = [row for row in report.counted() if not any(each.code in KEPT for each in row.reasons)]
     for stock, after in (((INTEGER, FLOAT), CPU), ((INTEGER,), FLOAT)):
         if rows := [row for row in unasked if row.stock in stock and row.after == after]:
@@ -110,7 +113,7 @@ def placement_warnings(report: Report) -> Iterator[str]:
                 else "run in float, where stock uses integers"
             )
             yield f"{count(len(rows), 'group')} will {moved} ({why}): {some([row.node for row in rows])}."
-    partitions = report.result.get("partitions", 1)
+    partitions = verdict.outcome.partitions if verdict else 1
     if partitions != 1:
         split = f"The model is split into {partitions} partitions, and each switch to the CPU costs time"
         yield f"{split if partitions else 'Nothing runs on the HTP'}. See the reasons of the groups on the CPU."
@@ -131,16 +134,13 @@ def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
         row.reasons = tuple(dict.fromkeys((*row.reasons, *(each for each in met if each.code not in UNQUANTIZED))))
 
 
-def _figures(outcome: Outcome) -> dict[str, object]:
-    return {
-        "verified": True,
-        "ran_on": "device" if outcome.on_device else "emulator",
-        "partitions": outcome.partitions,
-        "cpu_nodes": outcome.on_cpu.total(),
-        "integer_ops": outcome.in_integer.total(),
-        "float_ops": outcome.in_float.total(),
-        **outcome.versions,
-    }
+def _add_figures(result: Result, verdict: GateResults) -> None:
+    run = verdict.outcome
+    result.verified, result.ran_on = True, run.place
+    result.partitions, result.cpu_nodes = run.partitions, run.on_cpu.total()
+    result.integer_ops, result.float_ops = run.in_integer.total(), run.in_float.total()
+    result |= run.versions
+    result.samples = len(verdict.feeds)
 
 
 def port_warnings(job: Job, shipped: ir.Model) -> Iterator[str]:

@@ -19,20 +19,20 @@ from qdqsel.graph.editing import Editor, detach, remove_dead, return_constants_t
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import U16
 from qdqsel.graph.group import Group
-from qdqsel.graph.lineage import PINNED, TRIP_LIMIT_HIT, lineage
-from qdqsel.graph.pinning import pin
+from qdqsel.graph.lineage import TRIP_LIMIT_HIT, lineage
 from qdqsel.graph.simplify import simplify
 from qdqsel.graph.values import bodies, is_used, reads, walk
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.encoder import choose
 from qdqsel.htp.high_ranks import keep_qdq_off_high_ranks
 from qdqsel.htp.kernels import MAX_RANK
+from qdqsel.htp.pinning import PINNED, pin
 from qdqsel.htp.precision import Precision, precision_for
 from qdqsel.htp.table import apply
 from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.reasons import Reason, reason
-from qdqsel.policy.settings import Attempt, Settings
+from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt, Settings
 from qdqsel.policy.speedups import FASTER
 from qdqsel.selectors import select
 from qdqsel.selectors.unfinished import unfinished
@@ -59,12 +59,16 @@ class Rewritten:
         return {value.name or "": max(allowed.get(value, 0), tolerance) for value in prepared.graph.outputs}
 
 
-def rewrite(prepared: ir.Model, settings: Settings, attempt: Attempt, observer: Observer | None = None) -> Rewritten:
-    """`prepared` is left as it is. `observer` measures the ranges of new nodes, if there is data."""
+def rewrite(
+    prepared: ir.Model, settings: Settings, attempt: Attempt = FIRST_ATTEMPT, observer: Observer | None = None
+) -> Rewritten:
+    """Rewrite a copy of the model for the HTP. `observer` measures the ranges of new nodes, if there is data."""
     driver = _Driver(Editor(prepared.clone()), settings, attempt)
     editor, result = driver.editor, driver.result
     driver.set_kept_apart()
-    if attempt.completing and (nodes := [node for node in unfinished(editor.model.graph) if driver.can_quantize(node)]):
+    if settings.stage.completing and (
+        nodes := [node for node in unfinished(editor.model.graph) if driver.can_quantize(node)]
+    ):
         _encode(driver, dict.fromkeys(nodes, Precision(U16, wide_products=settings.target.wide_products)), observer)
     for _ in range(limits.ROUNDS):
         driver.start_round()
@@ -74,7 +78,7 @@ def rewrite(prepared: ir.Model, settings: Settings, attempt: Attempt, observer: 
             quantize_inputs_directly(editor)
             driver.pin_cheap_partitions()
             result.expected = {node: where for node, where in result.expected.items() if node.graph is not None}
-            if Dialect.HALF in (DIALECTS.get(prepared) or ()) and not attempt.quantizing:
+            if Dialect.HALF in (DIALECTS.get(prepared) or ()) and not settings.stage.quantizing:
                 store_in_fp16(editor)
             return_constants_to_bodies(editor)
             return result
@@ -103,25 +107,25 @@ class _Driver:
 
     def start_round(self) -> None:
         self.built, self.planned, self.result.expected = set(), {}, {}
-        self.attempt = replace(self.attempt, opset=self.editor.opset)
+        self.settings = replace(self.settings, opset=self.editor.opset)
 
     def can_quantize(self, node: ir.Node) -> bool:
         group = select(node)
-        attempt = replace(self.attempt, quantizing=not self.settings.target.fp16 or self.attempt.quantizing)
-        return not lineage(node).kept and (group is None or decide(group, self.settings, attempt).plan != CPU)
+        settings = self.settings if self.settings.target.fp16 else self.settings.staged(quantizing=True)
+        return not lineage(node).kept and (group is None or decide(group, settings, self.attempt).plan != CPU)
 
     def set_back(self, node: ir.Node, plan: str, reasons: Sequence[Reason]) -> None:
         self.result.setbacks.setdefault(lineage(node).origin, []).extend((plan, each) for each in reasons)
 
     def leave_in_float(self, node: ir.Node) -> None:
-        """If its neighbours' Q/DQ nodes make a group of it, encoding it again would not help."""
+        """Give up on encoding a node, also for later rounds, in which its neighbours' Q/DQ may make a group of it."""
         unbounded = reason("unbounded-range")
         self.set_back(node, DEGRADED, [unbounded])
         if (group := select(node)) and group.quantized:
             self.failed.update({(node.name or "", plan): unbounded for plan in (NATIVE, REWRITTEN)})
 
     def set_kept_apart(self) -> None:
-        """Before a neighbour's rewrite can swallow them."""
+        """Move the nodes that the user keeps in float or on the CPU, before a neighbour's rewrite can swallow them."""
         for node in [node for node in self.editor.model.graph if lineage(node).kept]:
             group = select(node) if node.graph else None
             if group and decide(group, self.settings, self.attempt).plan in (DEGRADED, CPU):
@@ -204,7 +208,7 @@ class _Driver:
         self.built.add(lineage(group.node).origin)
 
     def _raise_alarm(self, e: Emitter) -> None:
-        """All loops share one output, which comes last."""
+        """Join a loop's alarm to the one output that all loops share, which comes last."""
         outputs = self.editor.model.graph.outputs
         earlier = [outputs.pop()] if outputs[-1].name == TRIP_LIMIT_HIT else []
         for value in earlier:

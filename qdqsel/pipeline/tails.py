@@ -8,49 +8,52 @@ import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.errors import GateError
-from qdqsel.graph.dynamism import is_static
 from qdqsel.graph.editing import Editor, return_constants_to_bodies
+from qdqsel.graph.excerpts import excerpt
 from qdqsel.graph.joining import append
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
-from qdqsel.graph.parts import part
-from qdqsel.graph.pinning import pin
-from qdqsel.graph.ports import PortChanges
-from qdqsel.graph.tail import tail_of
+from qdqsel.htp.pinning import pin
+from qdqsel.htp.ports import PortChanges
+from qdqsel.lengths.buckets import shapes_of
+from qdqsel.patterns.dynamism import is_static
 from qdqsel.pipeline.attempts import Lowered, Maker
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import Rewritten
+from qdqsel.policy.tail import tail_of
 from qdqsel.report.findings import Gate
 from qdqsel.report.wording import count
-from qdqsel.runtime.backend import Outcome
-from qdqsel.runtime.buckets import shapes_of
+from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.verify.accuracy import Judge
-from qdqsel.verify.gates import Verdict, describe
+from qdqsel.verify.gates import GateResults, describe
 
 _SAMPLES = 4
 _MOSTLY = 0.8  # of the samples
 JOINED = "joined to its tail"
 
 
-def made_whole(job: Job, make: Maker) -> Lowered:
-    """The head is judged by the tensors that it hands over, since the outputs need not even keep their shapes."""
+def made_whole(job: Job, make: Maker, backend: Backend | None) -> Lowered:
+    """Make a job's model, or make its head and join the tail on.
+
+    A head is judged by the tensors that it hands over, since the outputs need not even keep their shapes.
+    """
     graph = job.prepared.graph
     if job.state or not (tail := tail_of(graph)):
         return make(job)
-    head, rest = (part(job.prepared, [node for node in graph if (node in tail) == later]) for later in (False, True))
+    head, rest = (excerpt(job.prepared, [node for node in graph if (node in tail) == later]) for later in (False, True))
     lowered = make(job.varied(head, original=head, float_model=None, context=None, ports=PortChanges()))
     model = _joined(lowered.model, rest, job.prepared)
-    whole = Lowered(
-        job.varied(provider_options=lowered.job.provider_options), Rewritten(model), None, lowered.make_alike
-    )
+    whole = replace(lowered, job=job.varied(provider_options=lowered.job.provider_options), rewritten=Rewritten(model))
     whole.report = report = lowered.report
     rows = {row.node: row for row in report.groups}
-    found = findings_for(job.prepared, node_list(job.original), job.settings, job.attempt)
-    report.groups = [replace(rows.get(row.node, row), part_of=row.part_of) for row in found]
-    report.result["tail"] = {"nodes": len(tail), "reads": [value.name for value in rest.graph.inputs]}
+    found = findings_for(job.prepared, node_list(job.original), job.settings)
+    report.groups = [replace(rows.get(row.node, row), imported_from=row.imported_from) for row in found]
+    report.result.tail = {"nodes": len(tail), "reads": [value.name or "" for value in rest.graph.inputs]}
     if lowered.verdict:
-        whole.verdict = replace(lowered.verdict, outcome=_prove(whole, lowered.verdict, rest))
+        run, report.result.tail["same_shapes"] = _prove(whole, lowered.verdict, rest, backend)
+        whole.verdict, report.result.cpu_nodes = replace(lowered.verdict, outcome=run), run.on_cpu.total()
     return whole
 
 
@@ -70,11 +73,14 @@ def _joined(head: ir.Model, tail: ir.Model, whole: ir.Model) -> ir.Model:
     return editor.model
 
 
-def _prove(whole: Lowered, head: Verdict, tail: ir.Model) -> Outcome:
-    """The whole must be placed as its head was, and give what the tail makes of the head's answers on the HTP."""
+def _prove(whole: Lowered, head: GateResults, tail: ir.Model, backend: Backend | None) -> tuple[HtpRun, float]:
+    """Run the whole on the HTP. Also returns the share of samples on which its outputs have the model's shapes.
+
+    It must be placed as its head was, and give what the tail makes of the head's answers on the HTP.
+    """
     job, report, feeds = whole.job, whole.report, head.feeds[:_SAMPLES]
     with progress.step("Running it with its tail"):
-        outcome = job.bench().run(whole.model, feeds, whole=True)
+        outcome = job.bench(backend).run_shipped(whole.model, feeds)
         users = Judge(job.reference, head.feeds, flat_model=job.prepared)
         errors = users.compare(run_on_cpu(job.prepared, head.feeds), job.settings.tolerance)
         handed = Judge(tail, [feed | answer for feed, answer in zip(head.feeds, head.outcome.outputs)])
@@ -92,5 +98,4 @@ def _prove(whole: Lowered, head: Verdict, tail: ir.Model) -> Outcome:
         report.warnings.append(
             f"Small errors before the tail change what it decides: {lengths}. Check that this is fine."
         )
-    report.result["cpu_nodes"], report.result["tail"]["same_shapes"] = outcome.on_cpu.total(), same / len(truths)
-    return outcome
+    return outcome, same / len(truths)

@@ -57,16 +57,16 @@ def _matching(rules: Iterable[Rule], group: Group, settings: Settings) -> list[F
     return [fault for rule in rules if (fault := rule.match(group, settings.target))]
 
 
-def _operator_rules(group: Group, attempt: Attempt) -> tuple[Rule, ...]:
-    about_to_be = attempt.quantizing and any(is_float(port.value) for _, port in group.data())
+def _operator_rules(group: Group, settings: Settings) -> tuple[Rule, ...]:
+    about_to_be = settings.stage.quantizing and any(is_float(port.value) for _, port in group.data())
     return rules_for(group.op, "operators", QUANTIZED if group.quantized or about_to_be else UNQUANTIZED)
 
 
-def _patch(group: Group, settings: Settings, attempt: Attempt) -> Fault | None:
+def _patch(group: Group, settings: Settings) -> Fault | None:
     """What --patch does: the first row kept for it that holds, or else the op's own builder."""
     if group.op not in patchable():
         return None
-    rows = [rule for rule in _operator_rules(group, attempt) if rule.on_request]
+    rows = [rule for rule in _operator_rules(group, settings) if rule.on_request]
     fitting = _matching((rule for rule in rows if group.quantized or rule.then is not DEGRADE), group, settings)
     rule, matched = fitting[0] if fitting else Fault(Rule("", ""))
     return Fault(rule._replace(code="patch-requested", stock=as_written(group)), matched)
@@ -88,7 +88,7 @@ def _faults(group: Group, settings: Settings, attempt: Attempt) -> list[Fault]:
     if op == REQUANTIZE:
         found = _matching([every_op.MERGED_RESCALE], group, settings)
     else:
-        rules = _operator_rules(group, attempt)
+        rules = _operator_rules(group, settings)
         if op not in SUPPORTED and not rules:
             return [Fault(Rule("", "no-patch", then=LEAVE))]
         needed = (rule for rule in rules if not rule.on_request and (group.quantized or rule.then is not DEGRADE))
@@ -98,7 +98,7 @@ def _faults(group: Group, settings: Settings, attempt: Attempt) -> list[Fault]:
         if attempt.refinements:
             found += [fault for fault in refinements(group, settings) if fault.rule.code in attempt.refinements]
     if op in settings.patch and (op in _NEVER_EMIT_THEMSELVES or not lineage(group.node).generated):
-        found += filter(None, [_patch(group, settings, attempt)])
+        found += filter(None, [_patch(group, settings)])
     if too_high := every_op.rank_rule(group):
         # An op that is rebuilt anyway goes there first, and comes back in parts.
         waits = too_high.then is LEAVE and found and _rebuilds_the_op(found[0].rule)
@@ -111,43 +111,45 @@ def _rebuilds_the_op(rule: Rule) -> bool:
     return rule.then is REBUILD and (not rule.builder or rule.builder in SPECIAL_CASES)
 
 
-def _rebuilt(group: Group, fault: Fault, attempt: Attempt, against: Sequence[Reason] = ()) -> Path:
+def _rebuilt(group: Group, fault: Fault, settings: Settings, against: Sequence[Reason] = ()) -> Path:
     builder = fault.rule.builder or group.op
-    options = {"level": attempt.mask_level} if builder in ("tame_mask", "Attention") else {}
+    options = {"level": settings.stage.mask_level} if builder in ("tame_mask", "Attention") else {}
     return Path(REWRITTEN, builder, against, options=options, matched=fault.matched)
 
 
-def _speedup(group: Group, settings: Settings, attempt: Attempt) -> Fault | None:
+def _speedup(group: Group, settings: Settings) -> Fault | None:
     scope = QUANTIZED if group.quantized else UNQUANTIZED
-    rules = (rules_for(group.op, "speedups", scope) if scope in attempt.speedups else ()) + (BY_HEAD,) * attempt.by_head
+    rules = (rules_for(group.op, "speedups", scope) if scope in settings.stage.speedups else ()) + (
+        BY_HEAD,
+    ) * settings.stage.by_head
     return None if group.declined else next(filter(None, (rule.match(group, settings.target) for rule in rules)), None)
 
 
-def _paths(group: Group, settings: Settings, attempt: Attempt, faults: Sequence[Fault], stock: str) -> Iterator[Path]:
+def _paths(group: Group, settings: Settings, faults: Sequence[Fault], stock: str) -> Iterator[Path]:
     stranded = any(rule.then is LEAVE and rule.code != "rank-above-5" for rule, _ in faults)
     then = LEAVE if stranded else faults[0].rule.then if faults else None
     can_degrade = group.quantized and group.op != REQUANTIZE
-    if then is None and (faster := _speedup(group, settings, attempt)):
+    if then is None and (faster := _speedup(group, settings)):
         note = reason(faster.rule.code, op=group.op, detail=faster.rule.detail)
         yield Path(REWRITTEN, faster.rule.builder, notes=[note], matched=faster.matched)
     if then is None or then is REENCODE:
         yield Path(NATIVE, (faults[0].rule.builder or "reencode") if faults else None)
-        if (patch := _patch(group, settings, attempt)) and patch.rule.then is REBUILD:
-            yield _rebuilt(group, patch, attempt)
+        if (patch := _patch(group, settings)) and patch.rule.then is REBUILD:
+            yield _rebuilt(group, patch, settings)
         elif can_degrade and not faults:
             yield Path(REWRITTEN, "reencode")
     elif then is DISSOLVE:
         yield Path(REWRITTEN)
     elif then is REBUILD:
         chooses_float = settings.policy == "float" and group.quantized and _rebuilds_the_op(faults[0].rule)
-        yield _rebuilt(group, faults[0], attempt, [reason("policy", policy="float")] * chooses_float)
+        yield _rebuilt(group, faults[0], settings, [reason("policy", policy="float")] * chooses_float)
     if can_degrade and then is not LEAVE:
         yield Path(DEGRADED, "degrade")
     yield Path(CPU) if group.op == REQUANTIZE else to_cpu(stock)
 
 
-def _notes(group: Group, attempt: Attempt) -> Iterator[Reason]:
-    if as_written(group) == FLOAT and not attempt.quantizing and group.op != "Cast":
+def _notes(group: Group, settings: Settings) -> Iterator[Reason]:
+    if as_written(group) == FLOAT and not settings.stage.quantizing and group.op != "Cast":
         yield from [reason(decline.code) for decline in group.declined] or [reason("not-quantized")]
     if group.op in _NARROWING and group.result.dtype == ir.DataType.INT64:
         yield reason("int64-narrowed")
@@ -158,5 +160,5 @@ def decide(group: Group, settings: Settings, attempt: Attempt) -> Decision:
     stock = min((rule.stock for rule, _ in faults), key=_PRECEDENCE.index) if faults else as_written(group)
     reasons = [reason(rule.code, op=group.op, detail=rule.detail) for rule, _ in faults]
     if stock != CPU:
-        reasons += _notes(group, attempt)
-    return first_open(group, settings, attempt, _paths(group, settings, attempt, faults, stock), stock, reasons)
+        reasons += _notes(group, settings)
+    return first_open(group, settings, attempt, _paths(group, settings, faults, stock), stock, reasons)

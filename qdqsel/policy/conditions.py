@@ -8,11 +8,10 @@ from collections.abc import Container
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph import patterns
 from qdqsel.graph.encodings import U16, Interval, carried_encoding, clamp_bounds, saturates_within, scalar
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
-from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
+from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PLAIN_MOVERS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.ranges import bound, bound_from_graph, known_range
 from qdqsel.graph.values import (
     attribute,
@@ -30,6 +29,9 @@ from qdqsel.htp import weights
 from qdqsel.htp.activations import PREFERRED, is_too_narrow_for_log, is_too_narrow_for_softmax
 from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK, MOST_COMPARISONS
 from qdqsel.htp.weights import is_rounded_again
+from qdqsel.patterns import formulas
+from qdqsel.patterns.chains import moved_on
+from qdqsel.patterns.masks import mask_slots
 from qdqsel.policy.rule import Condition, always
 
 _T = ir.DataType
@@ -57,7 +59,7 @@ def is_grouped_or_uneven(group: Group) -> bool:
 
 def may_be_negative(group: Group) -> bool:
     slot = INDEX_SLOTS[group.op]
-    return not group.is_constant(slot) and not patterns.is_non_negative(group.value(slot))
+    return not group.is_constant(slot) and not formulas.is_non_negative(group.value(slot))
 
 
 def is_16_bit(group: Group) -> bool:
@@ -115,7 +117,7 @@ def movers_of_float_ids(group: Group) -> list[ir.Node]:
     movers: list[ir.Node] = []
     value = group.value()
     if is_float(value) and group.result.dtype in (*INTS, _T.INT16, _T.UINT16):
-        while (mover := made_by(value, *patterns.PLAIN_MOVERS)) and not made_by(value := operand(mover), DEQUANTIZE):
+        while (mover := made_by(value, *PLAIN_MOVERS)) and not made_by(value := operand(mover), DEQUANTIZE):
             movers.append(mover)
     return movers
 
@@ -142,7 +144,7 @@ def hands_on_its_own_encoding(group: Group) -> bool:
         node.op_type in careless
         or rank_of(node.outputs[0]) > MAX_RANK
         or (node.op_type == QUANTIZE and node.outputs[0].is_graph_output())
-        for node in patterns.moved_on(group.result)
+        for node in moved_on(group.result)
     )
 
 
@@ -171,7 +173,7 @@ def factors(group: Group, among: Container[int] | None = None) -> int | None:
 
 
 def masks_beyond_fp16(group: Group) -> list[int]:
-    return patterns.mask_slots(group.node) if patterns.mask_slots(group.node, -FP16_MAX) else []
+    return mask_slots(group.node) if mask_slots(group.node, -FP16_MAX) else []
 
 
 def _pads_with(group: Group) -> float:
@@ -208,12 +210,12 @@ def resize_is_wrong(group: Group) -> bool:
 def looks_like_gelu(group: Group) -> bool:
     """The provider matches the ops around an Erf, and never reads their constants."""
     shaped = made_by(group.value(), "Div", "Mul") and op_of(only_consumer(group.result)) == "Add"
-    return bool(shaped) and not patterns.ends_in_gelu(group.node)
+    return bool(shaped) and not formulas.ends_in_gelu(group.node)
 
 
 def odd_softmax_factor(group: Group) -> tuple[ir.Value, float] | None:
     """x and the factor, in a Mul that the provider would wrongly fuse into the Softmax after it."""
-    softmax, scaled = only_consumer(group.result), patterns.with_number(group.result, "Mul")
+    softmax, scaled = only_consumer(group.result), formulas.with_number(group.result, "Mul")
     if softmax is None or op_of(softmax) != "Softmax" or scaled is None or math.prod(shape_of(group.result)) == 1:
         return None
     last = attribute(softmax, "axis", -1) in (-1, rank_of(group.result) - 1)
@@ -320,7 +322,7 @@ def is_small_depthwise_at_stride_2(group: Group) -> bool:
 
 def leaks_after_stride_and_dilation(group: Group) -> bool:
     strided = group.precision == "u16" and is_dilated(group) and max(group.attribute("strides", [1])) > 1
-    values = (value for node in patterns.moved_on(group.result) for value in node.outputs)
+    values = (value for node in moved_on(group.result) for value in node.outputs)
     return strided and any(op_of(reader) == "LeakyRelu" for value in values for reader in value.consumers())
 
 
@@ -340,7 +342,7 @@ def averages_padding_wrongly(group: Group) -> bool:
 
 def u16_silu_input(group: Group) -> ir.Value | None:
     """x, if the group is the Mul of x · sigmoid(x)."""
-    return patterns.silu_input(group.node) if group.precision == "u16" and len(group.shape()) > 2 else None
+    return formulas.silu_input(group.node) if group.precision == "u16" and len(group.shape()) > 2 else None
 
 
 def silu_in_short_tiles(group: Group) -> ir.Value | None:

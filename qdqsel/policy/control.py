@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from qdqsel.graph.annotations import IS_BODY
 from qdqsel.graph.group import Group
-from qdqsel.graph.lineage import PINNED
 from qdqsel.graph.ops import QDQ, RANDOM
 from qdqsel.graph.trips import Outline, outline
 from qdqsel.graph.values import is_float, op_of, static_shape, walk
+from qdqsel.htp.pinning import PINNED
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, REWRITTEN, Decision, Path, first_open
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import Attempt, Settings
@@ -76,7 +76,7 @@ def decide(group: Group, settings: Settings, attempt: Attempt) -> Decision:
         return first_open(
             group, settings, attempt, [Path(REWRITTEN, "If"), Path(CPU)], stock, [reason("constant-folded")]
         )
-    found = outline(group.node, attempt.opset, settings.node_budget)
+    found = outline(group.node, settings.opset, settings.node_budget)
     trips = _trips(group, found, settings)
     nodes = found.nodes * (trips or 0) // (found.trips or 1)
     against = list(_obstacles(group, found, trips, nodes, settings))

@@ -57,9 +57,11 @@ def kept(group: Group) -> str:
     return CPU if CPU in places else FLOAT if FLOAT in places else ""
 
 
-def _lacks_floats(group: Group, settings: Settings, attempt: Attempt) -> bool:
+def _lacks_floats(group: Group, settings: Settings) -> bool:
     """Whether the group would run in float on a chip that has none."""
-    stays_float = not (attempt.quantizing or group.op == "Cast" or group.op in CONTROL_FLOW) or kept(group) == FLOAT
+    stays_float = (
+        not (settings.stage.quantizing or group.op == "Cast" or group.op in CONTROL_FLOW) or kept(group) == FLOAT
+    )
     return not settings.target.fp16 and stays_float and as_written(group) == FLOAT
 
 
@@ -75,7 +77,7 @@ def _objections(group: Group, settings: Settings, attempt: Attempt, path: Path) 
     for name in {group.node.name or ""} if origin.generated else {group.node.name or "", origin.origin}:
         if failure := attempt.failed.get((name, path.plan)):
             yield failure
-    if _lacks_floats(group, settings, attempt) or (path.plan == DEGRADED and not settings.target.fp16):
+    if _lacks_floats(group, settings) or (path.plan == DEGRADED and not settings.target.fp16):
         yield reason("no-fp16", chip=settings.target.label)
     if origin.generated:
         return
@@ -83,7 +85,7 @@ def _objections(group: Group, settings: Settings, attempt: Attempt, path: Path) 
     as_it_is = (path.plan == NATIVE and path.builder is None) or group.op in CONTROL_FLOW
     if path.own_bound or (as_it_is and not group.quantized):
         return
-    precision = "u16" if attempt.quantizing else group.precision
+    precision = "u16" if settings.stage.quantizing else group.precision
     row = lookup(settings.table, group.op, path.plan, precision, settings.target.arch)
     if (
         row
@@ -107,7 +109,7 @@ def first_open(
             break
     if path.plan == CPU and path.builder is None and (taken := attempt.failed.get((group.node.name or "", CPU))):
         path = Path(CPU, "pin_to_cpu", notes=[taken])  # the provider took it after all, or gave up on the whole model
-    elif kept(group) == CPU or _lacks_floats(group, settings, attempt):
+    elif kept(group) == CPU or _lacks_floats(group, settings):
         path = to_cpu(stock)
     row = lookup(settings.table, group.op, path.plan, group.precision, settings.target.arch) if path.own_bound else None
     placed = as_written(group) if stock == WRONG else stock

@@ -9,7 +9,7 @@ from qdqsel.graph import ops
 from qdqsel.graph.annotations import READER_COUNTS
 from qdqsel.graph.encodings import I8, I16, U8, clamp_bounds, encoding_of, saturates_within
 from qdqsel.graph.group import REQUANTIZE, Group
-from qdqsel.graph.patterns import before_reshapes
+from qdqsel.graph.qdq import before_reshapes
 from qdqsel.graph.values import is_float, only_consumer, rank_of, static_shape
 from qdqsel.htp import weights
 from qdqsel.htp.activations import narrows_second_operand, takes_activation

@@ -6,11 +6,12 @@ import math
 
 import onnx_ir as ir
 
-from qdqsel.graph import patterns
 from qdqsel.graph.encodings import clamp_bounds
 from qdqsel.graph.ops import BROADCASTING, PRODUCTS, REDUCTIONS, names
 from qdqsel.graph.values import is_float
 from qdqsel.htp.kernels import LACKED_TYPES, STOP_AT_RANK_4
+from qdqsel.patterns import formulas
+from qdqsel.patterns.masks import mask_slots
 from qdqsel.policy import conditions
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
 from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Rule
@@ -137,10 +138,10 @@ RULES = (
     Rule("DFT", "unsupported-op"),
     Rule("STFT", "float-kernel", stock=FLOAT, scope=QUANTIZED),
     # Elementwise functions
-    Rule("Erf", "spelled-out", lambda g: patterns.ends_in_gelu(g.node), FLOAT, then=DISSOLVE, detail="a Gelu"),
-    Rule("Mul", "spelled-out", lambda g: patterns.gelu_input(g.result), FLOAT, "fuse_gelu", detail="a Gelu"),
+    Rule("Erf", "spelled-out", lambda g: formulas.ends_in_gelu(g.node), FLOAT, then=DISSOLVE, detail="a Gelu"),
+    Rule("Mul", "spelled-out", lambda g: formulas.gelu_input(g.result), FLOAT, "fuse_gelu", detail="a Gelu"),
     Rule("Erf", "false-fusion", conditions.looks_like_gelu, WRONG, detail="what looks like a Gelu"),
-    Rule("Erf", "unsupported-op", lambda g: not (conditions.looks_like_gelu(g) or patterns.ends_in_gelu(g.node)),
+    Rule("Erf", "unsupported-op", lambda g: not (conditions.looks_like_gelu(g) or formulas.ends_in_gelu(g.node)),
          detail="outside a Gelu"),
     Rule("Acos Acosh Asinh Atanh Sinh Cosh Celu Softsign Shrink IsInf", "unsupported-op"),
     Rule("Asin", "unsupported-op", scope=UNQUANTIZED),
@@ -177,7 +178,7 @@ RULES = (
     Rule("Pow", "unsupported-op", conditions.factors, builder="repeated_product", on_request=True,
          detail="a small whole exponent"),
     # Softmax
-    Rule("Add Mul Where", "extreme-mask", lambda g: patterns.mask_slots(g.node), FLOAT, "tame_mask", QUANTIZED,
+    Rule("Add Mul Where", "extreme-mask", lambda g: mask_slots(g.node), FLOAT, "tame_mask", QUANTIZED,
          "a constant of -1000 or less on its way to a Softmax"),
     Rule("Add Mul Where", "extreme-mask", conditions.masks_beyond_fp16, WRONG, "tame_mask",
          detail="a constant beyond fp16 on its way to a Softmax"),
@@ -201,7 +202,7 @@ RULES = (
     Rule("ReduceL2 ReduceLogSumExp", "fp16-overflow", stock=WRONG, scope=UNQUANTIZED, detail="The sum"),
     Rule("CumSum", _FORM, lambda g: g.attribute("reverse") or g.attribute("exclusive"), detail="reverse or exclusive"),
     Rule("CumSum", _WRONG, stock=WRONG, scope=QUANTIZED, detail="the zero point is summed too"),
-    Rule("Div Mul", "fp16-overflow", lambda g: patterns.spelled_out_norm(g.node), WRONG, "fuse_norm",
+    Rule("Div Mul", "fp16-overflow", lambda g: formulas.spelled_out_norm(g.node), WRONG, "fuse_norm",
          detail="The variance in a spelled-out norm"),
     Rule("LayerNormalization RMSNormalization", _FORM, conditions.normalizes_inner_axes,
          detail="more than the last axis"),

@@ -114,11 +114,9 @@ def _unrolled(group: Group, settings: Settings) -> Path:
     return Path(REWRITTEN, group.op, against, notes, options)
 
 
-def _paths(
-    group: Group, settings: Settings, attempt: Attempt, refused: list[Reason], unproven: list[Reason]
-) -> Iterator[Path]:
-    cautious, integer = settings.policy == "conservative", group.quantized or attempt.quantizing
-    if not integer or (attempt.quantizing and settings.policy != "auto"):
+def _paths(group: Group, settings: Settings, refused: list[Reason], unproven: list[Reason]) -> Iterator[Path]:
+    cautious, integer = settings.policy == "conservative", group.quantized or settings.stage.quantizing
+    if not integer or (settings.stage.quantizing and settings.policy != "auto"):
         yield Path(NATIVE, against=refused)
         if not cautious:
             yield _unrolled(group, settings)
@@ -156,5 +154,5 @@ def decide(group: Group, settings: Settings, attempt: Attempt) -> Decision:
     elif stock == FLOAT and not group.declined:
         reasons += unproven or [reason("float-kernel", op=group.op) if group.quantized else reason("not-quantized")]
     return first_open(
-        group, settings, attempt, [*_paths(group, settings, attempt, refused, unproven), to_cpu(stock)], stock, reasons
+        group, settings, attempt, [*_paths(group, settings, refused, unproven), to_cpu(stock)], stock, reasons
     )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from qdqsel import limits
 from qdqsel.htp.targets import Target, find_target
@@ -16,8 +17,23 @@ DEFAULT_TOLERANCE = 0.004  # the provider's own tests use this
 
 
 @dataclass(frozen=True)
+class Stage:
+    """What one pass of the rewrite is for. By default, it lowers a model at the precision that it came with."""
+
+    quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
+    completing: bool = True  # a product that has quantized inputs and a float result is given the rest
+    speedups: tuple[str, ...] = (QUANTIZED, UNQUANTIZED)  # the groups that are rewritten for speed
+    by_head: bool = False  # attention is split too
+    mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
+
+
+# For a model that we have just quantized ourselves: it lacks no encoding, and has been made fast already.
+ENCODED = Stage(completing=False, speedups=())
+
+
+@dataclass(frozen=True)
 class Settings:
-    """What the user chose."""
+    """What the user chose, and the stage that the model is in."""
 
     target: Target = field(default_factory=find_target)
     policy: str = "auto"
@@ -27,6 +43,11 @@ class Settings:
     node_budget: int = limits.UNROLLED_NODES
     patch: frozenset[str] = frozenset()
     calibrated: bool = False  # ranges will come from data
+    stage: Stage = Stage()
+    opset: int = 21  # of the model being rewritten
+
+    def staged(self, **changes: Any) -> Settings:
+        return replace(self, stage=replace(self.stage, **changes))
 
     def chosen(self) -> tuple[object, ...]:
         """In a form whose repr is the same in every process."""
@@ -36,15 +57,12 @@ class Settings:
 
 @dataclass(frozen=True)
 class Attempt:
-    """What holds for one try at a model: the stage that it is in, and what earlier tries have shown."""
+    """What the gates have shown in earlier tries at a model."""
 
-    opset: int = 21
-    quantizing: bool = False  # float groups are about to be quantized, so they are judged as integer ones
-    completing: bool = True  # a product that has quantized inputs and a float result is given the rest
-    speedups: tuple[str, ...] = (QUANTIZED, UNQUANTIZED)  # the groups that are rewritten for speed
-    by_head: bool = False  # attention is split too
-    mask_level: float = -1e4  # what extreme masks are raised to. A few of these still fit fp16
     refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
-    error_is_spread: bool = False  # a search found no op at fault, so the next attempt need not search again
-    not_worth_a_partition: frozenset[str] = frozenset()  # nodes of the result, which go to the CPU
     failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried
+    not_worth_a_partition: frozenset[str] = frozenset()  # nodes of the result, which go to the CPU
+    error_is_spread: bool = False  # a search found no op at fault, so the next attempt need not search again
+
+
+FIRST_ATTEMPT = Attempt()

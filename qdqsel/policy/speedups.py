@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qdqsel.graph import slow_forms
+from qdqsel.patterns import slow_forms
 from qdqsel.policy.rule import Rule
 from qdqsel.policy.settings import UNQUANTIZED
 

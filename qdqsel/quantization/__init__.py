@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any, Unpack
+import functools
+from typing import Unpack
 
 from qdqsel.errors import public, unknown
 from qdqsel.files import StrPath, check_output
 from qdqsel.frontend.loading import ModelSource
-from qdqsel.pipeline.attempts import Lowered
+from qdqsel.options import ActivationType, CalibrationMethod, QuantizeOptions, WeightType
 from qdqsel.pipeline.delivery import deliver
-from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.latency import add_fp16_latency
-from qdqsel.pipeline.options import Options
-from qdqsel.quantization.request import open_with_samples, wanted_of
-from qdqsel.quantization.snr_target import Seeker
-from qdqsel.quantization.stages import (
-    ACTIVATIONS,
-    WEIGHT_FORMATS,
-    base_precision,
-    plan_quantization,
-    with_given_encodings,
-)
-from qdqsel.quantization.yardstick import Yardstick
+from qdqsel.pipeline.settings import listed
+from qdqsel.quantization.choosing import Chooser
+from qdqsel.quantization.recipe import ACTIVATIONS, WEIGHT_FORMATS, Recipe
+from qdqsel.quantization.request import open_with_samples, wanted_of, with_given_encodings
 from qdqsel.report.printable import Report
+from qdqsel.runtime.backend import backend_if
 from qdqsel.verify.quality import FLOOR_DB
 
 
@@ -33,40 +25,47 @@ def quantize(
     model: ModelSource,
     output: StrPath,
     *,
-    activations: str = "u16",
-    calibration: str = "minmax",
+    activations: ActivationType = "u16",
+    calibration: CalibrationMethod = "minmax",
     target_snr: float | None = None,
-    snr_outputs: Sequence[str] | None = None,
     verify: bool = True,
     min_snr: float = FLOOR_DB,
-    validation: Any = None,
     encodings: StrPath | None = None,
-    weights: str = "int8",
-    io: str = "float",
-    nhwc: Sequence[str] | None = None,
-    **options: Unpack[Options],
+    weights: WeightType = "int8",
+    **options: Unpack[QuantizeOptions],
 ) -> Report:
-    """Quantize a float model on `data`, prove on other samples that it still does its job, and write it to `output`."""
+    """Quantize a float model on `data`, verify it on other samples, and write it.
+
+    Args:
+        model: A path, bytes or a `ModelProto`. It is never changed.
+        output: The file to write, or the folder if there are buckets.
+        activations: Their type, wherever nothing is promoted.
+        calibration: How ranges are set. "percentile" cuts outliers off.
+        target_snr: Promote the largest sources of error until the outputs have this many decibels.
+        verify: Pass the gates on the HTP before writing.
+        min_snr: Write nothing that has fewer decibels in any output.
+        encodings: A file of AIMET's encodings for this model, to be kept.
+        weights: Their type, wherever nothing is promoted.
+        **options: Those of `QuantizeOptions`. `data` is required.
+
+    Raises:
+        QdqselError: The model, the samples or an option is wrong.
+        GateError: The target or the floor is out of reach, or the result could not be shown right. Nothing is written.
+    """
     if activations not in ACTIVATIONS:
         raise unknown("activation type", activations, ACTIVATIONS)
     if weights not in WEIGHT_FORMATS:
         raise unknown("weight type", weights, WEIGHT_FORMATS)
-    job, path = open_with_samples(model, output, options, validation, io, nhwc)
+    job, path = open_with_samples(model, output, options)
     if encodings is not None:
         job = with_given_encodings(job, encodings)
         check_output(path, encodings)
 
-    def make(job: Job) -> Lowered:
-        wanted = wanted_of(job, target_snr, min_snr, snr_outputs, calibration)
-        plan, floats = plan_quantization(
-            job, base_precision(job, ACTIVATIONS[activations], weights), calibration, verify
-        )
-        with ExitStack() as sessions:
-            seeker = Seeker(job, plan, Yardstick(job, plan.flat, wanted), sessions)
-            seeker.reach_on_cpu()
-            return seeker.prove(floats, verify)
-
-    lowered = deliver(job, make, path, verify)
-    if verify:
-        add_fp16_latency(job, lowered.model, lowered.report)
+    wanted = functools.partial(
+        wanted_of, target_snr=target_snr, min_snr=min_snr, named=listed(options, "snr_outputs"), method=calibration
+    )
+    with backend_if(verify) as backend:
+        lowered = deliver(job, Chooser([Recipe(activations, weights)], wanted, backend), path, backend)
+        if backend:
+            add_fp16_latency(job, lowered, backend)
     return lowered.report

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import MOVERS
-from qdqsel.graph.patterns import MASK_LEVEL, mask_slots, softmaxes_masked_by
 from qdqsel.graph.values import is_float, op_of, operand, walk
 from qdqsel.htp.bounds import Observed
+from qdqsel.patterns.masks import MASK_LEVEL, mask_slots, softmaxes_masked_by
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.observe import observe, values_of
 from qdqsel.runtime.cpu import watch

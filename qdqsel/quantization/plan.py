@@ -13,18 +13,17 @@ import onnx_ir as ir
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import U16, Encoding
 from qdqsel.graph.lineage import keep, lineage
-from qdqsel.graph.ops import CLAMPS, MOVERS, QDQ, names
+from qdqsel.graph.ops import CLAMPS, MOVERS
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import is_constant, is_float, only_consumer, op_of, operand
-from qdqsel.graph.work import multiplications, size_of
+from qdqsel.graph.values import is_constant, only_consumer, operand, size_of
 from qdqsel.htp.bounds import Observed
+from qdqsel.htp.costs import multiplications
 from qdqsel.htp.encoder import choose
 from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.table import EncodingTable, Entry, apply
 from qdqsel.htp.weights import INT8_WEIGHTS, INT16_WEIGHTS, gains_by_wide
-from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.decision import FLOAT
 
 HEADROOM = 1.5  # over the calibrated range: 16 bits can spare 0.6 of one for unseen data, and 8 bits cannot
@@ -32,7 +31,6 @@ _SUMS_PER_BYTE = 256  # the multiplications that the HTP does while memory deliv
 _LEAST_COST = 20_000  # bytes that take as long as any op does to start
 WEIGHTS, TENSOR = "weights", "tensor"
 BYTE_WEIGHTS, WIDE_WEIGHTS, WIDE, IN_FLOAT = "8-bit weights", "16-bit weights", "u16", "float"
-_INDEX_ARITHMETIC = MOVERS | names("Add Sub Mul Div Neg Abs Floor Ceil Round Sign Clip Relu Min Max Where Concat")
 
 
 class Unit(NamedTuple):
@@ -43,11 +41,17 @@ class Unit(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """Other contents for a product's constants, for as long as its weight has this encoding."""
+    """Other contents for a product's constants, for a weight with this encoding."""
 
     encoding: Encoding
     weight: np.ndarray | None = None
     bias: np.ndarray | None = None
+
+    def suits(self, encoding: Encoding) -> bool:
+        """Whether most channels have the steps that it was made for. A few move, to make room for their bias."""
+        ours = self.encoding
+        alike = (ours.dtype, ours.scale.shape) == (encoding.dtype, encoding.scale.shape)
+        return alike and bool(np.mean(ours.scale == encoding.scale) > 0.5)
 
 
 def tensor_unit(value: ir.Value) -> Unit:
@@ -62,47 +66,17 @@ def tensor_unit(value: ir.Value) -> Unit:
     return Unit(TENSOR, (value.name,))
 
 
-def _pure_index_arithmetic(value: ir.Value) -> set[ir.Node]:
-    """The nodes behind the value, if they only do arithmetic on inputs, integers and constants."""
-    nodes, queue = set[ir.Node](), [value]
-    while queue:
-        node = queue.pop().producer()
-        if node is None or node in nodes or (node.op_type == "Cast" and not is_float(node.inputs[0])):
-            continue
-        if op_of(node) not in _INDEX_ARITHMETIC:
-            return set()
-        nodes.add(node)
-        queue += [each for _, each in real_inputs(node)]
-    return nodes
-
-
-def quantizable(flat: Rewritten, casts: set[str]) -> list[ir.Node]:
-    """Every float op on the HTP, but for index arithmetic that ends in one of the user's `casts` or in an Equal."""
-    exact: set[ir.Node] = set()
-    for node in flat.model.graph:
-        if node.op_type == "Equal" or (node.op_type == "Cast" and lineage(node).origin in casts):
-            for _, value in real_inputs(node) if not is_float(node.outputs[0]) else ():
-                behind = _pure_index_arithmetic(value)
-                exact |= (
-                    behind | {node}
-                    if behind or value.producer() is None or op_of(value.producer()) == "Cast"
-                    else set()
-                )
-    chosen = (node for node in flat.model.graph if flat.expected.get(node) == FLOAT and node not in exact)
-    chosen = (node for node in chosen if not lineage(node).kept)
-    return [node for node in chosen if node.op_type not in (*QDQ, "Cast") and not node.domain and real_inputs(node)]
-
-
 @dataclass
 class Plan:
+    """A float model with all that its encodings are chosen from."""
+
     flat: ir.Model
     nodes: Sequence[ir.Node]
     ranges: Mapping[str, Observed]
     base: Precision
     method: str = "minmax"  # by which the ranges were calibrated
     edits: Mapping[str | None, Edit] = field(default_factory=dict)  # by node
-    promoted: dict[Unit, str] = field(default_factory=dict)
-    shares: dict[Unit, float] = field(default_factory=dict)  # of each promoted unit, in the noise that it was ranked by
+    promoted: Mapping[Unit, str] = field(default_factory=dict)
     headroom: float = HEADROOM
     types: Mapping[str, np.dtype] = field(default_factory=dict)  # of the tensors that must not have the base's
 
@@ -130,7 +104,7 @@ class Plan:
         return f"the tensor {tensor.name!r}, at {lineage(node).origin!r}"
 
     def precisions(self) -> dict[str, Precision]:
-        """By node. Those in float are absent."""
+        """The precision of each node, by name. Those in float are absent."""
         chosen = {
             node.name or "": self.base._replace(
                 activations=self.types.get(node.outputs[0].name or "", self.base.activations)
@@ -165,15 +139,15 @@ class Plan:
         }
         table = choose(plan, ranges)[0]
         for node in (node for node in plan if node.name in self.edits):
-            (encoding, *arrays), name = self.edits[node.name], node.name or ""
-            if table.get(operand(node, 1).name or "", Entry()).readers.get((name, 1)) == (encoding,):
-                for slot, array in enumerate(arrays, 1):
+            edit, name = self.edits[node.name], node.name or ""
+            if any(map(edit.suits, table.get(operand(node, 1).name or "", Entry()).readers.get((name, 1), ()))):
+                for slot, array in enumerate((edit.weight, edit.bias), 1):
                     if array is not None:
                         table[operand(node, slot).name or ""].contents[name, slot] = array
         return table
 
     def encoded(self, showing: Iterable[str] = ()) -> ir.Model:
-        """`showing` names tensors that become further outputs, as their readers see them."""
+        """The model with its Q/DQ nodes. The tensors in `showing` become further outputs, as their readers see them."""
         editor = Editor(self.flat.clone())
         graph, shown = editor.model.graph, set(showing)
         graph.outputs.extend(v for node in graph for v in node.outputs if v.name in shown and not v.is_graph_output())

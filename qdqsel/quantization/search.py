@@ -1,122 +1,122 @@
 """Mixed precision: promote the largest sources of error until the noise is low enough.
 
-The number of trials is bounded, so the cost grows with the model's size and not with its square.
+The runs grow only with the root of the number of units, so large models can be searched.
 """
 
 from __future__ import annotations
 
-import heapq
-import itertools
-import statistics
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 from qdqsel.graph.encodings import U16
 from qdqsel.quantization.plan import BYTE_WEIGHTS, IN_FLOAT, WEIGHTS, WIDE, WIDE_WEIGHTS, Plan, Unit
+from qdqsel.quantization.ranking import noise_of_each
+from qdqsel.quantization.recipe import Promoted
 from qdqsel.quantization.simulation import Simulation
-from qdqsel.verify.measures import decibels
+from qdqsel.verify.measures import SILENCE, decibels
 
-_MOST_SPLITS = 48  # for one ranking. That singles out the worst few, and noise that is left is spread evenly
 _MOST_WITHDRAWALS = 16
+_TRUSTED = 0.1  # of the noise that was ranked. What is left below that is ranked again
 _EIGHT_BITS = 1 / 15  # of a 4-bit rounding error
 _SIXTEEN_BITS = 1 / 257  # of an 8-bit rounding error
 _LEFT_FOR_16_BITS = 0.5  # of the noise allowed, once floats are needed at all
 _MOST_IN_FLOAT = 0.25  # of all units: past that, the model is no longer a quantized one
 
 
-Setting = tuple[tuple[Unit, float], ...]
+_DIAL = {None: 1.0, BYTE_WEIGHTS: _EIGHT_BITS, WIDE: _SIXTEEN_BITS, WIDE_WEIGHTS: 0.0, IN_FLOAT: 0.0}
+Levels = Mapping[Unit, str]
 
 
 class Search:
-    def __init__(self, plan: Plan, simulation: Simulation, fp16: bool) -> None:
-        self.plan, self.simulation, self.fp16 = plan, simulation, fp16
-        self._known: dict[Setting, float] = {}
-        self._start = max(self._noise(self._dials(plan.promoted)), 1e-30)
+    """Adds to the promotions that a recipe has. `plan` and its simulation are without any."""
 
-    def _noise(self, dials: Mapping[Unit, float]) -> float:
-        setting = tuple(item for item in dials.items() if item[1])
-        if setting not in self._known:
-            self._known[setting] = self.simulation.noise(dials)
-        return self._known[setting]
+    def __init__(self, plan: Plan, simulation: Simulation, made: Sequence[Promoted], fp16: bool) -> None:
+        self.plan, self._simulation, self._fp16 = plan, simulation, fp16
+        self._made = {each.unit: each for each in made}
+        self._known: dict[tuple[float, ...], float] = {}
 
-    def _dials(self, promoted: Mapping[Unit, str]) -> dict[Unit, float]:
-        dial = {None: 1.0, BYTE_WEIGHTS: _EIGHT_BITS, WIDE: _SIXTEEN_BITS, WIDE_WEIGHTS: 0.0, IN_FLOAT: 0.0}
-        return {unit: dial[promoted.get(unit)] for unit in self.simulation.units}
+    @property
+    def _levels(self) -> dict[Unit, str]:
+        return {unit: each.level for unit, each in self._made.items()}
+
+    def _dials(self, levels: Levels) -> dict[Unit, float]:
+        return {unit: _DIAL[levels.get(unit)] for unit in self._simulation.units}
+
+    def _noise(self, levels: Levels) -> float:
+        dials = self._dials(levels)
+        if (key := tuple(dials.values())) not in self._known:
+            self._known[key] = self._simulation.noise(dials)
+        return self._known[key]
+
+    def _noise_with(self, assumed: Levels) -> float:
+        """The noise, with the `assumed` promotions as if they were made."""
+        return self._noise({**assumed, **self._levels})
 
     def _integer_promotions(self) -> dict[Unit, str]:
-        plan = self.plan
-        units = [unit for unit in self.simulation.units if plan.promoted.get(unit) in (None, BYTE_WEIGHTS)]
+        plan, levels = self.plan, self._levels
+        units = [unit for unit in self._simulation.units if levels.get(unit) in (None, BYTE_WEIGHTS)]
         weights = {unit: WIDE_WEIGHTS for unit in units if unit.kind == WEIGHTS and plan.takes_wide(unit)}
         return weights | {unit: WIDE for unit in units if unit.kind != WEIGHTS and plan.base.activations != U16}
 
-    def ranked(
-        self, dials: Mapping[Unit, float], costs: Mapping[Unit, float] | None = None
-    ) -> Iterator[tuple[Unit, float]]:
-        """The units and their own noise, by noise for the cost. Noise adds up, so a quiet set need never be split."""
+    def _ranked(self, offers: Levels, assumed: Levels, allowed: float) -> list[Promoted]:
+        """The offers worth taking, by noise for the cost. Floats go by noise alone, to have as few as possible."""
+        dials = self._dials({**assumed, **self._levels})
+        noise = noise_of_each(self._simulation, {unit: dials[unit] for unit in offers})
+        least = allowed / (4 * len(offers))  # all that are quieter would not matter together
+        worth = {unit: noise[unit] / (1 if offers[unit] == IN_FLOAT else self.plan.cost(unit)) for unit in noise}
+        units = sorted((unit for unit in noise if noise[unit] >= least), key=lambda unit: -worth[unit])
+        return [Promoted(unit, offers[unit], noise[unit]) for unit in units]
 
-        def worth(part: Setting, noise: float) -> float:
-            return noise / statistics.harmonic_mean([costs[unit] for unit, _ in part]) if costs else noise
-
-        heap: list[tuple[float, int, Setting]] = []
-        order, parts, splits = itertools.count(), [tuple(item for item in dials.items() if item[1])], 0
-        while splits < _MOST_SPLITS:
-            for part in filter(None, parts):
-                heapq.heappush(heap, (-worth(part, self._noise(dict(part))), next(order), part))
-            if not heap:
+    def _promote(self, offers: Levels, assumed: Levels, allowed: float, most: float = math.inf) -> None:
+        """Take up to `most` of the offers, until the noise is allowed."""
+        offers = dict(offers)
+        while offers and most > 0 and (start := self._noise_with(assumed)) > allowed:
+            ranking = self._ranked(offers, assumed, allowed)[: int(min(most, len(offers)))]
+            taken = self._take(ranking, assumed, max(allowed, _TRUSTED * start))
+            if not taken:
                 return
-            part = heapq.heappop(heap)[-1]
-            parts = [part[: len(part) // 2], part[len(part) // 2 :]] if len(part) > 1 else []
-            splits += bool(parts)
-            if not parts:
-                yield part[0][0], self._noise(dict(part))
-        sets = [*(part for _, _, part in heap), *parts]
-        shared = [(unit, self._noise(dict(part)) / len(part)) for part in sets for unit, _ in part]
-        yield from sorted(shared, key=lambda each: -worth((each,), each[1]))
+            offers, most = {unit: level for unit, level in offers.items() if unit not in taken}, most - len(taken)
 
-    def _promote(self, offers: Mapping[Unit, str], assumed: Mapping[Unit, str], allowed: float, most: int) -> None:
-        """Take offers until the noise is allowed, reckoning with the `assumed` promotions as if they were made."""
-        promoted = self.plan.promoted
-        dials = self._dials({**assumed, **promoted})
-        # Floats are ranked by noise alone, since there should be as few as possible.
-        costs = None if IN_FLOAT in offers.values() else {unit: self.plan.cost(unit) for unit in offers}
-        ranked = self.ranked({unit: dials[unit] for unit in offers}, costs)
-        least = allowed / (4 * max(len(offers), 1))  # all that are quieter would not matter together
-        ranking = itertools.islice((each for each in ranked if each[1] >= least), most)
-        while (left := self._noise(self._dials({**assumed, **promoted}))) > allowed:
-            enough = max(left / 2, min(allowed, 0.95 * left))  # noises only roughly add up, so measure again by then
-            while left > enough:
-                unit, noise = next(ranking, (None, 0.0))
-                if unit is None:
-                    return
-                promoted[unit], self.plan.shares[unit] = offers[unit], min(noise / self._start, 1.0)
-                left -= noise
+    def _take(self, ranking: Sequence[Promoted], assumed: Levels, allowed: float) -> set[Unit]:
+        """Make promotions in order, until the noise is allowed. Noises only roughly add up, so it keeps measuring."""
+        taken, left, enough = set[Unit](), 0.0, math.inf
+        for unit, level, noise in ranking:
+            if left <= enough:
+                if (left := self._noise_with(assumed)) <= allowed:
+                    break
+                enough = max(left / 2, min(allowed, 0.95 * left))
+            self._made[unit] = Promoted(unit, level, min(noise / max(self._noise({}), SILENCE), 1.0))
+            taken.add(unit)
+            left -= noise
+        return taken
 
-    def _withdraw_floats(self, assumed: Mapping[Unit, str], allowed: float) -> None:
-        """An earlier float may have been made needless by a later one."""
-        promoted = self.plan.promoted
-        for unit in [unit for unit, level in promoted.items() if level == IN_FLOAT][-2::-1][:_MOST_WITHDRAWALS]:
-            others = {each: level for each, level in promoted.items() if each != unit}
-            if self._noise(self._dials({**assumed, **others})) <= allowed:
-                del promoted[unit]
+    def _withdraw_floats(self, assumed: Levels, allowed: float) -> None:
+        """Take back any float that a later one has made needless."""
+        for unit in [unit for unit, level in self._levels.items() if level == IN_FLOAT][-2::-1][:_MOST_WITHDRAWALS]:
+            others = {each: level for each, level in self._levels.items() if each != unit}
+            if self._noise({**assumed, **others}) <= allowed:
+                del self._made[unit]
 
-    def reach(self, margin_db: float) -> None:
-        """Beat the goals by this much. Floats come last, and only as many as leave the rest to integers."""
-        allowed, integer, promoted = 10 ** (-margin_db / 10), self._integer_promotions(), self.plan.promoted
-        if self.fp16 and self._noise(self._dials({**integer, **promoted})) > allowed:
-            left = (
-                unit for unit in self.simulation.units if (integer | promoted).get(unit) not in (IN_FLOAT, WIDE_WEIGHTS)
-            )
+    def reach(self, margin_db: float) -> tuple[Promoted, ...]:
+        """The promotions that beat the goals by this much. Floats are only as many as leave the rest to integers."""
+        allowed, integer, units = 10 ** (-margin_db / 10), self._integer_promotions(), self._simulation.units
+        if self._fp16 and self._noise_with(integer) > allowed:
+            left = (unit for unit in units if (integer | self._levels).get(unit) not in (IN_FLOAT, WIDE_WEIGHTS))
+            room = max(int(_MOST_IN_FLOAT * len(units)), 2) - list(self._levels.values()).count(IN_FLOAT)
             offers = {unit: IN_FLOAT for unit in left if self.plan.fits_fp16(unit)}
-            room = max(int(_MOST_IN_FLOAT * len(self.simulation.units)), 2) - list(promoted.values()).count(IN_FLOAT)
-            self._promote(offers, integer, allowed * _LEFT_FOR_16_BITS, max(room, 0))
+            self._promote(offers, integer, allowed * _LEFT_FOR_16_BITS, room)
             self._withdraw_floats(integer, allowed * _LEFT_FOR_16_BITS)
-        offers = self._integer_promotions()
-        in_bytes = {unit: BYTE_WEIGHTS for unit in self.simulation.units if unit in self.simulation.in_4_bits}
-        self._promote(offers, in_bytes, allowed * (_LEFT_FOR_16_BITS if in_bytes else 1), len(offers))
-        self._promote({unit: BYTE_WEIGHTS for unit in in_bytes if unit not in promoted}, {}, allowed, len(in_bytes))
+        in_bytes = {unit: BYTE_WEIGHTS for unit in units if unit in self._simulation.in_4_bits}
+        self._promote(self._integer_promotions(), in_bytes, allowed * (_LEFT_FOR_16_BITS if in_bytes else 1))
+        self._promote({unit: BYTE_WEIGHTS for unit in in_bytes if unit not in self._made}, {}, allowed)
+        return tuple(self._made.values())
 
     @property
     def margin_db(self) -> float:
-        return decibels(self._noise(self._dials(self.plan.promoted)))
+        """By how much the simulation beats the goals."""
+        return decibels(self._noise(self._levels))
 
-    def largest_left(self) -> tuple[Unit, float] | None:
-        return next(self.ranked(self._dials(self.plan.promoted)), None)
+    def largest_left(self) -> Unit | None:
+        """The unit that now makes the most noise."""
+        noise = noise_of_each(self._simulation, self._dials(self._levels))
+        return max(noise, key=noise.__getitem__, default=None)

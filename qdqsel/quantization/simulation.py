@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -15,14 +16,19 @@ from qdqsel.graph.ops import DEQUANTIZE, PRODUCTS, QUANTIZE
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import is_constant, made_by, operand, shape_of
+from qdqsel.htp.costs import work_of
 from qdqsel.htp.weights import accumulator_noise, channel_axis, gains_by_wide
-from qdqsel.quantization.goals import Goal, excess_noise
+from qdqsel.quantization.goals import Goal
 from qdqsel.quantization.plan import WEIGHTS, Plan, Unit, tensor_unit
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu
 from qdqsel.runtime.feeds import Feed, State, stream
+from qdqsel.verify.measures import SILENCE
+from qdqsel.verify.quality import compared
 
 Dials = Mapping[Unit, float]  # 1 is the unit's whole error; one that is absent has none
 _OUTWEIGHS = 2  # times. Less is covered by the margin that the search leaves
+_RUINOUS = 1e12  # stands for an error that is not finite, so that shares of it can be taken
+_SKETCH = 1 << 16  # numbers that an error is folded into. Products of two then hold to half a percent
 
 
 class Simulation:
@@ -30,7 +36,7 @@ class Simulation:
 
     def __init__(self, plan: Plan, feeds: Sequence[Feed], state: State, goals: Sequence[Goal]) -> None:
         self._feeds, self._state, self._goals = feeds, state, goals
-        self._editor = Editor(plan.encoded(showing=[goal.part.output for goal in goals]))
+        self._editor = Editor(plan.encoded(showing=[goal.section.output for goal in goals]))
         self._dials: dict[Unit, ir.Value] = {}
         self._weights: dict[str, tuple[Unit, np.ndarray, np.ndarray]] = {}
         self.in_4_bits: set[Unit] = set()
@@ -42,6 +48,7 @@ class Simulation:
         )
         remove_dead(self._editor.model.graph)
         self.units = list(dict.fromkeys([*(unit for unit, _, _ in self._weights.values()), *self._dials]))
+        self.work = len(feeds) * work_of(plan.flat).on_cpu  # of one trial
         self._run: CpuSession
         self._truth: list[Feed]
 
@@ -115,7 +122,7 @@ class Simulation:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with open_on_cpu(self._editor.model, reuse_memory=True) as self._run:
+        with open_on_cpu(self._editor.model, many_runs=True) as self._run:
             self._truth = self._results({})
             yield
 
@@ -130,10 +137,28 @@ class Simulation:
         }
         return list(stream(lambda feed: self._run(feed | settings), self._feeds, self._state))
 
+    def _errors(self, dials: Dials) -> Iterator[np.ndarray]:
+        """For each goal, scaled so that it allows a power of 1."""
+        results = self._results(dials)
+        for goal in self._goals:
+            truth, got = compared(goal.section, self._truth, results)
+            scale = math.sqrt(10 ** (goal.decibels / 10) / max(float(truth @ truth), SILENCE))
+            yield np.nan_to_num((got - truth) * scale, nan=_RUINOUS, posinf=_RUINOUS, neginf=_RUINOUS)
+
     def noise(self, dials: Dials) -> float:
-        """As a multiple of what the goals allow."""
-        return excess_noise(self._goals, self._truth, self._results(dials))
+        """The noise of the section that is furthest from its goal, as a multiple of what that allows."""
+        return max(float(error @ error) for error in self._errors(dials))
+
+    def errors(self, dials: Dials) -> np.ndarray:
+        """The errors of all sections, folded into a short vector that keeps the products between them."""
+        errors = np.concatenate(list(self._errors(dials)))
+        errors *= 1 - 2 * np.random.default_rng(0).integers(2, size=errors.size, dtype=np.int8)
+        return np.pad(errors, (0, -errors.size % _SKETCH)).reshape(-1, _SKETCH).sum(0)
 
 
 def _between(exact: np.ndarray, rounded: np.ndarray, dial: float) -> np.ndarray:
-    return {0: exact, 1: rounded}[int(dial)] if dial in (0, 1) else exact + dial * (rounded - exact)
+    return (
+        {0: exact, 1: rounded}[int(dial)]
+        if dial in (0, 1)
+        else np.asarray(exact + np.float32(dial) * (rounded - exact))
+    )

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.chains import maker
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.encodings import I4, I8, Encoding, carried_encoding, constant
 from qdqsel.graph.matrices import as_matrices, as_rows, as_weight, is_plain_product
 from qdqsel.graph.values import attribute, attributes, input_at, is_constant, operand
 from qdqsel.htp.table import Entry
+from qdqsel.patterns.chains import maker
 from qdqsel.pipeline.job import Job
 from qdqsel.quantization.calibration import calibrate
 from qdqsel.quantization.plan import Edit, Plan

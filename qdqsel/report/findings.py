@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from qdqsel.graph.ops import QDQ
 from qdqsel.policy.decision import CPU, FAILS, FLOAT, PLACEMENTS, PLANS
 from qdqsel.policy.reasons import Reason
+from qdqsel.report.result import Result
 
 SCHEMA_VERSION = 1
 
@@ -29,7 +30,7 @@ class Finding:
     members: tuple[str, ...] = ()  # the Q, DQ and activation nodes folded with it
     folded: bool = False  # it leaves the graph, and so runs nowhere
     parent: str | None = None  # the If, Loop or Scan that holds it
-    part_of: tuple[str, str] | None = None  # the name and op of the user's node that it was imported from
+    imported_from: tuple[str, str] | None = None  # the name and op of the user's node that it was imported from
     partition: int | None = None  # in the untouched model, if the provider was asked
     error: float | None = None  # on the HTP, against the CPU, with --data
     diverges: bool = False  # the first group whose error is over the tolerance
@@ -81,7 +82,7 @@ class ReportData:
     failure: str = ""  # why the untouched model does not load
     gates: list[Gate] = field(default_factory=list)
     outputs: list[dict[str, Any]] = field(default_factory=list)  # each output's error on the HTP
-    result: dict[str, Any] = field(default_factory=dict)  # figures about the model that was made
+    result: Result = field(default_factory=Result)
     promotions: list[Promotion] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     compared: str = ""  # in an audit: the samples on which the untouched model's answers were checked, if any

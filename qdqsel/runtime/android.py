@@ -18,8 +18,8 @@ import numpy as np
 import onnx
 
 from qdqsel.errors import QdqselError, gist
-from qdqsel.runtime.backend import record_failure, run_here
 from qdqsel.runtime.feeds import load_feed, sanitised, save_feed
+from qdqsel.runtime.process import record_failure, run_here
 
 HOME = "/data/local/tmp/qdqsel"
 

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from qdqsel import limits
 from qdqsel.errors import QdqselError, gist
 from qdqsel.files import scratch
-from qdqsel.graph.parts import showing
+from qdqsel.graph.excerpts import showing
 from qdqsel.runtime import provider
 from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.feeds import Feed, State, stream
@@ -51,11 +51,13 @@ class CpuSession:
 
 
 @contextmanager
-def open_on_cpu(model: ir.Model, reuse_memory: bool = False) -> Iterator[CpuSession]:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+def open_on_cpu(model: ir.Model, many_runs: bool = False) -> Iterator[CpuSession]:
+    """Open a session on the CPU. For `many_runs`, it dequantizes each weight once and keeps its memory between runs."""
+    options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_BASIC if many_runs else levels.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = reuse_memory  # faster for many runs, and larger
+    options.enable_cpu_mem_arena = many_runs
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_prepacking", "1")
     provider.add_custom_ops(options, model.opset_imports)

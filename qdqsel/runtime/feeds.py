@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,3 +40,16 @@ def load_feed(path: Path) -> Feed:
 def sanitised(name: str) -> str:
     """A tensor's name as Qualcomm's tools write it, where a run of odd characters may have become one."""
     return re.sub(r"[^a-zA-Z0-9]+", "_", name).strip("_")
+
+
+def joined(results: Sequence[Feed], name: str) -> np.ndarray:
+    """One output of every sample, end to end. A sequence output counts as its tensors."""
+    parts = [result[name] if isinstance(result[name], list) else [result[name]] for result in results]
+    array = np.concatenate([np.ravel(each) for part in parts for each in part] or [np.zeros(0)])
+    return array.astype(float) if array.dtype.kind == "f" else array
+
+
+def peak(arrays: Feed) -> float:
+    """The largest finite magnitude in a sample or an answer."""
+    numbers = (joined([arrays], name) for name in arrays)
+    return max((float(abs(x[np.isfinite(x)]).max(initial=0)) for x in numbers if x.dtype.kind in "fi"), default=0)

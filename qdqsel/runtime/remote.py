@@ -13,7 +13,7 @@ from pathlib import Path, PureWindowsPath
 
 from qdqsel.errors import gist
 from qdqsel.files import scratch
-from qdqsel.runtime.backend import record_failure, run_here
+from qdqsel.runtime.process import record_failure, run_here
 
 
 def _packed(files: Iterable[Path]) -> bytes:

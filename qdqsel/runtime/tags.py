@@ -25,15 +25,20 @@ class Complaint(NamedTuple):
     nodes: list[str]  # those that it is about
 
 
-class Tags(NamedTuple):
-    nodes: Sequence[ir.Node]
+class Tagged(NamedTuple):
+    name: str
+    op: str
 
-    def found_in(self, text: str) -> list[ir.Node]:
+
+class Tags(NamedTuple):
+    nodes: Sequence[Tagged]  # by number
+
+    def found_in(self, text: str) -> list[Tagged]:
         return [self.nodes[int(number)] for number in _TAG.findall(text)]
 
     def read(self, text: str) -> Complaint:
-        plain = _TAG.sub(lambda match: self.nodes[int(match[1])].name or "", text)
-        return Complaint(plain, [node.name or "" for node in self.found_in(text)])
+        plain = _TAG.sub(lambda match: self.nodes[int(match[1])].name, text)
+        return Complaint(plain, [node.name for node in self.found_in(text)])
 
 
 def write_tagged(model: ir.Model, path: Path) -> Tags:
@@ -51,7 +56,7 @@ def write_tagged(model: ir.Model, path: Path) -> Tags:
             node.name = name
         for node in unseeded:
             node.attributes.pop("seed", None)
-    return Tags(nodes)
+    return Tags([Tagged(node.name or "", node.op_type) for node in nodes])
 
 
 def unseed(compiled: Path) -> None:

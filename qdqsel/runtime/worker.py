@@ -1,23 +1,24 @@
-"""The child process that talks to the HTP backend: `python -m qdqsel.runtime.worker FOLDER`.
+"""The child process that talks to the HTP backend. `process` starts it, and names the folder of each job.
 
 It reads job.json, model.onnx and in-N.npz from the folder, and writes outcome.json and out-N.npz.
 """
 
 from __future__ import annotations
 
+import contextlib
 import csv
+import functools
 import json
 import os
+import queue
 import shutil
 import statistics
-import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -26,6 +27,7 @@ from qdqsel.errors import QdqselError, gist
 from qdqsel.runtime import host, provider
 from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
+from qdqsel.runtime.process import DONE, LAST, SAMPLE
 
 _FLOAT_TYPES = {0x216, 0x232}  # QNN's codes for fp16 and fp32
 _COMPILED = Path("compiled")  # the provider gets relative paths, since on Windows it misreads any that is not ASCII
@@ -36,7 +38,7 @@ class _BackendFailure(Exception):
     """The job's result, rather than a fault of this process."""
 
 
-@contextmanager
+@contextlib.contextmanager
 def _by_the_backend() -> Iterator[None]:
     try:
         yield
@@ -136,80 +138,123 @@ def _zeros(session: ort.InferenceSession) -> Feed:
         }
 
 
-def _work(folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
-    outcome.update(versions=provider.versions(), on_device=provider.has_npu(), chip=host.description())
+class _Loaded(NamedTuple):
+    """A compiled model, and what compiling it showed. The last one is kept, so that more samples need no compiling."""
+
+    key: str
+    session: ort.InferenceSession
+    facts: dict[str, Any]
+
+
+def _load(folder: Path, job: dict[str, Any]) -> _Loaded:
     session = _compile(folder, job)
-    parts = session.get_provider_graph_assignment_info()
-    outcome["partitions"] = sum(part.ep_name == provider.NAME for part in parts)
-    outcome["assigned"] = [
-        (node.name, node.op_type, number if part.ep_name == provider.NAME else None)
-        for number, part in enumerate(parts)
-        for node in part.get_nodes()
+    placed = session.get_provider_graph_assignment_info()
+    facts: dict[str, Any] = {"partitions": sum(each.ep_name == provider.NAME for each in placed)}
+    facts["assigned"] = [
+        (node.name, node.op_type, number if each.ep_name == provider.NAME else None)
+        for number, each in enumerate(placed)
+        for node in each.get_nodes()
     ]
-    outcome["kernels"] = _kernels(folder)
-    outcome["types_unknown"] = len(_graph_dumps(folder)) < outcome["partitions"]
+    facts |= {"kernels": _kernels(folder), "types_unknown": len(_graph_dumps(folder)) < facts["partitions"]}
     if (folder / "profile.csv").exists():
-        outcome.update(_estimate(folder / "profile.csv"))
-    if job["context"]:
+        facts |= _estimate(folder / "profile.csv")
+    return _Loaded(job.get("key", ""), session, facts)
+
+
+def _run(session: ort.InferenceSession, feed: Feed) -> Feed:
+    given = {each.name: feed[each.name] for each in session.get_inputs()}
+    with _by_the_backend():
+        return run_session(session, given)
+
+
+def _measured_us(session: ort.InferenceSession, feed: Feed) -> int:
+    times = []
+    for _ in range(_TIMED_RUNS):
+        start = time.perf_counter()
+        _run(session, feed)
+        times.append(time.perf_counter() - start)
+    return round(statistics.median(times) * 1e6)
+
+
+class _Worker:
+    def __init__(self, say: Callable[[bytes], object]) -> None:
+        self._say = say
+        self._loaded: _Loaded | None = None
+
+    def _session(self, folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> ort.InferenceSession:
+        if not (self._loaded and self._loaded.key and self._loaded.key == job.get("key")):
+            self._loaded = None  # its memory goes first
+            self._loaded = _load(folder, job)
+        outcome |= self._loaded.facts
+        if not job["context"]:
+            return self._loaded.session
         _deliver_context(Path(job["context"]).parent)
-    if job["context"] and job["samples"]:
-        del session
-        session = _open(Path(_near(job["context"])), job, {}, {})
+        if job["samples"]:
+            self._loaded = None
+            self._loaded = _Loaded("", _open(Path(_near(job["context"])), job, {}, {}), {})
+        return self._loaded.session
 
-    def run(feed: Feed) -> Feed:
-        given = {each.name: feed[each.name] for each in session.get_inputs()}
-        with _by_the_backend():
-            return run_session(session, given)
+    def _work(self, folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
+        outcome.update(versions=provider.versions(), on_device=provider.has_npu(), chip=host.description())
+        session = self._session(folder, job, outcome)
+        feeds = (load_feed(folder / f"in-{n}.npz") for n in range(job["samples"]))
+        began = time.perf_counter()
+        for n, result in enumerate(stream(functools.partial(_run, session), feeds, job["state"])):
+            save_feed(folder / f"out-{n}.npz", result)
+            self._say(SAMPLE)
+            next_ends = (time.perf_counter() - began) / (n + 1) * (n + 2)
+            if job.get("seconds") is not None and next_ends > job["seconds"] and n + 1 < job["samples"]:
+                outcome["cut_short"] = True
+                break
+        if job["timed"] and outcome["on_device"]:
+            feed = load_feed(folder / "in-0.npz") if job["samples"] else _zeros(session)
+            outcome["measured_us"] = _measured_us(session, feed)
 
-    feeds = (load_feed(folder / f"in-{n}.npz") for n in range(job["samples"]))
-    began = time.perf_counter()
-    for n, result in enumerate(stream(run, feeds, job["state"])):
-        save_feed(folder / f"out-{n}.npz", result)
-        outcome["sample_seconds"] = (time.perf_counter() - began) / (n + 1)
-        if job.get("seconds") is not None and outcome["sample_seconds"] * (n + 2) > job["seconds"]:
-            break
-    if job["timed"] and outcome["on_device"]:
-        feed, times = load_feed(folder / "in-0.npz") if job["samples"] else _zeros(session), []
-        for _ in range(_TIMED_RUNS):
-            start = time.perf_counter()
-            run(feed)
-            times.append(time.perf_counter() - start)
-        outcome["measured_us"] = round(statistics.median(times) * 1e6)
+    def answer(self, folder: Path) -> bool:
+        """Do the job in the folder, and say whether this process is fit for another."""
+        job, outcome = dict[str, Any](), dict[str, Any]()
+        try:
+            job = json.loads((folder / "job.json").read_text("utf-8"))
+            with contextlib.chdir(folder):
+                self._work(folder, job, outcome)
+        except _BackendFailure as failure:
+            outcome["failure"] = str(failure)
+        except (OSError, MemoryError, QdqselError, json.JSONDecodeError) as error:  # a full disk also cuts a dump short
+            outcome["trouble"] = gist(error).rstrip(".") or "memory ran out"
+        except Exception:
+            outcome["bug"] = gist(traceback.format_exc(), 1000)
+        (folder / "outcome.json").write_text(json.dumps(outcome), encoding="utf-8")
+        return not (outcome.keys() & {"failure", "trouble", "bug"} or job.get("last"))
 
 
-def _exit_with_parent() -> None:
-    """The parent holds our stdin open for as long as it lives.
+def _folders() -> Iterator[Path]:
+    """The jobs that the parent names on stdin. When that closes, the parent is gone, and we exit even in mid-job.
 
     A copy is read, since on Windows a DLL that loads waits for any read of stdin itself to end.
     """
+    named: queue.SimpleQueue[Path] = queue.SimpleQueue()
 
-    def wait(pipe: int) -> None:
-        while os.read(pipe, 1):
-            pass
+    def listen(pipe: IO[bytes]) -> None:
+        for line in pipe:
+            named.put(Path(json.loads(line)))
         os._exit(1)
 
-    pipe = os.dup(0)
+    pipe = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    threading.Thread(target=wait, args=(pipe,), daemon=True).start()
+    threading.Thread(target=listen, args=(pipe,), daemon=True).start()
+    while True:
+        yield named.get()
 
 
-def main(folder: Path) -> None:
-    _exit_with_parent()
-    os.chdir(folder)
+def main() -> None:
+    say = os.fdopen(os.dup(1), "wb", buffering=0).write
+    os.dup2(2, 1)  # the libraries print to stdout too
     ort.set_default_logger_severity(3)
     ort.disable_telemetry_events()
-    outcome: dict[str, Any] = {}
-    try:
-        _work(folder, json.loads((folder / "job.json").read_text("utf-8")), outcome)
-    except _BackendFailure as failure:
-        outcome["failure"] = str(failure)
-    except (OSError, MemoryError, QdqselError, json.JSONDecodeError) as error:  # a full disk also cuts a dump short
-        outcome["trouble"] = gist(error).rstrip(".") or "memory ran out"
-    except Exception:
-        outcome["bug"] = gist(traceback.format_exc(), 1000)
-    (folder / "outcome.json").write_text(json.dumps(outcome), encoding="utf-8")
+    worker = _Worker(say)
+    for folder in _folders():
+        if not worker.answer(folder):
+            break
+        say(DONE)
+    say(LAST)
     os._exit(0)  # the backend's own teardown can crash
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute())

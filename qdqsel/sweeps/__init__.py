@@ -15,8 +15,9 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.errors import QdqselError, gist, public
 from qdqsel.files import StrPath, check_output, make_folder, write_text
+from qdqsel.options import Options
 from qdqsel.pipeline.opening import open_job
-from qdqsel.pipeline.options import Options, read_settings
+from qdqsel.pipeline.settings import read_settings
 from qdqsel.report.html import sweep_page
 from qdqsel.sweeps import results
 from qdqsel.sweeps.cases import Case, built_in_cases
@@ -40,7 +41,22 @@ def sweep(
     executor: Executor | None = None,
     **options: Unpack[Options],
 ) -> list[dict[str, Any]]:
-    """Run the built-in cases, or `models`, and return the rows. Those that `out` already holds are not run again."""
+    """Measure accuracy, placement and latency, and return a row for each case.
+
+    Args:
+        models: Your own. Without any, the built-in cases run.
+        out: The folder for the results. Cases that it already holds are not run again.
+        k: Only the cases with this in their name.
+        on: "emulator", "local", "ssh:HOST", "adb" or "adb:SERIAL".
+        jobs: How many cases run at a time.
+        timeout: For one case, in seconds.
+        dask: The address of a Dask scheduler to spread the cases over.
+        executor: Any other executor to run them on.
+        **options: Those of `Options`.
+
+    Raises:
+        QdqselError: An option is wrong, or the place cannot be reached. A case that fails is only a row.
+    """
     settings, paths = read_settings(options), [models] if isinstance(models, str | os.PathLike) else list(models)
     runner_for(on, timeout)
     if timeout <= 0 or (jobs is not None and jobs < 1):

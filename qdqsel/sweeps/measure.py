@@ -20,8 +20,9 @@ from qdqsel.policy.settings import Settings
 from qdqsel.policy.tolerances import lookup
 from qdqsel.report.findings import finite
 from qdqsel.runtime import host
-from qdqsel.runtime.backend import Outcome, ask, estimate
+from qdqsel.runtime.backend import Question, ask, estimate
 from qdqsel.runtime.feeds import Feed, contents
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.sweeps.cases import WIDE_WEIGHTS, Case
 from qdqsel.sweeps.runners import runner_for
 from qdqsel.verify import gates
@@ -96,9 +97,9 @@ def run_task(task: Task) -> Row:
         return task.row(SKIPPED, "With 16-bit weights and no v73 or later chip, the emulator's GRU returns a constant.")
     try:
         job, feeds = _job(task)
-        rewritten = rewrite(job.prepared, job.settings, job.attempt, observer_for(job))
+        rewritten = rewrite(job.prepared, job.settings, observer=observer_for(job))
         runner = runner_for(task.place, task.timeout)
-        outcome = ask(rewritten.model, job.settings.target.soc_model, feeds, job.state, runner=runner, timed=True)
+        outcome = ask(rewritten.model, Question(job.settings.target.soc_model, feeds, job.state, timed=True), runner)
         if outcome.failure or (task.place == "local" and not outcome.on_device):
             return task.row(ERROR, outcome.failure or "This host has no NPU, and the emulator is not a device.")
         return _judged(task, job, feeds, rewritten, outcome)
@@ -106,7 +107,7 @@ def run_task(task: Task) -> Row:
         return task.row(ERROR, str(error))
 
 
-def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outcome: Outcome) -> Row:
+def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outcome: HtpRun) -> Row:
     case, settings, target = task.case, task.settings, task.settings.target
     bounds = rewritten.allowances(job.prepared, settings.tolerance)
     if isinstance(case, Case):
@@ -134,7 +135,7 @@ def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outco
     latency: dict[str, Any] = {"latency_us": outcome.measured_us, "latency_source": "measured on the device"}
     if outcome.measured_us is None:
         can_estimate = not (host.has_npu() or host.obstacle())
-        found = estimate(rewritten.model, target) if target.costs.arch == target.arch and can_estimate else Outcome()
+        found = estimate(rewritten.model, target) if target.costs.arch == target.arch and can_estimate else HtpRun()
         label = None if found.estimated_us is None else "estimated by the compiler"
         latency = {"latency_us": found.estimated_us, "latency_source": label, "uncosted_ops": found.uncosted_ops}
     return task.row(
@@ -151,7 +152,7 @@ def _judged(task: Task, job: Job, feeds: list[Feed], rewritten: Rewritten, outco
         types={"integer": dict(outcome.in_integer), "float": dict(outcome.in_float)},
         bound=bounds[worst.name],
         bound_source=source,
-        ran_on="device" if outcome.on_device else "emulator",
+        ran_on=outcome.place,
         host=task.place.partition(":")[2] or platform.node(),
         chip=outcome.chip if outcome.on_device else f"emulated {target.label}",
         versions=outcome.versions,

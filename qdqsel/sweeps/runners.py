@@ -7,7 +7,8 @@ from functools import partial
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.htp.targets import Target, check_device, find_target, target_on
 from qdqsel.runtime import android
-from qdqsel.runtime.backend import Runner, run_here, try_tiny_model
+from qdqsel.runtime.backend import Runner, try_tiny_model
+from qdqsel.runtime.process import run_here
 from qdqsel.runtime.remote import run_over_ssh
 
 

@@ -15,13 +15,12 @@ from qdqsel.graph.encodings import Encoding, carried_encoding, encoding_of
 from qdqsel.graph.ops import QUANTIZE
 from qdqsel.graph.values import made_by
 from qdqsel.runtime.cpu import CpuError, run_on_cpu
-from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.feeds import Feed, State, joined
 from qdqsel.verify import references
-from qdqsel.verify.measures import MOST_DB, cosine, joined, snr_db
-from qdqsel.verify.outputs import Kind, Part, outputs_of
+from qdqsel.verify.measures import MOST_DB, cosine, snr_db, span_of
+from qdqsel.verify.outputs import Kind, Section, outputs_of
 
 NOISE_FACTOR = 2  # two runs that round apart differ by √2 times the noise of one
-_LEAST_SPAN = 1e-4  # the provider's own tests take no range as narrower
 CLEARLY_OFF = 5  # times the tolerance: for values inside the graph, whose steps can be coarse, and odd inputs
 _PEAK_FACTOR = 4  # on the worst element, so that a few wrong ones cannot hide in a mean
 _FEWEST_STEPS = 8  # over an output's range, for one of them to count as rounding
@@ -33,7 +32,7 @@ _NUDGES = [(sign, seed) for seed in (None, 1, 2) for sign in (1, -1)]
 
 @dataclass
 class OutputError:
-    """Errors are shares of the range of the output, or of its worst part."""
+    """Errors are shares of the range of the output, or of its worst section."""
 
     name: str
     error: float  # the worst element's, beyond the QDQ model's own
@@ -45,12 +44,13 @@ class OutputError:
     snr_db: float | None = None
     cosine: float | None = None
     undefined: bool = False  # the original itself gives NaN or infinity
-    part: str = ""  # the one that the errors are of, if the output joins parts of unlike size
-    own: tuple[float, str] = (MOST_DB, "")  # the original's SNR against itself without rounding, in its poorest part
+    section: str = ""  # the one that the errors are of, if the output joins sections of unlike size
+    own: tuple[float, str] = (MOST_DB, "")  # the original's poorest SNR against itself without rounding, and where
     excused: bool = False  # it is over the tolerance, and passes for the cause that `note` gives
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key not in ("undefined", "excused", "own")}
+        row = {key: value for key, value in asdict(self).items() if key not in ("undefined", "excused", "own")}
+        return {"part" if key == "section" else key: value for key, value in row.items()}
 
 
 def _shapes(results: Sequence[Feed], name: str) -> list[object]:
@@ -72,8 +72,8 @@ class Judge:
     feeds: Sequence[Feed]
     state: State = field(default_factory=dict)
     _: KW_ONLY
-    float_model: ir.Model | None = None  # the truth. By default, `model` without its rounding
-    flat_model: ir.Model | None = None  # an equal model with known shapes, for parts, noise and ties
+    float_answers: Sequence[Feed] = ()  # the truth. By default, those of `model` without its rounding
+    flat_model: ir.Model | None = None  # an equal model with known shapes, for sections, noise and ties
     neighbours: Sequence[Feed] = ()  # a feed very near each: what the model itself makes of that gap counts as noise
     fp16_excuses: bool = True
     answers: Sequence[Feed] = ()  # the model's, if they are known already
@@ -85,20 +85,22 @@ class Judge:
         self.expected = self.answers or run_on_cpu(self.model, self.feeds, self.state)
 
     def _try(self, model: ir.Model | None, feeds: Sequence[Feed] = ()) -> list[Feed] | None:
-        """A copy may take another branch, and fail or give other shapes there. It then excuses nothing."""
-        if model is None:
-            return None
+        """Run a copy of the model. It may take another branch and fail there, and then excuses nothing."""
         try:
-            results = run_on_cpu(model, feeds or self.feeds, self.state)
+            return self._if_alike(run_on_cpu(model, feeds or self.feeds, self.state)) if model else None
         except CpuError:
             return None
+
+    def _if_alike(self, results: Sequence[Feed]) -> list[Feed] | None:
         results = [expected | result for expected, result in zip(self.expected, results)]  # it may lack an added output
         alike = all(_shapes(results, name) == _shapes(self.expected, name) for name in self.expected[0])
         return results if alike else None
 
     @functools.cached_property
     def truth(self) -> Sequence[Feed]:
-        return self._try(self.float_model or references.without_rounding(self.model)) or self.expected
+        if self.float_answers:
+            return self._if_alike(self.float_answers) or self.expected
+        return self._try(references.without_rounding(self.model)) or self.expected
 
     @functools.cached_property
     def noise_pairs(self) -> list[tuple[Sequence[Feed], Sequence[Feed]]]:
@@ -142,10 +144,6 @@ class Judge:
             ]
 
 
-def span_of(numbers: np.ndarray) -> float:
-    return max(float(numbers.max(initial=0) - numbers.min(initial=0)), _LEAST_SPAN)
-
-
 class _Comparison(NamedTuple):
     """Of one output, on some of a judge's samples."""
 
@@ -175,16 +173,24 @@ class _Comparison(NamedTuple):
             return OutputError(name, 0, True, "", 0, 0, 0)
         truth = self.numbers(judge.truth)
         truth = np.where(np.isfinite(truth), truth, expected)
-        parts = [Part(name, name)] if least_span else output.parts(truth)
-        chosen = ((part, part.of(np.arange(got.size))[part.of(defined)]) for part in parts)
-        errors = [self._reals(part, where, got, expected, truth, least_span) for part, where in chosen if where.size]
+        sections = [Section(name, name)] if least_span else output.sections(truth)
+        chosen = ((section, section.of(np.arange(got.size))[section.of(defined)]) for section in sections)
+        errors = [
+            self._reals(section, where, got, expected, truth, least_span) for section, where in chosen if where.size
+        ]
         worst = max(errors, key=lambda each: (not each.passed, each.error))
         poorest = min(errors, key=lambda each: each.snr_db or 0)
         own = min(each.own for each in errors)
         return replace(worst, snr_db=poorest.snr_db, cosine=poorest.cosine, own=own)
 
     def _reals(
-        self, part: Part, where: np.ndarray, got: np.ndarray, expected: np.ndarray, truth: np.ndarray, least_span: float
+        self,
+        section: Section,
+        where: np.ndarray,
+        got: np.ndarray,
+        expected: np.ndarray,
+        truth: np.ndarray,
+        least_span: float,
     ) -> OutputError:
         got, expected, truth = got[where], expected[where], truth[where]
         span, off, own = max(span_of(truth), least_span), abs(got - truth), abs(expected - truth)
@@ -194,11 +200,11 @@ class _Comparison(NamedTuple):
         )
         result.differing = float(np.mean(abs(got - expected) > self.tolerance * span))
         result.snr_db, result.cosine = snr_db(truth, got), cosine(truth, got)
-        result.own = snr_db(truth, expected), part.name
-        result.part = "" if part.where is None else part.name
+        result.own = snr_db(truth, expected), section.name
+        result.section = "" if section.where is None else section.name
         if result.error <= self.tolerance:
             return result
-        # Made-up samples may fill only a part of the output's encoding. One step of it is rounding, never a fault.
+        # Made-up samples may fill only some of the output's encoding. One step of it is rounding, never a fault.
         encoding = self.judge.encodings.get(self.name)
         step = encoding.step if encoding and encoding.step < span / _FEWEST_STEPS else 0
         allowed = max(self.tolerance * span, 1.001 * step)

@@ -1,71 +1,93 @@
-"""What a result is judged against, where it runs, and how much of the user's time that may take."""
+"""The bench on which the gates try a result: its samples, its backend, and how much work that may take."""
 
 from __future__ import annotations
 
-import functools
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from qdqsel import limits
 from qdqsel.errors import GateError
 from qdqsel.graph import io
-from qdqsel.graph.ports import PortChanges, as_shipped, usage_of
+from qdqsel.htp.costs import work_of
+from qdqsel.htp.ports import PortChanges, as_shipped, usage_of
 from qdqsel.policy.settings import Settings
-from qdqsel.runtime.backend import Outcome, ask, run_here
+from qdqsel.runtime import host
+from qdqsel.runtime.backend import Backend, Question
 from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.runtime.ports import dequantized, laid_out, quantized
-from qdqsel.verify.samples import Samples
+from qdqsel.samples.checked import Samples
+from qdqsel.samples.seeded import seeded_samples
+from qdqsel.samples.stress import are_quiet, widely_spread
 from qdqsel.verify.screening import most_extreme
-from qdqsel.verify.seeded import seeded_samples
-from qdqsel.verify.stress import are_quiet, widely_spread
 
 FEW_SAMPLES, MANY_SAMPLES = 8, 32
-_LARGE_BYTES, _LARGE_NODES = 8 << 20, 10_000  # the emulator takes seconds a sample for such a model
-_RUN_SECONDS = 40  # one run of the gates takes no further sample after this
-_SEARCH_SECONDS = 900  # without --gate-seconds, no search for a fault goes on past this
+_LARGE_BYTES, _LARGE_NODES = 8 << 20, 10_000
+# In the seconds of `Work`, which are reckoned from the model and not read from a clock.
+_RUN_WORK = 40  # the samples of one run
+_SCREENED_RUN_WORK = 8  # the same, where the float model has already picked out the worst samples
+_SEARCH_WORK = 900  # all runs for one model
+
+
+class OutOfTime(GateError):
+    """The budget is spent."""
 
 
 @dataclass
 class Budget:
-    """--gate-samples and --gate-seconds. All the attempts at one model share it."""
+    """What the gates may spend in the backend, and have spent. All the attempts at one model share it."""
 
-    samples: int | None = None
-    seconds: float | None = None
-    spent: float = 0.0  # in the backend
+    samples: int | None = None  # --gate-samples
+    seconds: float | None = None  # --gate-seconds, which replaces the limit on work
+    work_done: float = 0.0
+    seconds_spent: float = 0.0
+    cut_short: bool = False  # by the clock, so that another machine may give another result
 
     def check(self) -> None:
-        if self.spent >= (self.seconds or _SEARCH_SECONDS):
+        """Raise `OutOfTime` if nothing is left."""
+        if self.seconds is None and self.work_done >= _SEARCH_WORK:
+            raise OutOfTime("The search for the fault has reached its limit. To allow more, pass --gate-seconds.")
+        if self.seconds is not None and self.seconds_spent >= self.seconds:
+            self.cut_short = True
             raise OutOfTime(
-                f"The gates ran out of time after {self.spent:.0f} s, before the result was shown right. "
+                f"The gates ran out of time after {self.seconds_spent:.0f} s, before the result was shown right. "
                 "Raise --gate-seconds, or lower --gate-samples."
             )
 
 
-class OutOfTime(GateError):
-    pass
+class FloatAnswers(NamedTuple):
+    """For a model that we quantized: the samples to try, the most telling first, and the float model's answers."""
+
+    feeds: Sequence[Feed]
+    answers: Sequence[Feed]
+    enough_db: float  # with this much against them, no fault is looked for
 
 
 @dataclass
 class Bench:
+    """What a result is compared with, and how it is run."""
+
     original: ir.Model
     prepared: ir.Model  # the same, with known shapes
     settings: Settings
+    backend: Backend | None  # without one, only the gates on the CPU run
     samples: Samples | None = None
     state: State = field(default_factory=dict)
     budget: Budget = field(default_factory=Budget)
-    held_out: Sequence[Feed] = ()  # they go first, since the report is about them
-    float_model: ir.Model | None = None  # the truth, if `original` was quantized from it
+    floats: FloatAnswers | None = None
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     provider_options: Mapping[str, str] = field(default_factory=dict)
     ports: PortChanges = field(default_factory=PortChanges)
 
     @property
     def sample_count(self) -> int:
-        """The most that go to the HTP. State takes many to build up."""
+        """How many samples the gates run. A stream gets more, since its state takes time to build up."""
         large = io.weight_bytes(self.original) > _LARGE_BYTES or len(self.original.graph) > _LARGE_NODES
         few = (large or self.samples is None) and not self.state
         return self.budget.samples or (FEW_SAMPLES if few else MANY_SAMPLES)
@@ -78,39 +100,44 @@ class Bench:
 
     def feeds_for(self, result: ir.Model) -> list[Feed]:
         """What the gates run, the most telling first. A stream cannot be picked from, so it comes whole."""
-        if self.samples is None:
-            return self.feeds()
-        if self.state:
-            return [*self.held_out, *self.samples]
-        first = list(self.held_out[: self.held_out_count])
-        feeds = first + most_extreme(self.samples, self.original, result, max(self.sample_count - len(first), 1))
-        if self.float_model is None and are_quiet(self.prepared, feeds):  # they may be there only to fix shapes
+        if self.floats:
+            return list(self.floats.feeds[: self.sample_count])
+        if self.samples is None or self.state:
+            return list(self.samples or self.feeds())
+        feeds = most_extreme(self.samples, self.sample_count, self.original, result)
+        if are_quiet(self.prepared, feeds):  # they may be there only to fix shapes
             feeds[1:1] = [widely_spread(self.prepared, feeds[0])]
         return feeds
 
-    @property
-    def held_out_count(self) -> int:
-        """How many of them go to the HTP. One place is kept for the most extreme of the other samples."""
-        return min(len(self.held_out), self.sample_count if self.state else max(self.sample_count - 1, 1))
+    def affordable(self, model: ir.Model) -> int:
+        """How many samples one run of this model takes: at least two, and any that the user asked for."""
+        work = math.inf if host.has_npu() else _SCREENED_RUN_WORK if self.floats else _RUN_WORK
+        return max(int(min(work / work_of(model).emulating, limits.NODES)), self.budget.samples or 2)
 
-    def run(self, model: ir.Model, feeds: Sequence[Feed] = (), whole: bool = False) -> Outcome:
-        """On the HTP, for as many feeds as there is time. Only the `whole` result runs as it will be shipped."""
-        budget, start = self.budget, time.monotonic()
-        left = limits.BACKEND_SECONDS if budget.seconds is None else max(budget.seconds - budget.spent, 0)
-        model = as_shipped(model, self.ports, self.provider_options, self.state) if whole else model
-        ports = usage_of(model.metadata_props).io if whole and any(self.ports) else {}
-        outcome = ask(
-            model,
-            self.settings.target.soc_model,
-            [quantized(laid_out(feed, ports), ports) for feed in feeds],
-            self.state if whole else None,
-            runner=functools.partial(run_here, timeout=left),
-            context=self.context if whole else None,
-            extra=self.provider_options,
-            seconds=_RUN_SECONDS if budget.seconds is None else left / 2,  # the rest is for a retry
-        )
-        outcome.outputs = [dequantized(each, ports) for each in outcome.outputs]
-        budget.spent += time.monotonic() - start
-        if outcome.failure and budget.seconds is not None:
+    def run(self, model: ir.Model, feeds: Sequence[Feed] = ()) -> HtpRun:
+        """Run a piece of the result on the HTP, on as many of the feeds as are affordable."""
+        question = Question(self.settings.target.soc_model, feeds[: self.affordable(model)])
+        return self._ask(model, question)
+
+    def run_shipped(self, model: ir.Model, feeds: Sequence[Feed]) -> HtpRun:
+        """Run the whole result as it will be shipped: with its ports, its state, and from its context."""
+        model = as_shipped(model, self.ports, self.provider_options, self.state)
+        ports = usage_of(model.metadata_props).io if any(self.ports) else {}
+        given = [quantized(laid_out(feed, ports), ports) for feed in feeds]
+        run = self._ask(model, Question(self.settings.target.soc_model, given, self.state, context=self.context))
+        run.outputs = [dequantized(each, ports) for each in run.outputs]
+        return run
+
+    def _ask(self, model: ir.Model, question: Question) -> HtpRun:
+        assert self.backend is not None
+        self.backend.finish_estimates()  # their time is not the gates'
+        budget, work, start = self.budget, work_of(model), time.monotonic()
+        left = None if budget.seconds is None else max(budget.seconds - budget.seconds_spent, 0)
+        question = question._replace(options=self.provider_options, seconds=left and left / 2)  # half is for a retry
+        run = self.backend.ask(model, question, limits.BACKEND_SECONDS if left is None else left)
+        budget.work_done += work.compiling + work.emulating * len(question.feeds)
+        budget.seconds_spent += time.monotonic() - start
+        budget.cut_short |= run.cut_short
+        if run.failure and budget.seconds is not None:
             budget.check()
-        return outcome
+        return run

@@ -15,11 +15,11 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.files import make_folder, staged
 from qdqsel.graph import io
+from qdqsel.graph.excerpts import excerpt, sever, showing
 from qdqsel.graph.group import Group
 from qdqsel.graph.ops import DEQUANTIZE, QDQ
-from qdqsel.graph.parts import part, sever, showing
 from qdqsel.graph.values import attributes, fed_inputs, is_constant, is_used, op_of, static_shape
-from qdqsel.runtime.backend import Outcome
+from qdqsel.htp.costs import work_of
 from qdqsel.runtime.cpu import CpuError, run_on_cpu, watch
 from qdqsel.runtime.feeds import Feed
 from qdqsel.selectors import select
@@ -29,7 +29,7 @@ from qdqsel.verify.bench import Bench
 SEGMENT = 12  # groups. A fault that needs several fused seldom straddles a cut, and a segment runs in a moment
 _LONGEST_FUSION = 3  # ops. A longer stretch goes wrong only by adding up its rounding
 _MOST_SEARCHED = 3  # segments, in one attempt
-_SEARCH_SECONDS = 5  # for the samples of one run
+_SEARCH_WORK = 5  # for the samples of one run
 
 
 class Fault(NamedTuple):
@@ -56,13 +56,16 @@ def inputs_for(model: ir.Model, piece: ir.Model, feeds: Sequence[Feed]) -> list[
     return [{name: seen[name] for name in names} for seen in (feeds if at_hand else watch(model, names, feeds, {}))]
 
 
-def few(suspects: Sequence[Feed], outcome: Outcome) -> list[Feed]:
-    """As many as a search has time for."""
-    return list(suspects[: max(int(_SEARCH_SECONDS / max(outcome.sample_seconds, 1e-3)), 1)])
+def few(suspects: Sequence[Feed], model: ir.Model) -> list[Feed]:
+    """The first of the suspects: as many as each run of a search can afford."""
+    return list(suspects[: max(int(_SEARCH_WORK / work_of(model).emulating), 1)])
 
 
 def find_faults(bench: Bench, model: ir.Model, feeds: Sequence[Feed], tolerance: float) -> list[Fault]:
-    """The worst first. With no feeds, only loading counts. None is found if error only adds up over a deep model."""
+    """The stretches that go wrong, the worst first. With no feeds, only loading counts.
+
+    None is found if the error only adds up over a deep model.
+    """
     groups = groups_of(model)
     with progress.step("Looking for the groups that go wrong"):
         if len(groups) <= 2 * SEGMENT or not feeds:
@@ -112,18 +115,18 @@ def _faulty_segments(
 
 
 def _shortest(bench: Bench, model: ir.Model, groups: Sequence[Group], feeds: Sequence[Feed], tolerance: float) -> Fault:
-    """Of the runs of ops that go wrong, and of those that end first.
+    """The shortest run of ops that goes wrong, of those that end first.
 
     It is longer than one op if the provider fuses them wrongly, or if the last only magnifies the first one's error.
     """
-    whole = part(model, with_conversions(groups))
+    whole = excerpt(model, with_conversions(groups))
     feeds, originals, groups = inputs_for(model, whole, feeds), {g.node.name: g.node for g in groups}, groups_of(whole)
 
     @functools.cache
     def error(first: int, last: int) -> float:
         """Zero if it passes."""
         bench.budget.check()
-        piece = part(whole, with_conversions(groups[first : last + 1]))
+        piece = excerpt(whole, with_conversions(groups[first : last + 1]))
         inputs = inputs_for(whole, piece, feeds)
         outcome = bench.run(piece, inputs)
         if outcome.failure or not feeds:
@@ -178,19 +181,18 @@ def errors_along(bench: Bench, model: ir.Model, feeds: Sequence[Feed], tolerance
 
 
 def first_fault_on_htp(bench: Bench, model: ir.Model, feeds: Sequence[Feed], tolerance: float) -> ir.Node | None:
-    """In one run, and so without telling a fault from the noise that an op magnifies."""
+    """The first node that is wrong on the HTP. It takes one run, so it cannot tell a fault from magnified noise."""
     errors = errors_along(bench, model, feeds, tolerance)
     ranked = [(node, errors[node.name]) for node in model.graph if node.name in errors]
     failed = next((node for node, error in ranked if not error.passed), None)
     return failed or next((node for node, error in ranked if error.error > tolerance), None)
 
 
-def save_reproducer(model: ir.Model, node: ir.Node, feeds: Sequence[Feed], folder: Path, stem: str) -> Path:
-    """The one group, and the inputs that it had."""
-    piece = part(model, with_conversions([group for group in groups_of(model) if group.node is node]))
+def save_reproducer(model: ir.Model, node: ir.Node, feeds: Sequence[Feed], path: Path) -> None:
+    """Save one group as a model, with the inputs that it had."""
+    piece = excerpt(model, with_conversions([group for group in groups_of(model) if group.node is node]))
     inputs = inputs_for(model, piece, feeds)
-    path = make_folder(folder) / f"{stem}.onnx"
+    make_folder(path.parent)
     with staged(path) as draft:
         io.write(piece, draft)
         np.savez(draft.with_suffix(".npz"), **{name: np.stack([feed[name] for feed in inputs]) for name in inputs[0]})  # type: ignore[arg-type]
-    return path

@@ -16,19 +16,20 @@ from qdqsel.files import scratch
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.graph.values import walk
 from qdqsel.policy.decision import CPU, FLOAT, INTEGER
+from qdqsel.progress import log
 from qdqsel.report.findings import Gate
 from qdqsel.report.wording import count
-from qdqsel.runtime.backend import Outcome
 from qdqsel.runtime.cpu import CpuError, run_on_cpu
 from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.runtime.tags import Complaint, write_tagged
+from qdqsel.samples.stress import Stress
 from qdqsel.verify.accuracy import CLEARLY_OFF, Judge, OutputError
 from qdqsel.verify.bench import Bench
 from qdqsel.verify.measures import MOST_DB
 from qdqsel.verify.quality import FLOOR_DB
 from qdqsel.verify.screening import change
-from qdqsel.verify.stress import Stress
-from qdqsel.verify.stressing import StressTest
+from qdqsel.verify.stress_test import StressTest
 
 CHECKER, PLACEMENT, ON_CPU, ON_HTP = "ONNX checker", "placement", "equal on the CPU", "right on the HTP"
 
@@ -42,17 +43,21 @@ class Break(NamedTuple):
 
 
 @dataclass
-class Verdict:
+class GateResults:
+    """What the gates found of one attempt."""
+
     tolerance: float = 0.0
     gates: list[Gate] = field(default_factory=list)
     feeds: list[Feed] = field(default_factory=list)  # those that `errors` and `outcome` are about
-    outcome: Outcome = field(default_factory=Outcome)
+    outcome: HtpRun = field(default_factory=HtpRun)
     errors: list[OutputError] = field(default_factory=list)
     misplaced: dict[ir.Node, str] = field(default_factory=dict)
     named: Sequence[str] = ()  # the nodes that the checker or the CPU provider refused
     suspects: list[Feed] = field(default_factory=list)  # to look for a fault with: the worst first, with their state
     breaks: list[Break] = field(default_factory=list)
+    broken_at: str | None = None  # the user's node at which the first of the breaks begins
     coverage: str = ""  # which samples the HTP ran
+    against_float: bool = False  # the errors are against the float model that this one was quantized from
     spread: bool = False  # the last gate passed only because no op is at fault
 
     @property
@@ -65,11 +70,12 @@ class Verdict:
 
     @property
     def snr_db(self) -> float:
-        """Of the poorest part of any real output."""
+        """Of the poorest section of any real output."""
         return min((each.snr_db for each in self.errors if each.snr_db is not None), default=MOST_DB)
 
     def add(self, name: str, passed: bool, detail: str) -> bool:
         self.gates.append(Gate(name, passed, detail))
+        log.debug('The gate "%s" %s: %s', name, "passed" if passed else "failed", detail)
         if not passed:
             progress.note(f'The gate "{name}" failed: {detail}')
         return passed
@@ -85,7 +91,7 @@ class Verdict:
         progress.note(f"That is accepted, since {note}.")
         self.gates[-1], self.spread = Gate(ON_HTP, True, f"{describe(self.errors)}, {self.coverage}"), True
 
-    def failing_on(self, broken: Break) -> Verdict:
+    def failing_on(self, broken: Break) -> GateResults:
         """As if that sample had been an ordinary one."""
         gates = [Gate(broken.gate, False, f"{describe([broken.error])}, on {broken.sample.name}")]
         return replace(
@@ -110,11 +116,11 @@ def still_usable(errors: Sequence[OutputError]) -> bool:
 def describe(errors: Sequence[OutputError]) -> str:
     worst = max(errors, key=lambda each: (not each.passed, each.error))
     figures = f"worst error {worst.error:.3%}" + (f", cosine {worst.cosine:.6f}" if worst.cosine is not None else "")
-    return f"{figures} ({worst.part or worst.name}{'; ' + worst.note if worst.note else ''})"
+    return f"{figures} ({worst.section or worst.name}{'; ' + worst.note if worst.note else ''})"
 
 
 def _within_trip_limit(bench: Bench, model: ir.Model, feeds: list[Feed]) -> list[Feed]:
-    """The lowered model goes first: on a made-up sample, the original's loop may never end."""
+    """The feeds on which no loop is cut short. The result is asked, since the original's loop may never end."""
     if model.graph.outputs[-1].name != TRIP_LIMIT_HIT or bench.original.graph.outputs[-1].name == TRIP_LIMIT_HIT:
         return feeds
     results = run_on_cpu(model, feeds, bench.state)
@@ -124,17 +130,18 @@ def _within_trip_limit(bench: Bench, model: ir.Model, feeds: list[Feed]) -> list
     return kept
 
 
-def misplaced(expected: Mapping[ir.Node, str], outcome: Outcome) -> dict[ir.Node, str]:
+def misplaced(expected: Mapping[ir.Node, str], outcome: HtpRun) -> dict[ir.Node, str]:
     order = (INTEGER, FLOAT, CPU)
     found = {node: outcome.placements.get(node.name or "", INTEGER) for node in expected}
     return {node: real for node, real in found.items() if order.index(real) > order.index(expected[node])}
 
 
 def verify(
-    bench: Bench, model: ir.Model, expected: Mapping[ir.Node, str], tolerances: Mapping[str, float], on_htp: bool = True
-) -> Verdict:
-    """Stops at the first gate that fails. The cheap CPU gate goes before the two that need the backend."""
-    verdict = Verdict(max(tolerances.values()))
+    bench: Bench, model: ir.Model, expected: Mapping[ir.Node, str], tolerances: Mapping[str, float]
+) -> GateResults:
+    """Pass the gates, up to the first that fails. The cheap CPU gate goes before the two that need the backend."""
+    truth = bench.floats.answers if bench.floats else ()
+    verdict = GateResults(max(tolerances.values()), against_float=bool(truth))
     fault, verdict.named = checker_fault(model)
     if not verdict.add(CHECKER, not fault, fault or count(sum(1 for _ in walk(model.graph)), "node")):
         return verdict
@@ -147,16 +154,17 @@ def verify(
             verdict.named = error.nodes
             verdict.add(ON_CPU, False, error.cause)
             return verdict
-        judge = Judge(bench.original, feeds, bench.state, float_model=bench.float_model, flat_model=bench.prepared)
+        judge = Judge(bench.original, feeds, bench.state, float_answers=truth, flat_model=bench.prepared)
         if not _judged(verdict, ON_CPU, judge, answers, tolerances):
             return verdict
         stress = StressTest(bench, judge, verdict.tolerance)
         verdict.breaks = [Break(sample, ON_CPU, error) for sample, error in stress.on_cpu(model)]
-    if not on_htp:
+    if bench.backend is None:
         return verdict
-    feeds = feeds[: bench.sample_count]
+    room = bench.affordable(model)
+    feeds = feeds[: bench.sample_count][: bench.budget.samples or max(room - len(stress.feeds), room // 2, 2)]
     with progress.step("Running on the HTP"):
-        outcome = verdict.outcome = bench.run(model, [*feeds, *stress.feeds], whole=True)
+        outcome = verdict.outcome = bench.run_shipped(model, [*feeds, *stress.feeds][:room])
     if not _placed(verdict, expected):
         return verdict
     outcome.outputs, stressed = outcome.outputs[: len(feeds)], outcome.outputs[len(feeds) :]
@@ -168,7 +176,9 @@ def verify(
     return verdict
 
 
-def _judged(verdict: Verdict, gate: str, judge: Judge, got: Sequence[Feed], tolerances: Mapping[str, float]) -> bool:
+def _judged(
+    verdict: GateResults, gate: str, judge: Judge, got: Sequence[Feed], tolerances: Mapping[str, float]
+) -> bool:
     verdict.errors = judge.compare(got, tolerances)
     if not (passed := all(each.passed for each in verdict.errors)):
         verdict.suspects = worst_first(judge, got)
@@ -182,7 +192,7 @@ def worst_first(judge: Judge, got: Sequence[Feed]) -> list[Feed]:
     return [judge.feeds[n] | states[n] for n in np.argsort(np.negative(changes), kind="stable")]
 
 
-def _placed(verdict: Verdict, expected: Mapping[ir.Node, str]) -> bool:
+def _placed(verdict: GateResults, expected: Mapping[ir.Node, str]) -> bool:
     outcome = verdict.outcome
     verdict.misplaced = misplaced(expected, outcome)
     fault = outcome.failure or "; ".join(
@@ -197,6 +207,6 @@ def _coverage(bench: Bench, ran: int, stressed: int) -> str:
     if bench.samples is None:
         usual = count(ran, "seeded sample")
     else:
-        given = len(bench.samples) + len(bench.held_out)
-        usual = count(ran, "sample") if ran >= given else f"{ran} of {given:,} samples"
+        given = len(bench.samples)
+        usual = count(ran, "sample") if ran >= given or bench.floats else f"{ran} of {given:,} samples"
     return f"{usual} and {count(stressed, 'stress sample')}" if stressed else usual

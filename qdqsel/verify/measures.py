@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from qdqsel.runtime.feeds import Feed
+SILENCE = 1e-30  # stands in for the power of a signal of zeros
 
-_SILENCE = 1e-30  # stands in for the power of a signal of zeros
+_LEAST_SPAN = 1e-4  # the provider's own tests take no range as narrower
 MOST_DB = 200.0  # what an exact result is reported as
 
 
@@ -19,7 +18,7 @@ def noise_ratio(truth: np.ndarray, got: np.ndarray) -> float:
         return math.inf
     with np.errstate(all="ignore"):
         noise, signal = (float(np.square(each, dtype=float).sum()) for each in (truth - got, truth))
-    return noise / max(signal, _SILENCE) if math.isfinite(noise) else math.inf
+    return noise / max(signal, SILENCE) if math.isfinite(noise) else math.inf
 
 
 def decibels(noise: float) -> float:
@@ -38,8 +37,6 @@ def cosine(a: np.ndarray, b: np.ndarray) -> float:
     return float(a @ b) / lengths if lengths else float(np.array_equal(a, b))
 
 
-def joined(results: Sequence[Feed], name: str) -> np.ndarray:
-    """One output of every sample, end to end. A sequence output counts as its tensors."""
-    parts = [result[name] if isinstance(result[name], list) else [result[name]] for result in results]
-    array = np.concatenate([np.ravel(each) for part in parts for each in part] or [np.zeros(0)])
-    return array.astype(float) if array.dtype.kind == "f" else array
+def span_of(numbers: np.ndarray) -> float:
+    """The range that the numbers cover, zero included."""
+    return max(float(numbers.max(initial=0) - numbers.min(initial=0)), _LEAST_SPAN)

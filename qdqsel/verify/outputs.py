@@ -1,4 +1,4 @@
-"""What each output of a model is, read from the graph: reals, labels or an image, and the parts that it joins."""
+"""What each output of a model is, read from the graph: reals, labels or an image, and the sections that it joins."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from qdqsel.graph.values import (
     static_shape,
 )
 
-UNLIKE = 8  # a part this much smaller than the largest would have only 32 steps of a u8 encoding that they share
+UNLIKE = 8  # a section this much smaller than the largest would have only 32 steps of a u8 encoding that they share
 _DEEPEST = 16  # nodes between an output and the tensors that it joins
 _KEEP_ELEMENTS = RESHAPES | QDQ | {"Cast"}
 _DECIDING = ORDERINGS | names("ArgMax ArgMin TopK")
@@ -35,7 +35,7 @@ class Kind(Enum):
     EXACT = auto()  # anything else
 
 
-class Part(NamedTuple):
+class Section(NamedTuple):
     """Elements of like size, which are judged by their own range."""
 
     output: str
@@ -75,10 +75,10 @@ class Output:
         moved = traced[0].transpose(attribute(node, "perm")) if node.op_type == "Transpose" else traced[0]
         return moved.reshape(shape_of(value))
 
-    def parts(self, truth: np.ndarray) -> list[Part]:
+    def sections(self, truth: np.ndarray) -> list[Section]:
         """Its pieces, grouped by their size in `truth`, largest first."""
         if self._piece_of is None or not truth.size:
-            return [Part(self.name, self.name)]
+            return [Section(self.name, self.name)]
         sizes = np.zeros(len(self.pieces))
         np.maximum.at(
             sizes, self._piece_of, np.where(np.isfinite(truth), abs(truth), 0).reshape(-1, self._piece_of.size).max(0)
@@ -90,9 +90,9 @@ class Output:
                 groups.append([])
             groups[-1].append(piece)
         if len(groups) == 1:
-            return [Part(self.name, self.name)]
+            return [Section(self.name, self.name)]
         return [
-            Part(
+            Section(
                 self.name,
                 f"{self.name}, from {self.pieces[group[0]].name}",
                 frozenset(group),
@@ -101,10 +101,12 @@ class Output:
             for group in groups
         ]
 
-    def mixing_nodes(self, parts: Sequence[Part]) -> list[ir.Node]:
-        """Those that hold parts of unlike size, which no one encoding suits."""
+    def mixing_nodes(self, sections: Sequence[Section]) -> list[ir.Node]:
+        """Those that hold sections of unlike size, which no one encoding suits."""
         return [
-            node for node, held in self.joins.items() if sum(not part.members.isdisjoint(held) for part in parts) > 1
+            node
+            for node, held in self.joins.items()
+            if sum(not section.members.isdisjoint(held) for section in sections) > 1
         ]
 
 

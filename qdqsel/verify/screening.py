@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.runtime.cpu import CpuError, CpuSession, open_on_cpu
-from qdqsel.runtime.feeds import Feed
-from qdqsel.verify.measures import joined, noise_ratio
-from qdqsel.verify.samples import Samples
+from qdqsel.runtime.feeds import Feed, joined, peak
+from qdqsel.samples.checked import Samples
+from qdqsel.verify.measures import noise_ratio
 
 
-def most_extreme(samples: Samples, original: ir.Model, result: ir.Model, count: int) -> list[Feed]:
-    """In turn: the sample that the rewrite changed most, and those with the largest and least inputs and outputs."""
-    if len(samples) <= count:
+def most_extreme(samples: Samples, count: int, original: ir.Model, result: ir.Model | None = None) -> list[Feed]:
+    """In turn: the sample that `result` changes most, and those with the largest and least inputs and outputs."""
+    if len(samples) == 1:
         return list(samples)
-    with open_on_cpu(original) as before, open_on_cpu(result) as after:
+    with open_on_cpu(original) as before, open_on_cpu(result) if result else nullcontext() as after:
         feeds = progress.track(samples, "Running every sample on the CPU", len(samples))
-        figures = np.array([_figures(feed, before(feed), after) for feed in feeds])
-    changed, inputs, outputs = figures.T
-    rankings = np.argsort([-changed, -inputs, -outputs, inputs, outputs], kind="stable")
+        changed, inputs, outputs = np.array([_figures(feed, before(feed), after) for feed in feeds]).T
+    rankings = np.argsort([-changed, -inputs, -outputs, inputs, outputs][0 if result else 1 :], kind="stable")
     chosen = list(dict.fromkeys(rankings.T.ravel().tolist()))[:count]
     found = {n: feed for n, feed in enumerate(samples) if n in chosen}
     return [found[n] for n in chosen]
 
 
-def _figures(feed: Feed, expected: Feed, result: CpuSession) -> tuple[float, float, float]:
+def _figures(feed: Feed, expected: Feed, result: CpuSession | None) -> tuple[float, float, float]:
     try:
-        got = result(feed)
+        got = result(feed) if result else expected
     except CpuError:  # the gate then meets this sample, and says why
         return math.inf, peak(feed), peak(expected)
     return change(expected, got), peak(feed), peak(expected)
@@ -45,8 +45,3 @@ def _change(expected: np.ndarray, got: np.ndarray) -> float:
     if expected.shape != got.shape or expected.dtype.kind != "f":
         return float(not np.array_equal(expected, got))
     return noise_ratio(expected[np.isfinite(expected)], got[np.isfinite(expected)])
-
-
-def peak(arrays: Feed) -> float:
-    numbers = (joined([arrays], name) for name in arrays)
-    return max((float(abs(x[np.isfinite(x)]).max(initial=0)) for x in numbers if x.dtype.kind in "fi"), default=0)

@@ -14,9 +14,9 @@ from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import scalar
 from qdqsel.graph.ops import BROADCASTING, DEQUANTIZE, PRODUCTS, QDQ, RESHAPES, UNARY
-from qdqsel.graph.patterns import with_number
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import attribute, attributes, behind, is_constant, is_float, made_by, op_of, operand
+from qdqsel.patterns.formulas import with_number
 
 _imports = functools.partial(imports, Dialect.IDIOM)
 _ELEMENTWISE = UNARY | BROADCASTING | QDQ | {"Cast"}

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import Encoding, carried_encoding, constant, encoding_of, scalar
-from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RESHAPES, names
+from qdqsel.graph.encodings import constant, scalar
+from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QDQ, QUANTIZE
 from qdqsel.graph.values import (
     attribute,
     input_at,
     is_constant,
-    is_float,
     made_by,
     only_consumer,
     op_of,
     operand,
-    rank_of,
     static_shape,
 )
 
@@ -149,80 +146,3 @@ def is_non_negative(value: ir.Value | None) -> bool:
         value = node.inputs[0]
     array = constant(value)
     return array is not None and bool((array >= 0).all())
-
-
-PLAIN_MOVERS = RESHAPES | {"Transpose", "Slice", "Split", "Gather", "Expand", "Tile"}
-MASK_LEVEL = -1e3  # a constant at or below this, on its way to a Softmax, is a mask
-_LARGEST_MASK = 4096 * 4096  # a larger constant is a weight, and not worth reading
-_CARRY_FLAGS = MOVERS | QDQ | names("Cast Sub Mul Concat Trilu Where Min Max")
-_CARRY_MASKS = (MOVERS - {"Pad"}) | {"Add", "Where", "Cast", "Concat", "Min"}
-
-
-def softmaxes_masked_by(mask: ir.Value) -> list[ir.Node]:
-    """The Softmax nodes that this value reaches, unscaled. Empty if it also goes anywhere else."""
-    found, queue, seen = [], [[mask]], set[ir.Node]()
-    while queue:
-        for value in queue.pop():
-            readers = [reader for reader in value.consumers() if reader not in seen and op_of(reader) != "Shape"]
-            if value.is_graph_output() or any(op_of(each) not in {"Softmax", *_CARRY_MASKS} for each in readers):
-                return []
-            seen.update(readers)
-            found += [reader for reader in readers if reader.op_type == "Softmax"]
-            queue += [list(reader.outputs) for reader in readers if reader.op_type != "Softmax"]
-    return found
-
-
-def mask_slots(node: ir.Node, level: float = MASK_LEVEL) -> list[int]:
-    """The slots of an Add, Mul or Where that hold a mask constant at or below `level`."""
-    slots = [
-        slot
-        for slot, value in enumerate(node.inputs)
-        if value is not None and value.const_value is not None and value.dtype == ir.DataType.FLOAT
-        if 0 < value.const_value.size <= _LARGEST_MASK
-        and (array := constant(value)) is not None
-        and array.min() <= level
-    ]
-    if not slots or (node.op_type == "Mul" and not _is_added_flag(node, 1 - slots[0])):
-        return []
-    return slots if softmaxes_masked_by(node.outputs[0]) else []
-
-
-def _is_added_flag(product: ir.Node, slot: int) -> bool:
-    """A mask multiplies flags, and is then added to the scores. A temperature multiplies the scores themselves."""
-    factor = operand(product, slot)
-    while (node := factor.producer()) is not None and is_float(factor) and not is_constant(factor):
-        varying = [value for value in node.inputs if value is not None and not is_constant(value)]
-        if op_of(node) not in _CARRY_FLAGS or not varying:
-            return False
-        factor = varying[0]
-    ends = [product.outputs[0], *(value for node in moved_on(product.outputs[0]) for value in node.outputs)]
-    return not any(op_of(reader) == "Softmax" for value in ends for reader in value.consumers())
-
-
-def moved_on(value: ir.Value) -> Iterator[ir.Node]:
-    """The Q, DQ and moving nodes that the value passes through before anything computes with it."""
-    queue = [value]
-    while queue:
-        for node, slot in queue.pop().uses():
-            if slot == 0 and (op_of(node) in QDQ or op_of(node) in MOVERS):
-                queue += node.outputs
-                yield node
-
-
-def before_reshapes(value: ir.Value, max_rank: float) -> tuple[ir.Value, list[Encoding]]:
-    """The value that this one is a reshape of, and the encodings that it passes through above `max_rank`."""
-    encodings: list[Encoding] = []
-    while True:
-        reshape, dequantize = made_by(value, *RESHAPES), made_by(value, DEQUANTIZE)
-        quantize = dequantize and rank_of(value) > max_rank and made_by(dequantize.inputs[0], QUANTIZE)
-        if reshape and static_shape(operand(reshape)) is not None:
-            value = operand(reshape)
-        elif (
-            quantize
-            and (carried := carried_encoding(value))
-            and carried.per_tensor
-            and carried == encoding_of(quantize)
-        ):
-            value, encodings = operand(quantize), [carried, *encodings]
-        else:
-            return value, encodings

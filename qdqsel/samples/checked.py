@@ -18,7 +18,7 @@ from qdqsel.errors import QdqselError, callers_code, unknown
 from qdqsel.frontend.inputs import fits
 from qdqsel.graph.values import fed_inputs, feed_type, rank_of, static_shape
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed
-from qdqsel.verify import sample_files
+from qdqsel.samples import files as sample_files
 
 
 class UnfitSample(QdqselError):
@@ -42,7 +42,7 @@ class Samples:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._unknown: set[str] = set()
         self._read: Callable[[], sample_files.Labelled]
-        self._changes: tuple[Callable[[Feed], Feed], ...] = ()
+        self._change: Callable[[Feed], Feed] | None = None
         if isinstance(source, str | os.PathLike):
             self._read = lambda: sample_files.read(Path(source), self._inputs)
             self._count = sum(1 for _ in self)
@@ -93,14 +93,13 @@ class Samples:
         return self._count
 
     def __iter__(self) -> Iterator[Feed]:
-        feeds: Iterator[Feed] = (self._checked(where, feed) for where, feed in self._read())
-        for change in self._changes:
-            feeds = map(change, feeds)
-        return feeds
+        feeds = (self._checked(where, feed) for where, feed in self._read())
+        return map(self._change, feeds) if self._change else feeds
 
-    def mapped(self, change: Callable[[Feed], Feed]) -> Samples:
+    def mapped(self, change: Callable[[Feed], Feed] | None) -> Samples:
+        """The samples as they were read, each passed through `change`."""
         changed = self.subset(range(len(self)))
-        changed._changes = (*self._changes, change)
+        changed._change = change
         return changed
 
     def subset(self, chosen: Collection[int]) -> Samples:

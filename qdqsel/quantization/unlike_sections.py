@@ -1,4 +1,4 @@
-"""Inputs and outputs that join parts of unlike size, such as boxes and scores, or an LSTM's state and its cell.
+"""Inputs and outputs that join sections of unlike size, such as boxes and scores, or an LSTM's state and its cell.
 
 No one encoding suits such a tensor, so it is taken apart, or put together, in float.
 """
@@ -18,16 +18,16 @@ from qdqsel.pipeline.job import Job
 from qdqsel.quantization.plan import HEADROOM, Plan
 from qdqsel.runtime.feeds import Feed
 from qdqsel.verify.outputs import UNLIKE, outputs_of
-from qdqsel.verify.quality import parts_of
+from qdqsel.verify.quality import sections_of
 
 _TAKING_APART = RESHAPES | names("Transpose Slice Split Gather")
 
 
-def keep_parts_apart(job: Job, plan: Plan, truth: Sequence[Feed]) -> Plan:
-    """A chip without floats, or values beyond fp16, leave u16 as the best that can hold both parts."""
+def keep_sections_apart(job: Job, plan: Plan, truth: Sequence[Feed]) -> Plan:
+    """A chip without floats, or values beyond fp16, leave u16 as the best that can hold both sections."""
     mixing = [node for value in plan.flat.graph.inputs for node in _splitting(plan, value)]
     for output in outputs_of(plan.flat).values():
-        mixing += output.mixing_nodes(parts_of([output], truth)) if output.joins else []
+        mixing += output.mixing_nodes(sections_of([output], truth)) if output.joins else []
     largest = max((_reach(plan, value) for node in mixing for value in (operand(node), node.outputs[0])), default=0)
     if job.settings.target.fp16 and largest * HEADROOM < FP16_MAX:
         return replace(plan, nodes=[node for node in plan.nodes if node not in mixing])
@@ -40,7 +40,7 @@ def _reach(plan: Plan, value: ir.Value) -> float:
 
 
 def _splitting(plan: Plan, value: ir.Value) -> Iterator[ir.Node]:
-    """The nodes that move an input about, until a part of it that is far smaller than the rest stands alone."""
+    """The nodes that move an input about, until a section of it that is far smaller than the rest stands alone."""
     for node, slot in value.uses():
         if slot == 0 and op_of(node) in _TAKING_APART:
             later = [each for result in node.outputs for each in _splitting(plan, result)]

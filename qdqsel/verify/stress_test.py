@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from qdqsel.runtime.cpu import CpuError, open_on_cpu
 from qdqsel.runtime.feeds import Feed
-from qdqsel.verify import stress
+from qdqsel.samples import stress
+from qdqsel.samples.stress import Stress
 from qdqsel.verify.accuracy import CLEARLY_OFF, Judge, OutputError
 from qdqsel.verify.bench import Bench
-from qdqsel.verify.stress import Stress
 
 
 class StressTest:

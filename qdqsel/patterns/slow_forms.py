@@ -10,10 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.polynomial import Polynomial
 
-from qdqsel.graph.chains import Link, after_rounding, is_rounded, maker, rearrangements
 from qdqsel.graph.encodings import Encoding, carried_encoding, clamp_bounds, constant, scalar
 from qdqsel.graph.ops import RESHAPES
-from qdqsel.graph.patterns import with_number
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import (
     attribute,
@@ -28,6 +26,8 @@ from qdqsel.graph.values import (
     shape_of,
     static_shape,
 )
+from qdqsel.patterns.chains import Link, after_rounding, is_rounded, maker, rearrangements
+from qdqsel.patterns.formulas import with_number
 
 _LARGEST_SHIFT = 1e3  # beyond it, a constant is a mask, which no bias can hold
 _DIGITS = 1e-4  # to which an exporter writes a constant such as 1/6

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.graph.encodings import carried_encoding, encoding_of
-from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE, RESHAPES
+from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RESHAPES
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import is_constant, made_by, only_consumer, op_of, operand, static_shape
 
@@ -56,3 +56,13 @@ def rearrangements(value: ir.Value) -> Iterator[Link]:
             return
         yield Link(node, 0, value)
         value = operand(node)
+
+
+def moved_on(value: ir.Value) -> Iterator[ir.Node]:
+    """The Q, DQ and moving nodes that the value passes through before anything computes with it."""
+    queue = [value]
+    while queue:
+        for node, slot in queue.pop().uses():
+            if slot == 0 and (op_of(node) in QDQ or op_of(node) in MOVERS):
+                queue += node.outputs
+                yield node

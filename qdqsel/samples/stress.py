@@ -13,9 +13,8 @@ from qdqsel.graph.encodings import Encoding, Interval, encoding_of, interval_of,
 from qdqsel.graph.ops import QUANTIZE, names
 from qdqsel.graph.values import fed_inputs, is_float, op_of, walk
 from qdqsel.runtime.cpu import CpuError, open_on_cpu
-from qdqsel.runtime.feeds import Feed
-from qdqsel.verify.measures import joined
-from qdqsel.verify.seeded import integer_range, readers, real_range
+from qdqsel.runtime.feeds import Feed, joined
+from qdqsel.samples.seeded import integer_range, readers, real_range
 
 LADDER = (10, 100, 1000)  # pixels, box sides and time steps all come in these sizes
 _QUIET = 1 / 8  # of an encoding: three of its bits are never used

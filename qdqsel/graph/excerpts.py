@@ -27,7 +27,7 @@ def showing(model: ir.Model, shown: Iterable[str], only: bool = False) -> ir.Mod
     return copy
 
 
-def part(model: ir.Model, nodes: Sequence[ir.Node]) -> ir.Model:
+def excerpt(model: ir.Model, nodes: Sequence[ir.Node]) -> ir.Model:
     """These nodes of the main graph alone. What crosses the cut becomes an input or an output."""
     inside = set(nodes)
     leaving = {value for node in model.graph if node not in inside for value in reads(node)}

@@ -15,7 +15,7 @@ from qdqsel.errors import QdqselError
 from qdqsel.graph.values import fed_inputs
 from qdqsel.runtime.cpu import watch
 from qdqsel.runtime.feeds import Feed, State
-from qdqsel.verify.samples import Samples, UnfitSample, as_feeds, from_caller
+from qdqsel.samples.checked import Samples, UnfitSample, as_feeds, from_caller
 
 
 @dataclass

@@ -9,8 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor, detach
-from qdqsel.graph.lineage import PINNED, lineage, set_lineage
+from qdqsel.graph.lineage import lineage, set_lineage
 from qdqsel.graph.values import bodies, numpy_type, reads, walk
+
+# In a node's metadata, and so in the saved model: this Loop only keeps its body off the HTP.
+PINNED = "qdqsel.pinned_to_cpu"
 
 
 def one_trip(

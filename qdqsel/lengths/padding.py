@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from qdqsel.errors import GateError, QdqselError
+from qdqsel.lengths.buckets import Buckets, Crop, Sizes, Staircase, bucket_name, shapes_of
 from qdqsel.report.findings import Gate
 from qdqsel.report.wording import count
-from qdqsel.runtime.buckets import Buckets, Crop, Sizes, Staircase, bucket_name, shapes_of
 from qdqsel.runtime.cpu import CpuError
 from qdqsel.runtime.feeds import Feed
-from qdqsel.verify.accuracy import span_of
+from qdqsel.verify.measures import span_of
 
 Run = Callable[[Feed], Feed]
 PADDING = "padding"

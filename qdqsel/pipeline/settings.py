@@ -1,43 +1,18 @@
-"""The options that every command takes, and their checks."""
+"""Checking the options that every command takes, and turning them into settings."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Mapping
+from typing import Any
 
 from qdqsel import limits
 from qdqsel.errors import QdqselError, unknown
-from qdqsel.files import StrPath
+from qdqsel.options import Options, common
 from qdqsel.policy import tolerances
 from qdqsel.policy.by_rules import patchable
 from qdqsel.policy.settings import DEFAULT_TOLERANCE, POLICIES, Settings
 from qdqsel.runtime import host
 from qdqsel.verify.bench import Budget
-
-
-class Options(TypedDict, total=False):
-    """What every command takes. docs/python.md describes each."""
-
-    arch: str | None
-    soc: str | int | None
-    policy: str | None
-    tolerance: float | str | None
-    tolerances: StrPath | None
-    data: Any
-    shape: Mapping[str, Sequence[int]] | None
-    freeze: Mapping[str, Any] | None
-    state: Mapping[str, str] | None
-    max_trips: int | None
-    node_budget: int | None
-    patch: Sequence[str] | None
-    keep_float: Sequence[str] | None
-    keep_cpu: Sequence[str] | None
-    from_: Sequence[str] | None
-    to: Sequence[str] | None
-    bucket: Mapping[str, Sequence[Any]] | Sequence[str] | None
-    pad_value: float | Mapping[str, float] | None
-    gate_samples: int | None
-    gate_seconds: float | None
 
 
 def _whole(options: Mapping[str, Any], name: str, least: int, most: int) -> int | None:
@@ -57,9 +32,7 @@ def listed(options: Mapping[str, Any], name: str) -> list[str]:
 
 
 def read_settings(options: Options) -> Settings:
-    for name in options:
-        if name not in Options.__annotations__:
-            raise unknown("option", name, Options.__annotations__)
+    common(options, Options)
     policy, tolerance = str(options.get("policy") or "auto").lower(), options.get("tolerance")
     if policy not in POLICIES:
         raise unknown("policy", policy, POLICIES)

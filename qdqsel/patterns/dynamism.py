@@ -7,8 +7,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from qdqsel.graph.ops import CONTROL_FLOW, PRODUCTS, RANDOM, is_parameter, names
-from qdqsel.graph.values import fed_inputs, is_constant, is_float, is_used, made_by, reads, static_shape
-from qdqsel.graph.work import size_of
+from qdqsel.graph.values import fed_inputs, is_constant, is_float, is_used, made_by, reads, size_of, static_shape
 
 Cause = ir.Node | ir.Value  # a node whose inputs are static and whose result is not, or an input of the model
 _SHAPED_BY_VALUES = names("NonZero NonMaxSuppression Unique Compress")

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from qdqsel.errors import QdqselError
+from qdqsel.lengths.buckets import Sizes, bucket_name, shapes_of
+from qdqsel.lengths.folders import BucketFolder, NodeArg
 from qdqsel.runtime import provider
-from qdqsel.runtime.bucket_folders import BucketFolder, NodeArg
-from qdqsel.runtime.buckets import Sizes, bucket_name, shapes_of
 
 
 class BucketRunner:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from qdqsel.graph.dynamism import causes, depends_on_data, descendants
 from qdqsel.graph.ops import ORDERINGS, QDQ, names
 from qdqsel.graph.values import is_float, operand
-from qdqsel.graph.work import multiplications
+from qdqsel.htp.costs import multiplications
+from qdqsel.patterns.dynamism import causes, depends_on_data, descendants
 
 _ROUNDING = names("Ceil Floor Round Cast")
 _LIGHT = 0.25  # of the multiplications: the most that the CPU is given, though the HTP could take them

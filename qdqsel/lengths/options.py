@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.graph.values import fed_inputs, feed_type
-from qdqsel.runtime.buckets import Axis, Buckets, Sizes
+from qdqsel.lengths.buckets import Axis, Buckets, Sizes
 from qdqsel.runtime.feeds import State
 
 _MOST_BUCKETS = 64

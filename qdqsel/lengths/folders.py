@@ -8,8 +8,8 @@ from typing import NamedTuple
 from qdqsel.errors import QdqselError
 from qdqsel.files import StrPath, check_output
 from qdqsel.htp.targets import Target, find_target
+from qdqsel.lengths.buckets import Axis, Buckets, Crop, Sizes, Staircase, bucket_name
 from qdqsel.runtime import manifests
-from qdqsel.runtime.buckets import Axis, Buckets, Crop, Sizes, Staircase, bucket_name
 
 MANIFEST, WEIGHTS_FILE = "manifest.json", "weights.bin"
 _FORMAT = manifests.Format("qdqsel-buckets", 1, "Write the folder again with --bucket, or copy all its files again.")

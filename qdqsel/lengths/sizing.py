@@ -1,0 +1,97 @@
+"""A model and its samples at the size of one bucket."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from qdqsel.errors import QdqselError
+from qdqsel.frontend.inputs import set_shapes
+from qdqsel.graph.values import fed_inputs, shape_of
+from qdqsel.lengths.buckets import Axis, Buckets, Sizes, bucket_name, shapes_of
+from qdqsel.lengths.folders import NodeArg
+from qdqsel.report.wording import count
+from qdqsel.samples.checked import Samples
+
+
+def at_largest_size(model: ir.Model, buckets: Buckets, samples: Samples | None) -> tuple[ir.Model, Buckets, list[str]]:
+    """A static copy of a dynamic model, the buckets with all that the samples show of them, and notes for the user."""
+    inputs = {value.name or "": value for value in fed_inputs(model.graph)}
+    seen = [shapes_of(feed) for feed in samples or ()]
+    buckets = _with_followers(buckets, inputs, seen)
+    sized = [{name: buckets.shape(name, shape, buckets.sizes[-1]) for name, shape in each.items()} for each in seen]
+    shapes = sized[0] if seen else {name: _declared(buckets, value) for name, value in inputs.items()}
+    for name, shape in ((name, shape) for each in sized for name, shape in each.items() if shape != shapes[name]):
+        axis = next(n for n, size in enumerate(shape) if size != shapes[name][n])
+        raise QdqselError(f"The samples also vary along {name}:{axis}. Give that a --bucket too, or pad it.")
+    static = model.clone()
+    set_shapes(static, shapes)
+    return static, buckets, list(_coverage(buckets, [buckets.lengths(each) for each in seen]))
+
+
+def _with_followers(buckets: Buckets, inputs: Mapping[str, ir.Value], seen: Sequence[Mapping[str, Sizes]]) -> Buckets:
+    """An axis that varies in step with a dimension in all the samples shares it, whatever the model calls it."""
+    lengths = (
+        {Axis(name, n): [each[name][n] for each in seen] for name in inputs for n in range(len(seen[0][name]))}
+        if seen
+        else {}
+    )
+    taken, dimensions = set(itertools.chain(*buckets.dimensions)), []
+    for first, *namesakes in buckets.dimensions:
+        varies = len(set(lengths.get(first, ()))) > 1
+        alike = [axis for axis in lengths if axis not in taken and varies and lengths[axis] == lengths[first]]
+        dimensions.append([first, *(axis for axis in namesakes if lengths.get(axis) == lengths.get(first)), *alike])
+        taken.update(alike)
+    return replace(buckets, dimensions=dimensions)
+
+
+def _declared(buckets: Buckets, value: ir.Value) -> list[int]:
+    """With no samples to say otherwise, a dynamic batch is one."""
+    shape = buckets.shape(value.name or "", list(value.shape or ()), buckets.sizes[-1])
+    fixed = [size if isinstance(size, int) and size >= 0 else None if axis else 1 for axis, size in enumerate(shape)]
+    if value.shape is None or None in fixed:
+        raise QdqselError(f"The input {value.name!r} has other dynamic axes: {value.shape}. Give --shape or --data.")
+    return [size for size in fixed if size is not None]
+
+
+def _coverage(buckets: Buckets, lengths: Sequence[Sizes]) -> Iterator[str]:
+    needed = list(map(buckets.fitting, lengths))
+    if None in needed:
+        yield f"No bucket is large enough for {count(needed.count(None), 'sample')}, whose ends were cut off."
+    elif lengths and buckets.sizes[-1] not in needed:
+        yield (
+            f"No sample needs the bucket {bucket_name(buckets.sizes[-1])}, so it has seen only shorter inputs. "
+            "Add longer ones to --data."
+        )
+
+
+def with_sizes(model: ir.Model, buckets: Buckets, sizes: Sequence[int | None]) -> ir.Model:
+    """A copy of a static model at other sizes. None leaves a dimension open."""
+    copy = model.clone()
+    set_shapes(copy, {v.name or "": buckets.shape(v.name or "", shape_of(v), sizes) for v in fed_inputs(copy.graph)})
+    return copy
+
+
+def fitted(samples: Samples, buckets: Buckets, model: ir.Model) -> Samples:
+    """The samples, padded or cut to this model's bucket."""
+    sizes = buckets.lengths({value.name or "": shape_of(value) for value in fed_inputs(model.graph)})
+    return samples.mapped(functools.partial(buckets.fitted, sizes=sizes))
+
+
+def ports_of(graph: ir.Graph, buckets: Buckets) -> tuple[list[NodeArg], list[NodeArg]]:
+    """The inputs and outputs as a caller sees them, before padding and after cropping."""
+    names, cropped = [str(axes[0]) for axes in buckets.dimensions], {(crop.output, crop.axis) for crop in buckets.crops}
+
+    def port(value: ir.Value) -> NodeArg:
+        name, kind = value.name or "", ir.DataType(value.dtype or 0).name.lower()
+        known = [
+            size if isinstance(size, int) and (name, n) not in cropped else None
+            for n, size in enumerate(value.shape or ())
+        ]
+        return NodeArg(name, f"tensor({kind})", buckets.shape(name, known, names))
+
+    return list(map(port, graph.inputs)), list(map(port, graph.outputs))

@@ -1,0 +1,117 @@
+"""Making a job's model once for each of its buckets, and reporting on them as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qdqsel import progress
+from qdqsel.files import staged_folder
+from qdqsel.graph.values import static_shape
+from qdqsel.lengths import padding
+from qdqsel.lengths.buckets import Buckets, Sizes, bucket_name, shapes_of
+from qdqsel.lengths.folders import MANIFEST, bucket_files, model_file, write_bucket_manifest
+from qdqsel.lengths.sizing import fitted, ports_of, with_sizes
+from qdqsel.pipeline.attempts import Lowered
+from qdqsel.pipeline.job import Job
+from qdqsel.report.findings import Gate
+from qdqsel.report.result import BucketRow, Result
+from qdqsel.runtime.cpu import open_on_cpu, run_on_cpu
+from qdqsel.samples.seeded import seeded_samples
+from qdqsel.verify.bench import Budget
+from qdqsel.verify.references import without_rounding
+
+_PADDING_SAMPLES = 6
+_WORST = {"partitions": max, "cpu_nodes": max, "snr_db": min, "estimated_us": max}
+
+
+class Bucket(NamedTuple):
+    """The model of one size."""
+
+    lowered: Lowered
+    estimated_us: int | None = None
+
+    def row(self, sizes: Sizes) -> BucketRow:
+        run = self.lowered.verdict.outcome if self.lowered.verdict else None
+        return {
+            "sizes": list(sizes),
+            "model": model_file(sizes),
+            "partitions": run.partitions if run else None,
+            "cpu_nodes": run.on_cpu.total() if run else None,
+            "snr_db": self.lowered.snr_db,
+            "estimated_us": self.estimated_us,
+        }
+
+
+def deliver_buckets(job: Job, write: Callable[[Job, Path], Bucket], folder: Path, verify: bool) -> Bucket:
+    """Write a folder of buckets. The largest goes first and is returned, so that the others can follow its choices."""
+    job, gate = _with_crops(job, verify)
+    buckets, rows, warnings = job.buckets, [], dict[str, str]()
+    assert buckets is not None
+    with staged_folder(folder, bucket_files(folder), last=MANIFEST) as draft:
+        *smaller, largest = buckets.sizes
+        progress.note(f"Bucket {bucket_name(largest)}")
+        lead = write(job, draft / model_file(largest))
+        for sizes in smaller:
+            progress.note(f"Bucket {bucket_name(sizes)}")
+            made = write(_resized(job, sizes), draft / model_file(sizes))
+            rows.append(made.row(sizes))
+            warnings |= {f"In bucket {bucket_name(sizes)}: {text}": text for text in made.lowered.report.warnings}
+        write_bucket_manifest(draft, buckets, ports_of(job.prepared.graph, buckets), job.settings.target, verify)
+    report = lead.lowered.report
+    report.warnings += [line for line, text in warnings.items() if text not in report.warnings]
+    report.gates += [gate] if gate else []
+    _take_on_the_worst(report.result, [*rows, lead.row(largest)])
+    report.result.path = str(folder)
+    return lead
+
+
+def _take_on_the_worst(result: Result, rows: list[BucketRow]) -> None:
+    """Give the largest bucket's result the worst figures of any, since it speaks for all."""
+    for key, worst in _WORST.items():
+        if figures := [figure for row in rows if isinstance(figure := row.get(key), int | float)]:
+            result[key] = worst(figures)
+    result.buckets = rows
+
+
+def _resized(job: Job, sizes: Sizes) -> Job:
+    assert job.buckets is not None
+    model = with_sizes(job.original, job.buckets, sizes)
+    return replace(
+        job,
+        original=model,
+        samples=job.samples and fitted(job.samples, job.buckets, model),
+        tuning=[job.buckets.fitted(feed, sizes) for feed in job.tuning],
+        budget=Budget(job.budget.samples, job.budget.seconds),
+    )
+
+
+def _with_crops(job: Job, verify: bool) -> tuple[Job, Gate | None]:
+    """Find how long the outputs are for any input, and show that padding does not change them."""
+    buckets = job.buckets
+    assert buckets is not None
+    feeds = job.samples.mapped(None).pick(_PADDING_SAMPLES) if job.samples else seeded_samples(job.prepared, 2)
+    static = [value.name or "" for value in job.prepared.graph.outputs if static_shape(value) is not None]
+    with progress.step("Checking that padding changes nothing"), _at_any_size(job, buckets) as run:
+        buckets = replace(buckets, crops=padding.find_crops(run, buckets, job.feeds()[0], static))
+        gate = padding.check(run, buckets, feeds, job.settings.tolerance) if verify else None
+    return job.varied(buckets=buckets), gate
+
+
+@contextmanager
+def _at_any_size(job: Job, buckets: Buckets) -> Iterator[padding.Run]:
+    """Run the model's meaning, without roundings that could fall either way. An importer needs to know the size."""
+
+    def exact(model: ir.Model) -> ir.Model:
+        return without_rounding(model) or model
+
+    if job.reference is job.original:
+        with open_on_cpu(exact(with_sizes(job.original, buckets, [None] * len(buckets.dimensions)))) as session:
+            yield session
+    else:
+        yield lambda feed: run_on_cpu(exact(_resized(job, buckets.lengths(shapes_of(feed))).reference), [feed])[0]

@@ -1,0 +1,84 @@
+"""The first half of quantizing: the model lowered in float, with the ops that will be quantized."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qdqsel.graph.lineage import keep, lineage
+from qdqsel.graph.ops import MOVERS, QDQ, names
+from qdqsel.graph.qdq import real_inputs
+from qdqsel.graph.values import bodies, is_float, op_of
+from qdqsel.pipeline.attempts import lower_job, lower_unverified
+from qdqsel.pipeline.findings import findings_for, node_list
+from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.rewrite import Rewritten
+from qdqsel.policy.decision import FLOAT
+from qdqsel.quantization.calibration import mask_level, with_tamed_inputs
+from qdqsel.report.printable import Report
+
+_INDEX_ARITHMETIC = MOVERS | names("Add Sub Mul Div Neg Abs Floor Ceil Round Sign Clip Relu Min Max Where Concat")
+
+
+class Flat(NamedTuple):
+    """A model that was lowered in float, as if it were quantized already."""
+
+    model: ir.Model
+    nodes: list[ir.Node]  # those that will be quantized
+    report: Report  # on the user's groups
+
+
+def flatten(job: Job, verify: bool) -> Flat:
+    level = mask_level(job)
+    staged = with_tamed_inputs(job, level).staged(quantizing=True, completing=False, mask_level=level)
+    flat = lower_job(staged, staged.bench()) if verify else lower_unverified(staged)
+    _keep_what_absorbed_the_kept(job.prepared, flat.model)
+    for row, as_given in zip(flat.report.groups, findings_for(job.prepared, node_list(job.original), job.settings)):
+        row.stock, row.silently_wrong = as_given.stock, as_given.silently_wrong
+    casts = {name for name, op in node_list(job.original) if op == "Cast"}
+    return Flat(flat.model, quantizable(flat.rewritten, casts), flat.report)
+
+
+def _keep_what_absorbed_the_kept(prepared: ir.Model, flat: ir.Model) -> None:
+    """A node that was fused into a later one passes --keep-float on to it."""
+    alive, heirs = {lineage(node).origin for node in flat.graph}, set[str | None]()
+    for node in prepared.graph:
+        if (lineage(node).kept == FLOAT or node.name in heirs) and node.name not in alive and not bodies(node):
+            heirs.update(each.name for each in node.successors())
+    for node in (node for node in flat.graph if lineage(node).origin in heirs and not lineage(node).kept):
+        keep(node, FLOAT)
+    # ONNX Runtime would move Q and DQ through these, and so make an integer group of the op between them.
+    for node in (node for node in flat.graph if lineage(node).kept == FLOAT and lineage(node).generated):
+        keep(node, "" if node.op_type in MOVERS else FLOAT)
+
+
+def _pure_index_arithmetic(value: ir.Value) -> set[ir.Node]:
+    """The nodes behind the value, if they only do arithmetic on inputs, integers and constants."""
+    nodes, queue = set[ir.Node](), [value]
+    while queue:
+        node = queue.pop().producer()
+        if node is None or node in nodes or (node.op_type == "Cast" and not is_float(node.inputs[0])):
+            continue
+        if op_of(node) not in _INDEX_ARITHMETIC:
+            return set()
+        nodes.add(node)
+        queue += [each for _, each in real_inputs(node)]
+    return nodes
+
+
+def quantizable(flat: Rewritten, casts: set[str]) -> list[ir.Node]:
+    """Every float op on the HTP, but for index arithmetic that ends in one of the user's `casts` or in an Equal."""
+    exact: set[ir.Node] = set()
+    for node in flat.model.graph:
+        if node.op_type == "Equal" or (node.op_type == "Cast" and lineage(node).origin in casts):
+            for _, value in real_inputs(node) if not is_float(node.outputs[0]) else ():
+                behind = _pure_index_arithmetic(value)
+                exact |= (
+                    behind | {node}
+                    if behind or value.producer() is None or op_of(value.producer()) == "Cast"
+                    else set()
+                )
+    chosen = (node for node in flat.model.graph if flat.expected.get(node) == FLOAT and node not in exact)
+    chosen = (node for node in chosen if not lineage(node).kept)
+    return [node for node in chosen if node.op_type not in (*QDQ, "Cast") and not node.domain and real_inputs(node)]

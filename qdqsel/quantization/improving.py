@@ -1,0 +1,132 @@
+"""The next recipe to try, when one falls short: edited weights, then wider ranges, then promotions.
+
+Only calibration samples choose what is promoted. The tuning samples say whether that was enough.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from qdqsel import progress
+from qdqsel.errors import GateError
+from qdqsel.htp.costs import work_of
+from qdqsel.progress import log
+from qdqsel.quantization.goals import Goal, behind_saturation
+from qdqsel.quantization.recipe import Calibrated, Recipe
+from qdqsel.quantization.search import Search
+from qdqsel.quantization.simulation import Simulation
+from qdqsel.quantization.tuning import Accuracy, Tuning
+from qdqsel.quantization.weight_edits import WEIGHT_EDITS
+from qdqsel.report.printable import Report
+from qdqsel.samples.splitting import MOST_JUDGED
+
+_TRIAL_WORK = 0.4  # of one run of the simulation, in the seconds of `Work`
+_FIRST_MARGIN = 0.5  # decibels, since the simulation only resembles the real graph
+_LARGEST_RAISE = 10  # decibels at a time: a larger shortfall is no matter of noise
+_LEAST_GAIN = 0.1  # decibels, for an edit to be kept
+_CLEARLY = 3  # decibels by which two figures must differ to tell of ranges that are overrun
+_MOST_HEADROOM = 12  # 3.6 of the 16 bits
+
+
+class Improver(NamedTuple):
+    calibrated: Calibrated
+    tuning: Tuning
+    accuracy: Callable[[Recipe], Accuracy]
+
+    def improved(self, recipe: Recipe, found: Accuracy) -> Recipe | None:
+        """A recipe that should come nearer the goals than this one was found to, or None if nothing is left to try."""
+        if recipe.activations is None:
+            return None
+        if found.place != "CPU":
+            return self._promoted(recipe, found.missing, margin=2)
+        if recipe.edits is None:
+            return self._edited(recipe)
+        return self._widened(recipe) or self._promoted(recipe, found.missing, margin=1)
+
+    def secured(self, recipe: Recipe) -> Recipe:
+        """A recipe that meets its goals, with what they cannot ask for: care for 4-bit weights, and for logits."""
+        if recipe.activations is None:
+            return recipe
+        if recipe.weights == "int4" and recipe.edits is None:
+            recipe = self._edited(recipe)
+        tuning, wanted = self.tuning, self.tuning.wanted
+        targeted = [goal for goal in tuning.goals if wanted.target and goal.section.output in wanted.targeted]
+        if not (logits := behind_saturation(self.calibrated.plain.flat, targeted, tuning.seen_truth)):
+            return recipe
+        with progress.step("Searching behind saturated outputs"), self._search(recipe, logits, fp16=False) as search:
+            return replace(recipe, promotions=search.reach(0))
+
+    def _edited(self, recipe: Recipe) -> Recipe:
+        """Keep each edit of the weights that helps. They cost nothing at run time, so they come first."""
+        best = replace(recipe, edits=())
+        for name in WEIGHT_EDITS:
+            before = self.accuracy(best)
+            if before.on_tuning is None or (before.missing <= 0 and recipe.weights == "int8"):
+                break
+            edits = (*(best.edits or ()), name)
+            with progress.step(f"Trying {name}"):
+                if self.calibrated.edited(recipe.weights, edits) is None:
+                    continue
+            after = self.accuracy(replace(best, edits=edits)).on_tuning
+            if after and after.missing < before.on_tuning.missing - _LEAST_GAIN:
+                best = replace(best, edits=edits)
+        return best
+
+    def _widened(self, recipe: Recipe) -> Recipe | None:
+        """Double the ranges, if the tuning samples seem to run over them and that helps."""
+        before, wider = self.accuracy(recipe), replace(recipe, widening=2 * recipe.widening)
+        tuned, seen = before.on_tuning, before.on_calibration
+        if not (tuned and seen and tuned.missing > seen.missing + _CLEARLY):
+            return None
+        fits = self.calibrated.plain.headroom * wider.widening <= _MOST_HEADROOM
+        return wider if fits and self.accuracy(wider).missing <= before.missing - 1 else None
+
+    def _promoted(self, recipe: Recipe, missing: float, margin: float) -> Recipe | None:
+        """Promote until the simulation meets the goals. Where it did already, aim higher by what is really missing."""
+        with progress.step("Searching for the largest sources of error"), self._search(recipe) as search:
+            now = search.margin_db
+            aim = (
+                _FIRST_MARGIN if now < min(_FIRST_MARGIN, 1 - missing) else now + min(missing, _LARGEST_RAISE) + margin
+            )
+            log.debug("The simulation of %s has %.1f dB to spare, and aims for %.1f", recipe, now, aim)
+            promotions = search.reach(aim)
+        return None if promotions == recipe.promotions else replace(recipe, promotions=promotions)
+
+    @contextmanager
+    def _search(self, recipe: Recipe, goals: Sequence[Goal] = (), fp16: bool = True) -> Iterator[Search]:
+        job, plan = self.calibrated.job, self.calibrated.plan(replace(recipe, promotions=()))
+        assert job.samples is not None
+        work = work_of(plan.flat).on_cpu
+        feeds = job.samples.pick(min(max(int(_TRIAL_WORK / work), 3), MOST_JUDGED), bool(job.state))
+        simulation = Simulation(plan, feeds, job.state, goals or self.tuning.goals)
+        with simulation.running():
+            yield Search(plan, simulation, recipe.promotions, fp16 and job.settings.target.fp16)
+
+    def refusal(self, recipe: Recipe, found: Accuracy, report: Report | None) -> GateError:
+        """The error for goals that are out of reach. It names what holds the model back."""
+        assert found.worst is not None
+        (goal, reached, _), report = found.worst, report or self.calibrated.report
+        by_target, report.refused = goal.decibels > self.tuning.wanted.floor, True
+        what = f"The {'target' if by_target else 'floor'} of {goal.decibels:g} dB"
+        what += ", with labels that agree," if goal.labels else ""
+        return GateError(
+            f"{what} is out of reach: {reached:.1f} dB was reached, limited by {self._limit(recipe, found)}. "
+            f"That is in {goal.section.name!r}. Nothing was written. "
+            f"Lower {'--target-snr' if by_target else '--min-snr'}, or keep floats with `qdqsel lower`.",
+            report,
+        )
+
+    def _limit(self, recipe: Recipe, found: Accuracy) -> str:
+        if recipe.activations is None:
+            return "the HTP's fp16 arithmetic"
+        if found.place != "CPU":
+            return "the HTP's own arithmetic, since the CPU meets it"
+        assert found.worst is not None
+        with self._search(recipe) as search:
+            foreseen = search.margin_db < found.worst.reached - found.worst.goal.decibels + _LARGEST_RAISE
+            if foreseen and (unit := search.largest_left()):
+                return search.plan.describe(unit)
+        return "the calibrated ranges. Add samples that are like the held-out ones"

@@ -1,0 +1,99 @@
+"""The figures about the model that a command made. docs/commands.md lists them as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+
+
+class Latency(TypedDict):
+    estimated_us: int | None
+    uncosted_ops: int
+
+
+class UntouchedLatency(Latency):
+    cpu_nodes: int
+
+
+class AccuracyRow(TypedDict):
+    """One section of one output, against the user's model."""
+
+    output: str
+    part: str
+    snr_db: float | None
+    cosine: float | None
+    agreement: float | None
+
+
+class CandidateRow(Latency):
+    name: str
+    mode: str
+    by_head: bool
+    status: str
+    bytes: int
+    snr_db: float | None
+    measured_on: str
+
+
+class BucketRow(TypedDict):
+    sizes: list[int]
+    model: str
+    partitions: int | None
+    cpu_nodes: int | None
+    snr_db: float | None
+    estimated_us: int | None
+
+
+class TailRow(TypedDict):
+    nodes: int
+    reads: list[str]
+    same_shapes: NotRequired[float]
+
+
+class Result(dict[str, Any]):
+    """A dict whose keys are also typed attributes. One that the command did not set is absent, and reads as None."""
+
+    path: str | None
+    verified: bool | None
+    ran_on: Literal["device", "emulator"] | None
+    samples: int | None  # that the gates ran on the HTP
+    partitions: int | None
+    cpu_nodes: int | None
+    integer_ops: int | None
+    float_ops: int | None
+
+    snr_db: float | None  # of the worst output that the target is for
+    snr_on: str | None
+    accuracy: list[AccuracyRow] | None
+    measured_on: str | None
+    weight_edits: list[str] | None
+
+    estimated_us: int | None
+    uncosted_ops: int | None
+    estimated_for: str | None  # an arch, or "device" if the latency was measured
+    before: UntouchedLatency | None
+    fp16: Latency | None
+    candidates: list[CandidateRow] | None
+    profile: dict[str, Any] | None
+
+    provider_options: dict[str, str] | None
+    io: Mapping[str, Mapping[str, Any]] | None
+    buckets: list[BucketRow] | None
+    tail: TailRow | None
+
+    agreement: dict[str, float] | None  # of an LLM, with the float model's next token
+    in_8_bits: list[str] | None
+
+    if not TYPE_CHECKING:  # which would otherwise accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            return self.get(_field(name))
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            self[_field(name)] = value
+
+
+def _field(name: str) -> str:
+    if name not in Result.__annotations__:
+        raise AttributeError(f"A result has no field {name!r}.")
+    return name

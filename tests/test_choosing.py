@@ -1,0 +1,226 @@
+"""What the search decides. The loop is tested against a table of answers; the evaluator on the real backend."""
+
+from __future__ import annotations
+
+import json
+import math
+import subprocess
+import time
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from support import FLOAT_MODEL, SAMPLES, cli, needs_estimates, on_cpu
+
+import qdqsel
+from qdqsel.htp.targets import find_target
+from qdqsel.pipeline.latency import Cost
+from qdqsel.pipeline.opening import open_job
+from qdqsel.quantization.choosing import choose
+from qdqsel.quantization.evaluator import Evaluator
+from qdqsel.quantization.flattening import flatten
+from qdqsel.quantization.goals import Goal, Tally, Wanted
+from qdqsel.quantization.plan import Unit
+from qdqsel.quantization.ranking import noise_of_each, powers_of
+from qdqsel.quantization.recipe import Calibrated, Promoted, Recipe, plain_recipes
+from qdqsel.quantization.simulation import Simulation
+from qdqsel.quantization.tuning import Accuracy
+from qdqsel.runtime.backend import Backend
+from qdqsel.runtime.htp_run import HtpRun
+from qdqsel.sweeps.small_models import from_text
+from qdqsel.verify import bench
+from qdqsel.verify.outputs import Section
+
+GOAL = Goal(Section("y", "y"), 30)
+PROMOTION = Promoted(Unit("tensor", "t"), "u16", 0.5)
+
+
+class Facts(NamedTuple):
+    us: int
+    on_cpu: float = 40  # decibels
+    on_htp: float | None = 40  # None if a gate fails
+    cpu_nodes: int = 0
+    in_mode_3: float = 1.1  # times as long
+    by_head: float = 1.1
+
+
+def accuracy(decibels, place):
+    return Accuracy([GOAL], [Tally(np.ones(1), np.array([10 ** (-decibels / 10)]), np.zeros(1))], place=place)
+
+
+class Table:
+    """Stands in for the evaluator, and notes what is asked of it."""
+
+    def __init__(self, facts):
+        self.facts, self.improver, self.proven, self.searched = facts, self, [], []
+
+    def accuracy(self, recipe):
+        return accuracy(self.facts[recipe.name].on_cpu, "CPU")
+
+    def cost(self, recipe):
+        facts, estimate = self.facts[recipe.name], Future()
+        time = facts.us * (facts.in_mode_3 if recipe.mode == "3" else 1) * (facts.by_head if recipe.by_head else 1)
+        estimate.set_result(HtpRun(estimated_us=time, partitions=1, on_cpu=Counter(Relu=facts.cpu_nodes)))
+        return Cost(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), find_target(), estimate)
+
+    def prove(self, recipe):
+        self.proven.append(recipe.name)
+        if (decibels := self.facts[recipe.name].on_htp) is None:
+            raise qdqsel.GateError(f"{recipe.name} fails a gate")
+        return SimpleNamespace(report=None), accuracy(decibels, "emulator")
+
+    def secured(self, recipe):
+        return recipe
+
+    def improved(self, recipe, found):
+        if recipe.edits is None and found.place == "CPU":
+            return replace(recipe, edits=())
+        self.searched.append(recipe.name)
+        return replace(recipe, promotions=(PROMOTION,)) if f"{recipe.name}, mixed" in self.facts else None
+
+    def refusal(self, recipe, found, report):
+        return qdqsel.GateError(f"{recipe.name} came nearest")
+
+
+def race(fp16, u16, u8, **mixed):
+    table = Table({"fp16": fp16, "u16": u16, "u8": u8} | {f"{name[:-6]}, mixed": each for name, each in mixed.items()})
+    choice = choose(plain_recipes(find_target()), table)
+    return choice.recipe, {each.recipe.name: each.status for each in choice.candidates}, table
+
+
+def test_only_the_fastest_is_proven():
+    recipe, statuses, table = race(Facts(900), Facts(500), Facts(400))
+    assert (recipe.name, table.proven) == ("u8", ["u8"])
+    assert statuses == {"fp16": "slower", "u16": "slower", "u8": "chosen"}
+
+
+@pytest.mark.parametrize("on_htp", [29, None])
+def test_fp16_that_fails_on_the_htp_gives_way_to_the_next(on_htp):
+    recipe, statuses, table = race(Facts(100, on_htp=on_htp), Facts(500), Facts(600))
+    assert (recipe.name, statuses["fp16"], table.proven) == ("u16", "refused on the HTP", ["fp16", "u16"])
+
+
+def test_nodes_on_the_cpu_outrank_any_estimate():
+    assert race(Facts(900), Facts(500, cpu_nodes=2), Facts(10, cpu_nodes=1))[0].name == "fp16"
+
+
+@pytest.mark.parametrize(("u8_us", "chosen", "searched"), [(480, "u16", []), (470, "u8, mixed", ["u8"])])
+def test_promotions_are_only_searched_for_a_candidate_that_can_win_by_5_percent(u8_us, chosen, searched):
+    recipe, _, table = race(Facts(900), Facts(500), Facts(u8_us, on_cpu=10), u8_mixed=Facts(490))
+    assert (recipe.name, table.searched) == (chosen, searched)
+
+
+def test_a_candidate_that_promotions_have_made_slow_is_not_proven():
+    recipe, statuses, table = race(Facts(900), Facts(500), Facts(300, on_cpu=10), u8_mixed=Facts(510))
+    assert (recipe.name, table.proven) == ("u16", ["u16"])
+    assert (statuses["u8"], statuses["u8, mixed"]) == ("under the target", "slower")
+
+
+def test_what_the_htp_lacks_is_made_up_by_promotions():
+    recipe, _, table = race(Facts(900), Facts(500), Facts(300, on_htp=28), u8_mixed=Facts(350))
+    assert (recipe.name, table.proven) == ("u8, mixed", ["u8", "u8, mixed"])
+
+
+def test_a_candidate_that_only_wins_in_the_other_mode_is_found():
+    recipe = race(Facts(900), Facts(500), Facts(560, in_mode_3=0.85))[0]
+    assert (recipe.name, recipe.mode, recipe.by_head) == ("u8", "3", False)
+
+
+def test_attention_is_split_where_that_is_faster():
+    assert race(Facts(900), Facts(500, by_head=0.9), Facts(800))[0].by_head
+
+
+def test_with_no_winner_the_nearest_is_named():
+    with pytest.raises(qdqsel.GateError, match="u16 came nearest"):
+        race(Facts(900, on_cpu=20), Facts(500, on_cpu=25), Facts(300, on_cpu=10))
+
+
+def test_one_start_is_never_costed():
+    table = Table({"u8": Facts(1, on_cpu=10), "u8, mixed": Facts(2)})
+    table.cost = None
+    assert choose([Recipe("u8")], table).recipe.name == "u8, mixed"
+
+
+def wide_logs(d):
+    """Only floats follow these samples, and only to about 60 dB."""
+    feeds = [{"x": np.exp(d(4, 64, low=-9, high=9))} for _ in range(6)]
+    return from_text("y = Log(x)", feeds[0]).model, feeds
+
+
+def test_a_chip_without_floats_is_offered_none(d, tmp_path):
+    model, feeds = wide_logs(d)
+    report = qdqsel.optimize(FLOAT_MODEL, tmp_path / "o.onnx", data=SAMPLES, arch="v68")
+    assert "fp16" not in {row["name"] for row in report.result.candidates}
+    with pytest.raises(qdqsel.GateError, match="out of reach"):
+        qdqsel.quantize(model, tmp_path / "q.onnx", data=feeds, target_snr=40, arch="v68", verify=False)
+    assert qdqsel.quantize(model, tmp_path / "q.onnx", data=feeds, target_snr=40, verify=False).promotions
+
+
+def test_fp16_is_judged_by_what_the_htp_gave(d):
+    model, feeds = from_text("y = Neg(x)", {"x": d()}).model, [{"x": d()} for _ in range(5)]
+    with Backend() as backend:
+        evaluator = Evaluator(open_job(model, {"data": feeds}), Wanted(20, 90, ["y"]), backend)
+        proof = evaluator.prove(Recipe(None))
+        assert evaluator.prove(Recipe(None)) is proof
+    x = np.array([feed["x"] for feed in feeds])
+    assert proof.accuracy.snr_db == pytest.approx(
+        20 * np.log10(np.linalg.norm(x) / np.linalg.norm(x - np.float16(x))), abs=1
+    )
+    assert (proof.accuracy.place, proof.accuracy.missing > 0) == ("emulator", True)
+
+
+def test_few_runs_find_the_loud_sources_among_many():
+    rng = np.random.default_rng(0)
+    sources = rng.standard_normal((200, 3000)) * rng.lognormal(0, 1, (200, 1))
+    signs, powers = rng.choice([-1.0, 1.0], (30, 200)), np.square(sources).sum(1)
+    found = powers_of(signs, signs @ sources + 5 * rng.standard_normal((30, 3000)))
+    assert powers[np.argsort(-found)[:20]].sum() > 0.95 * np.sort(powers)[-20:].sum()
+
+
+def test_the_ranking_of_a_deep_model_agrees_with_a_run_for_each_unit(d):
+    given = {"h0": d(1024, 32), **{f"w{n}": d.weight(32, 32, reach=0.35) for n in range(16)}}
+    given["w9"].value[0] *= 20  # which costs its other rows their steps
+    text = " ".join(f"m{n} = MatMul(h{n}, w{n})  h{n + 1} = Tanh(m{n})" for n in range(16))
+    model, feeds = from_text(text, given, ["h16"])
+    job = open_job(model, {"data": feeds})
+    plan = Calibrated(job, flatten(job, verify=False), "minmax", on_cpu(model, feeds), None).plan(Recipe("u8"))
+    simulation = Simulation(plan, feeds, {}, [Goal(Section("h16", "h16"), 30)])
+    with simulation.running():
+        alone, simulation.work = {unit: simulation.noise({unit: 1}) for unit in simulation.units}, math.inf
+        found = noise_of_each(simulation, dict.fromkeys(alone, 1))
+    ours, best = (sum(alone[unit] for unit in sorted(each, key=each.get)[-6:]) for each in (found, alone))
+    assert (found != alone, ours > 0.9 * best) == (True, True)
+
+
+def test_a_slow_machine_writes_the_same_model(monkeypatch, tmp_path):
+    def written(name):
+        report = qdqsel.quantize(FLOAT_MODEL, tmp_path / name, data=SAMPLES, activations="u8", target_snr=38)
+        return (tmp_path / name).read_bytes(), report.gates, report.warnings
+
+    usual, clock = written("a.onnx"), time.monotonic
+    monkeypatch.setattr(bench, "time", SimpleNamespace(monotonic=lambda: 1e4 * clock()))
+    assert written("b.onnx") == usual
+
+
+@needs_estimates
+def test_optimize_starts_one_backend_and_compiles_nothing_twice(monkeypatch, tmp_path):
+    started, jobs, start, run = [], [], subprocess.Popen, Backend.run
+
+    def noted(backend, folder, *rest):
+        jobs.append(json.loads((folder / "job.json").read_text("utf-8"))["key"])
+        return run(backend, folder, *rest)
+
+    monkeypatch.setattr(subprocess, "Popen", lambda *given, **more: started.append(given) or start(*given, **more))
+    monkeypatch.setattr(Backend, "run", noted)
+    qdqsel.optimize(FLOAT_MODEL, tmp_path / "o.onnx", data=SAMPLES)
+    assert (len(started), len(jobs)) == (1, len(set(jobs)))
+
+
+def test_verbose_says_what_was_tried(tmp_path):
+    words = ("quantize", FLOAT_MODEL, "-o", tmp_path / "o.onnx", "--data", SAMPLES, "--no-verify")
+    assert ["dB to spare" in cli(*words, *more).stderr for more in ([], ["-v"])] == [False, True]
