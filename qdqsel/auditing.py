@@ -134,7 +134,7 @@ def _check_answers(job: Job, bench: Bench, report: Report, judge: Judge, outcome
 
 
 def _place(rows: Sequence[Finding], outcome: HtpRun) -> None:
-    """The provider's word replaces the tables'. It is silent on nodes that ONNX Runtime fused or inlined."""
+    """Put the provider's word in place of the tables'. It is silent on nodes that ONNX Runtime fused or inlined."""
     if not outcome.placements and outcome.failure:
         return
     stock_of = {row.node: row for row in rows}

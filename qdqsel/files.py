@@ -35,7 +35,7 @@ def sha256(path: Path) -> str:
 
 
 def fingerprint(parts: Iterable[object]) -> str:
-    """Of bytes, and of anything else by its repr."""
+    """A short hash of bytes, and of anything else by its repr."""
     digest = hashlib.sha256()
     for part in parts:
         raw = part if isinstance(part, bytes) else repr(part).encode()

@@ -91,7 +91,7 @@ def _profiled(
 
 
 def _stretches(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
-    """Of about equal length, cut where the fewest values cross, as between two layers."""
+    """Stretches of about equal length, cut where the fewest values cross, as between two layers."""
     place, crossing = {group.node: n for n, group in enumerate(groups)}, np.zeros(len(groups) + 1)
     for n, group in enumerate(groups):
         for port in (port for port in group.inputs if port and not port.is_constant):

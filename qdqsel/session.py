@@ -161,7 +161,7 @@ class InferenceSession(ort.InferenceSession):
 
 
 class _BucketSession(BucketRunner, InferenceSession):
-    """For a folder that --bucket wrote."""
+    """A session on a folder that --bucket wrote."""
 
     def __init__(
         self,
@@ -192,7 +192,7 @@ class _BucketSession(BucketRunner, InferenceSession):
 def _as_it_is(
     path: Path, target: Target, sess_options: ort.SessionOptions, extra: Mapping[str, str]
 ) -> InferenceSession:
-    """For a model that was lowered for this very target, and is known to be whole."""
+    """A session on a model that was lowered for this very target, and is known to be whole."""
     session, model = InferenceSession.__new__(InferenceSession, path), loading.parse(path)
     usage = usage_of({each.key: each.value for each in model.metadata_props})
     session.qdqsel_report, session._qdqsel_options = (
@@ -205,7 +205,7 @@ def _as_it_is(
 
 
 def _quieten(session_options: ort.SessionOptions) -> None:
-    """The provider warns of routine things in every session. A level that the user has set stands."""
+    """Hide the provider's routine warnings. A level that the user has set stands."""
     if session_options.log_severity_level < 0:
         session_options.log_severity_level = _ERRORS_ONLY
 
@@ -334,7 +334,7 @@ def _guard_trip_limit(session: Any) -> None:
 
 
 def _take_floats(session: Any) -> None:
-    """For a model with integer or channels-last ports. A caller who feeds its integers gets integers back."""
+    """Let a model with integer or channels-last ports take floats. A caller who feeds integers gets integers."""
     if not (ports := usage_of(session.get_modelmeta().custom_metadata_map).io):
         return
     run = vars(session).get("run") or functools.partial(type(session).run, weakref.proxy(session))

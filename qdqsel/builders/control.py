@@ -33,7 +33,7 @@ def select_branch(
 def unroll_loop(
     e: Emitter, count: Term | None, going: Term | None, *initial: Term, body: ir.Graph, trips: int, cut_short: bool
 ) -> list[Term | None]:
-    """Each trip runs, and a loop that has finished keeps its state."""
+    """Unroll a Loop. Each trip runs, and a loop that has finished keeps its state."""
     true, inline, state, rows = e.const(True), Inliner(e, body), list(initial), []
 
     def allows(trip: int) -> Term:

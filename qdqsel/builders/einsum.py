@@ -21,7 +21,7 @@ class Labelled(NamedTuple):
         return [self.x.shape[self.labels.index(label)] for label in labels]
 
     def grouped(self, *groups: Sequence[str]) -> Term:
-        """With one axis for each group of labels."""
+        """The operand, with one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         return self.x.transpose(*order).reshape(*(math.prod(self.sizes(group)) for group in groups))
 
@@ -40,7 +40,7 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
 
 
 def _simplified(operand: Labelled) -> Labelled:
-    """Without axes of size 1, which only broadcast, and with each repeated label's diagonal taken."""
+    """The operand without axes of size 1, which only broadcast, and with each repeated label's diagonal taken."""
     kept = [axis for axis, size in enumerate(operand.x.shape) if size != 1]
     x, labels = operand.x.reshape(*(operand.x.shape[axis] for axis in kept)), "".join(operand.labels[n] for n in kept)
     distinct = "".join(dict.fromkeys(labels))

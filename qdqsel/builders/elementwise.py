@@ -161,7 +161,10 @@ def atanh(_: Emitter, x: Term) -> Term:
 
 @builds("IsInf")
 def is_inf(e: Emitter, x: Term, *, detect_negative: int = 1, detect_positive: int = 1) -> Term:
-    """The HTP turns infinity into the end of its range, and does the same to the constants that it is compared with."""
+    """Find infinities by comparing.
+
+    The HTP turns infinity into the end of its range, and does the same to the constants that it is compared with.
+    """
     sides = [x >= math.inf] * detect_positive + [x.apply("LessOrEqual", -math.inf)] * detect_negative
     return functools.reduce(operator.or_, sides) if sides else e.const(np.zeros(x.shape, bool))
 
@@ -199,7 +202,7 @@ def tame_mask(e: Emitter, *inputs: Term, level: float, matched: Sequence[int]) -
 
 @builds("spread_factor")
 def spread_factor(e: Emitter, *_: Term, matched: tuple[ir.Value, float]) -> Term:
-    """The provider fuses only a scalar factor into Softmax, so this one is repeated along an axis."""
+    """Repeat a factor along an axis, since the provider fuses only a scalar one into Softmax."""
     x, factor, shape = e.term(matched[0]), matched[1], e.result.shape
     axis = max(axis for axis, size in enumerate(shape) if size > 1)
     return x.reshape(*shape) * np.full((shape[axis], *shape[axis + 1 :]), factor)

@@ -25,7 +25,7 @@ def wrapped(indices: Term, sizes: Any) -> Term:
 
 
 def _row_numbers(indices: Term, sizes: tuple[int, ...]) -> Term:
-    """From [..., k] coordinates into k axes, to positions along those axes flattened."""
+    """Turn [..., k] coordinates into k axes into positions along those axes flattened."""
     coordinates = wrapped(indices.reshape(-1, len(sizes)), sizes)
     rows = coordinates.at(0, 1)
     for axis in range(1, len(sizes)):
@@ -93,7 +93,10 @@ def _scatter(x: Term, rows: Term, updates: Term, reduction: str) -> Term:
 
 
 def _scatter_by_lookup(x: Term, rows: Term, updates: Term) -> Term:
-    """Each row finds the last update that names it, or keeps itself. The data is only moved, so it stays integer."""
+    """Scatter by a Gather.
+
+    Each row finds the last update that names it, or keeps itself. The data is only moved, so it stays integer.
+    """
     e, count = x.e, rows.size
     named = rows.reshape(1, count).equals(np.arange(x.shape[0])[:, None])
     if count == 1:
@@ -103,7 +106,7 @@ def _scatter_by_lookup(x: Term, rows: Term, updates: Term) -> Term:
 
 
 def _scatter_known(x: Term, rows: np.ndarray, updates: Term, reduction: str) -> Term:
-    """Each row gathers its update. A row that is named n times takes n rounds."""
+    """Scatter at constant indices. Each row gathers its update. A row that is named n times takes n rounds."""
     count, seen = len(rows), Counter[int]()
     rounds: dict[int, dict[int, int]] = {}
     for update, row in enumerate(rows.tolist()):
@@ -137,7 +140,7 @@ def _rows_of(first: Term, second: Term, sources: np.ndarray) -> Term:
 def tensor_scatter(
     e: Emitter, cache: Term, update: Term, starts: Term | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Term:
-    """Each place of the cache takes the token that falls on it, if any."""
+    """Write tokens into a cache. Each place of the cache takes the token that falls on it, if any."""
     axis %= cache.rank
     batch, room, tokens = cache.shape[0], cache.shape[axis], update.shape[axis]
     heads = math.prod(cache.shape[1:axis])

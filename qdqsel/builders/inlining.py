@@ -19,7 +19,7 @@ Scope = dict[ir.Value, ir.Value]
 
 
 class Inliner:
-    """Each call makes one more copy of the body. All copies share its weights."""
+    """Copies a body into the graph around it, once for each call. All copies share its weights."""
 
     def __init__(self, e: Emitter, body: ir.Graph) -> None:
         self.e, self.body = e, body
@@ -54,7 +54,7 @@ class Inliner:
 
 
 def copy_node(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None], scope: Scope) -> ir.Node:
-    """With fresh names. `scope` replaces the values that its bodies capture."""
+    """Copy a node, with fresh names. `scope` replaces the values that its bodies capture."""
     attributes = {
         name: _copy_body(editor, found.value, scope) if found.type is ir.AttributeType.GRAPH else found
         for name, found in node.attributes.items()

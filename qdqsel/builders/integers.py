@@ -18,12 +18,12 @@ _ALL_WHOLE = 2.0**23  # every float32 from here up is a whole number
 
 
 def truncated(x: Term) -> Term:
-    """As int32. The Max changes nothing, and keeps the compiler from merging this cast with the next."""
+    """The value as int32. The Max changes nothing, and keeps the compiler from merging this cast with the next."""
     return x.cast(np.int32).apply("Max", np.iinfo(np.int32).min)
 
 
 def remainder(a: Term, b: Any) -> Term:
-    """Of integers, with the sign of the dividend."""
+    """The remainder of integers, with the sign of the dividend."""
     return a - a / b * b
 
 
@@ -76,7 +76,7 @@ def mod(e: Emitter, a: Term, b: Term, *, fmod: int = 0) -> Term:
 
 @builds("cast_before_moving")
 def cast_before_moving(e: Emitter, x: Term, *, matched: Sequence[ir.Node], **_: Any) -> Term:
-    """`matched` are the movers, last first. They move integers instead."""
+    """Cast first, so that the `matched` movers, last first, move integers instead."""
     results = [x.value, *map(operand, matched)]
     whole = truncated(e.term(results.pop()))
     for mover, result in zip(matched[::-1], results[::-1]):

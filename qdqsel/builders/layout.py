@@ -16,7 +16,7 @@ from qdqsel.graph.emitter import Emitter, Term
 def pad(
     e: Emitter, x: Term, pads: Term, value: Term | None = None, axes: Term | None = None, *, mode: Any = "constant"
 ) -> Term:
-    """A constant is concatenated, so that it has its own range. Every other mode is a Gather."""
+    """Pad by moving data. A constant is concatenated, so that it has its own range. Every other mode is a Gather."""
     padded = range(x.rank) if axes is None else axes.array.tolist()
     for axis, before, after in zip(padded, *pads.array.reshape(2, -1).tolist()):
         size, widths = x.shape[axis], (max(before, 0), max(after, 0))

@@ -21,7 +21,7 @@ _ALONG_LAST_AXIS = ("Softmax", "LogSoftmax", "LpNormalization", "TopK")  # unles
 
 
 def _around(x: Term, axis: int) -> Term:
-    """As [before, axis, after]."""
+    """The value as [before, axis, after]."""
     axis %= x.rank
     return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
 

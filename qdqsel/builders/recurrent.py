@@ -45,7 +45,7 @@ class Side:
         return self.r.shape[1]
 
     def _once(self, key: object, make: Callable[[], Any]) -> Any:
-        """So that all steps share one copy of each weight."""
+        """Make a constant once, so that all steps share one copy of each weight."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
@@ -73,7 +73,7 @@ class Side:
         return h.apply("Gemm", self._rows(self.r, gate), self._bias(gate, True) if biased else None, transB=1)
 
     def gate(self, gate: int, h: Term, c: Term | None = None) -> Term:
-        """Before its activation. It peeps at `c` if the op has peepholes."""
+        """One gate, before its activation. It peeps at `c` if the op has peepholes."""
         total = self.driven(gate) + self.recurrent(h, gate)
         return total + self._rows(self.peepholes, gate) * c if c and self.peepholes else total
 

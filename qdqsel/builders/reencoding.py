@@ -28,13 +28,16 @@ def rescale(e: Emitter, x: Term, **_: Any) -> list[Term]:
 
 @builds("clamping_rescale")
 def clamping_rescale(_: Emitter, x: Term, __: Term, *, matched: Interval) -> Term:
-    """In place of the Mul by 1, a Max and a Min at the ends of the encoding that follows."""
+    """Replace a Mul by 1 with a Max and a Min at the ends of the encoding that follows."""
     return x.apply("Max", matched.low).apply("Min", matched.high)
 
 
 @builds("clamping_inputs")
 def clamping_inputs(e: Emitter, *inputs: Term, matched: dict[int, Interval], **_: Any) -> list[Term]:
-    """The HTP lets the op before a Concat write in the Concat's encoding, and so skips that op's own saturation."""
+    """Clamp a Concat's inputs to their own ranges.
+
+    The HTP lets the op before a Concat write in the Concat's encoding, and so skips that op's own saturation.
+    """
     clamped = {slot: inputs[slot].apply("Max", low).apply("Min", high) for slot, (low, high) in matched.items()}
     return e.again(*(clamped.get(slot, x) for slot, x in enumerate(inputs)))
 
@@ -54,7 +57,10 @@ def preferred_encoding(e: Emitter, x: Term, **_: Any) -> Term:
 
 @builds("wide_softmax")
 def wide_softmax(e: Emitter, x: Term, **_: Any) -> Term:
-    """In u16, from a wide enough encoding. The Max rescales, since the provider would fuse a Mul into the Softmax."""
+    """Run a Softmax in u16, from a wide enough encoding.
+
+    The Max rescales, since the provider would fuse a Mul into the Softmax.
+    """
     span = wide_enough_for_softmax(known_range(x.value))
     results = e.again(x.apply("Max", span.low).pinned(covering(span, U16)))
     e.verbatim(results)
@@ -63,6 +69,9 @@ def wide_softmax(e: Emitter, x: Term, **_: Any) -> Term:
 
 @builds("through_u16")
 def through_u16(e: Emitter, x: Term) -> Term:
-    """Sigmoid and Tanh are flat outside a fixed range, so their integer kernels need no calibration."""
+    """Run a float op in u16.
+
+    Sigmoid and Tanh are flat outside a fixed range, so their integer kernels need no calibration.
+    """
     op, e.parent = e.node.op_type, e.parent._replace(kept="")  # it was kept in float for accuracy, and this has more
     return x.pinned(covering(FLAT_BEYOND[op], U16)).apply(op).pinned(PREFERRED[op])

@@ -13,7 +13,10 @@ _LONGEST = 4096  # its matrix then has 32 million weights
 
 
 def _transform(x: Term, length: int, bins: int, inverse: bool = False, window: np.ndarray | float = 1.0) -> Term:
-    """From [rows, samples, 1 or 2] to [rows, bins, 2]. Fewer samples than `length` count as padded with zeros."""
+    """The DFT of [rows, samples, 1 or 2], as [rows, bins, 2].
+
+    Fewer samples than `length` count as padded with zeros.
+    """
     if length > _LONGEST:
         raise Unbuildable(f"its transform is longer than {_LONGEST:,}")
     rows, samples, parts = x.shape

@@ -1,4 +1,4 @@
-"""The faster equals of the forms in `graph.slow_forms`."""
+"""The faster equals of the forms in `patterns.slow_forms`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def _through(links: Sequence[Link], y: Term) -> Term:
 
 @builds("into_weights")
 def into_weights(e: Emitter, *_: Term, matched: Affine) -> Term:
-    """A MatMul has no bias, so it becomes a Gemm between reshapes."""
+    """Fold a scale and a shift into a product's constants.
+
+    A MatMul has no bias, so it becomes a Gemm between reshapes.
+    """
     node, links, factor, shift = matched
     x, weight, bias = e.term(operand(node)), e.term(operand(node, 1)), constant(input_at(node, 2))
     if (factor != 1).any():

@@ -16,7 +16,7 @@ from qdqsel.llm.model import Model, Token
 
 
 def keep_stdout_for_python() -> None:
-    """The backend's libraries print to file descriptor 1, where their chatter would mix with the answer."""
+    """Silence file descriptor 1, where the backend's chatter would mix with the answer."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

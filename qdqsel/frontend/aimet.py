@@ -83,7 +83,7 @@ _READERS = {"0": _version_0, "1": _version_1, "2": _version_2}
 
 
 def _read(path: StrPath) -> dict[str, Given | None]:
-    """By tensor. None keeps one in float."""
+    """The file's encodings, by tensor. None keeps one in float."""
     try:
         document = json.loads(read_text(path, "encodings file"))
         version = str(document.get("version", "0.6.1"))

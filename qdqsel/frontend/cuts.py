@@ -19,7 +19,10 @@ from qdqsel.patterns.dynamism import descendants
 
 
 def cut(model: ir.Model, starts: Sequence[str], ends: Sequence[str], infer_foreign: Inference) -> None:
-    """In place. Without `ends`, the outputs are those that depend on `starts`. A cut tensor keeps its encoding."""
+    """Cut a model in place, at these tensors.
+
+    Without `ends`, the outputs are those that depend on `starts`. A cut tensor keeps its encoding.
+    """
     graph, editor = model.graph, Editor(model)
     made = {value.name or "": value for node in graph for value in node.outputs if value.name}
     inputs = {value.name or "": value for value in fed_inputs(graph)}
@@ -48,7 +51,7 @@ def _no_such_tensor(model: ir.Model, name: str, made: Iterable[str]) -> QdqselEr
 
 
 def _learn_types(model: ir.Model, values: Sequence[ir.Value], infer_foreign: Inference) -> None:
-    """ONNX's own inference goes first, since preparing widens fp16."""
+    """Find the types of the cut tensors. ONNX's own inference goes first, since preparing widens fp16."""
     probe = showing(model, [value.name or "" for value in values], only=True)
     probe = ShapeInferencePass(strict_mode=False)(probe).model if any(v.type is None for v in values) else probe
     found = {value.name: value for value in prepare(probe, infer_foreign).model.graph.outputs}

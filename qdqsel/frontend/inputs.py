@@ -29,7 +29,7 @@ def fits(value: ir.Value, shape: Sequence[int]) -> bool:
 
 
 def fix_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Each input is fixed apart from the others, since exporters give unrelated dimensions the same name."""
+    """Fix each input's shape, apart from the others, since exporters give unrelated dimensions the same name."""
     for name, shape in shapes.items():
         value = _input(model, name)
         if not all(isinstance(size, int | np.integer) and 0 <= size < 1 << 31 for size in shape):

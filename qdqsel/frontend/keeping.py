@@ -21,7 +21,10 @@ def _matches(pattern: str, names: Iterable[str]) -> set[str]:
 
 
 def mark_kept(prepared: ir.Model, users_names: Sequence[str], patterns: Mapping[str, Sequence[str]]) -> None:
-    """`patterns` are by place. Where two places claim a node, the later one has it."""
+    """Mark the nodes that the user keeps out.
+
+    `patterns` are by place. Where two places claim a node, the later one has it.
+    """
     for place, given in patterns.items():
         for pattern in given:
             if not (names := _matches(pattern, users_names)):

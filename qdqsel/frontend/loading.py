@@ -109,7 +109,10 @@ def data_files(model: ir.Model) -> list[Path]:
 
 
 def _locate(folders: Sequence[Path], tensor: ir.ExternalTensor) -> Path:
-    """If the model's file is a link, as in the Hugging Face cache, its data may be a link into the same folder."""
+    """Find a file of external data.
+
+    If the model's file is a link, as in the Hugging Face cache, its data may be a link into the same folder.
+    """
     location = os.fspath(tensor.location)
     if not folders:
         raise QdqselError(f"The model keeps its weights in {location!r}, and bytes have no folder. Pass its path.")

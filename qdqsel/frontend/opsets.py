@@ -50,7 +50,10 @@ def _split(editor: Editor, node: ir.Node) -> None:
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
-    """Before opset 11, nearest rounded down along the axes that grow, and up along those that shrink."""
+    """Upgrade a Resize.
+
+    Before opset 11, nearest rounded down along the axes that grow, and up along those that shrink.
+    """
     found = node.attributes.pop("scales", None)
     scales = editor.constant(np.array(found.value, np.float32)) if found else operand(node, 1)
     factors, nearest = stored(scales), attribute(node, "mode", "nearest") == "nearest"
@@ -75,7 +78,7 @@ def _resize(editor: Editor, node: ir.Node) -> None:
 
 
 def _softmax(editor: Editor, node: ir.Node) -> None:
-    """Before opset 13, these ops flattened their input to a matrix at `axis`."""
+    """Upgrade a Softmax or its like. Before opset 13, these ops flattened their input to a matrix at `axis`."""
     x, y, axis = operand(node), node.outputs[0], attribute(node, "axis", 1)
     _set(node, axis=-1)
     if axis == -1 or (x.shape is not None and axis == len(x.shape) - 1):

@@ -198,7 +198,7 @@ _CHECKS: dict[str, Check] = {
 
 
 def check_node(node: ir.Node) -> None:
-    """For a node whose shapes have been inferred."""
+    """Refuse a node that ONNX's checker lets through, but that means nothing. Its shapes must be inferred."""
     if node.domain:
         return
     check = _CHECKS.get(node.op_type)

@@ -13,7 +13,7 @@ from qdqsel.graph.emitter import Term
 
 
 def split_heads(x: Term, heads: int) -> Term:
-    """From [batch, tokens, heads · size] to [batch, heads, tokens, size]."""
+    """Turn [batch, tokens, heads · size] into [batch, heads, tokens, size]."""
     return x.reshape(*x.shape[:2], heads, -1).transpose(0, 2, 1, 3)
 
 

@@ -45,7 +45,7 @@ class Editor:
         return self.model.opset_imports[""]
 
     def raise_opset(self, least: int) -> None:
-        """For an op that a later opset brought. Opsets 22 and 23 only add ops and types."""
+        """Raise the model's opset, for an op that a later one brought. Opsets 22 and 23 only add ops and types."""
         self.model.opset_imports[""] = max(self.opset, least)
 
     def name(self, stem: str) -> str:
@@ -134,7 +134,10 @@ def detach(node: ir.Node) -> None:
 
 
 def return_constants_to_bodies(editor: Editor) -> None:
-    """ONNX Runtime's optimiser fails on a body whose DQ reads its weight from an outer scope."""
+    """Give each body its own constants.
+
+    ONNX Runtime's optimiser fails on a body whose DQ reads its weight from an outer scope.
+    """
     main = editor.model.graph
     for body in list(all_graphs(main))[1:]:
         read = dict.fromkeys(value for node in body for value in node.inputs if value and value.const_value is not None)

@@ -89,7 +89,7 @@ class Term:
         return self if _is(other, 1) else self.e.op("Mul", self, other)
 
     def __truediv__(self, other: Operand) -> Term:
-        """On integers this truncates, as ONNX's Div does."""
+        """Divide. On integers this truncates, as ONNX's Div does."""
         if isinstance(other, int | float) and other and self.dtype.kind == "f":
             return self * (1 / other)
         return self if _is(other, 1) else self.e.op("Div", self, other)
@@ -285,7 +285,7 @@ class Emitter:
     def call(
         self, formula: Formula, inputs: Sequence[Term | None], matched: Any = None, **options: Any
     ) -> list[Term | None]:
-        """With the node's attributes by name. One that the formula does not know is never ignored."""
+        """Call a formula, with the node's attributes by name. One that it does not know is never ignored."""
         parameters, given = inspect.signature(formula).parameters, attributes(self.node)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         if not takes_any and (strange := given.keys() - parameters.keys()):

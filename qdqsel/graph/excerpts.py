@@ -15,7 +15,7 @@ from qdqsel.graph.values import is_constant, is_used, operand, reads
 
 
 def showing(model: ir.Model, shown: Iterable[str], only: bool = False) -> ir.Model:
-    """With these values of the main graph as further outputs, or as the only ones."""
+    """A copy with these values of the main graph as further outputs, or as the only ones."""
     copy = model.clone()
     values = {value.name: value for node in copy.graph for value in node.outputs} | {
         v.name: v for v in copy.graph.outputs
@@ -28,7 +28,7 @@ def showing(model: ir.Model, shown: Iterable[str], only: bool = False) -> ir.Mod
 
 
 def excerpt(model: ir.Model, nodes: Sequence[ir.Node]) -> ir.Model:
-    """These nodes of the main graph alone. What crosses the cut becomes an input or an output."""
+    """A model of these nodes of the main graph alone. What crosses the cut becomes an input or an output."""
     inside = set(nodes)
     leaving = {value for node in model.graph if node not in inside for value in reads(node)}
     made = [value for node in nodes for value in node.outputs if is_used(value) and not is_constant(value)]
@@ -53,7 +53,10 @@ class Severed(NamedTuple):
 
 
 def sever(model: ir.Model, segments: Sequence[Sequence[ir.Node]]) -> Severed:
-    """With no value passing from one segment to another: each becomes an output, and an input in the same encoding."""
+    """A copy in which no value passes from one segment to another.
+
+    Each becomes an output, and an input in the same encoding.
+    """
     editor, sources = Editor(model.clone()), {}
     graph, place = editor.model.graph, dict[str | None, int]()
     for number, segment in enumerate(segments):

@@ -75,7 +75,7 @@ def save(model: ir.Model, path: Path) -> None:
 
 
 def write_sharing(model: ir.Model, path: Path, location: str) -> None:
-    """With its weights in a file beside it that other models use too. Those that it holds already are not added."""
+    """Write a model with its weights in a file that others use too. Those that it holds already are not added."""
     copy, shared = model.clone(), path.with_name(location)
     known = {
         hashlib.sha256(tensor.tobytes()).digest(): tensor.offset

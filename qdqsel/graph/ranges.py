@@ -33,7 +33,7 @@ def _hull(numbers: Any) -> Interval:
 
 
 def _piecewise(function: Callable[..., Any], *turning_points: float, **defaults: float) -> BoundRule:
-    """For a function that is monotonic between its turning points."""
+    """The bound of a function that is monotonic between its turning points."""
 
     def rule(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
         low, high = inputs[0]
@@ -97,7 +97,7 @@ def _sum(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
 
 
 def _normalized(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
-    """No element of n lies further than sqrt(n) deviations from their mean."""
+    """Bound a norm's result. No element of n lies further than sqrt(n) deviations from their mean."""
     first = 2 if node.op_type == "InstanceNormalization" else attribute(node, "axis", -1)
     reach = math.sqrt(math.prod(shape_of(operand(node))[first:])) * inputs[1].reach
     reach += inputs[2].reach if input_at(node, 2) else 0

@@ -34,7 +34,7 @@ class Windows(NamedTuple):
 
 
 def windows(node: ir.Node) -> list[Windows]:
-    """For a node with static shapes."""
+    """The windows of a pooling or convolution with static shapes, by axis."""
     kernels, auto_pad = (
         attribute(node, "kernel_shape") or shape_of(operand(node, 1))[2:],
         attribute(node, "auto_pad", "NOTSET"),

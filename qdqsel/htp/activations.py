@@ -40,14 +40,14 @@ def takes_activation(encoding: Encoding) -> bool:
 
 
 def second_operand_type(op: str, carried: Encoding | None, wide_products: bool) -> np.dtype:
-    """For a product of two run-time values, of which the first is u16."""
+    """The type for the second of two run-time factors, of which the first is u16."""
     if not wide_products or (carried is not None and carried.dtype == U8):
         return U8
     return I16 if op in ("MatMul", "Gemm") else U16
 
 
 def narrows_second_operand(first: Encoding, second: Encoding) -> bool:
-    """The provider cuts a product's 16-bit second operand to 8 bits, unless it is signed and symmetric."""
+    """Whether the provider cuts a product's 16-bit second operand to 8 bits, as it does unless that is symmetric."""
     return second.dtype.itemsize > 1 and not (
         first.dtype.itemsize == 2 and second.dtype == I16 and is_symmetric(second)
     )

@@ -25,7 +25,7 @@ class Observed(NamedTuple):
 
 class Bounds:
     def __init__(self, nodes: Collection[ir.Node], observed: Mapping[str, Observed]) -> None:
-        """`nodes` are about to be quantized, and are in graph order."""
+        """Start on `nodes`, which are about to be quantized, and are in graph order."""
         self._nodes, self.observed = nodes, observed
         self._ranges: dict[ir.Value, Interval] = {}  # tighter than the encodings, which must hold zero
         self._needed: dict[ir.Value, Interval] = {}  # beyond this, no reader can tell values apart

@@ -99,7 +99,7 @@ def chip_named(name: object) -> Chip | None:
 
 
 def chip_described(text: str) -> Chip | None:
-    """From what a system says of itself. A part name counts for more than a brand's."""
+    """The chip, from what a system says of itself. A part name counts for more than a brand's."""
     parts = (chip_named(word) for word in re.findall(r"\b[a-z]+\d[\w-]{3,}", text.lower()))
     brand = re.search(r"snapdragon\s*(?:\(\w+\))?([^@,-]+)", text.lower())
     return next(filter(None, parts), None) or (chip_named(brand[1]) if brand else None)

@@ -13,7 +13,7 @@ from qdqsel.graph.values import op_of, operand, shape_of, size_of, walk
 
 
 def multiplications(node: ir.Node) -> int:
-    """Of a product with static shapes. Anything else has none that count."""
+    """How many multiplications a product with static shapes does. Anything else has none that count."""
     if op_of(node) not in PRODUCTS | RECURRENT or not all(size_of(value) for value in node.inputs if value):
         return 0
     x, weight = shape_of(operand(node)), shape_of(operand(node, 1))

@@ -39,7 +39,7 @@ def one_trip(
 
 
 def pin(editor: Editor, nodes: Collection[ir.Node]) -> None:
-    """Each run of these nodes of the main graph goes into one Loop."""
+    """Keep nodes on the CPU. Each run of these nodes of the main graph goes into one Loop."""
     chosen = set(nodes)
     runs = [list(run) for pinned, run in itertools.groupby(editor.model.graph, chosen.__contains__) if pinned]
     for run in runs:

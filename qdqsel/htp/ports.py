@@ -77,14 +77,14 @@ def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str]
 
 
 def _input_encoding(value: ir.Value) -> Encoding | None:
-    """If only Qs read it, and they agree."""
+    """An input's encoding, if only Qs read it, and they agree."""
     encodings = {encoding_of(node) if (op_of(node), slot) == (QUANTIZE, 0) else None for node, slot in value.uses()}
     encoding = encodings.pop() if len(encodings) == 1 and not value.is_graph_output() else None
     return encoding if encoding and encoding.per_tensor else None
 
 
 def _put_channels_last(editor: Editor, value: ir.Value) -> None:
-    """The provider works channels-last, so this Transpose cancels its own."""
+    """Make an input NHWC. The provider works channels-last, so this Transpose cancels its own."""
     first, encoding, readers = editor.model.graph[0], _input_encoding(value), list(value.uses())
     batch, channels, *sizes = shape = shape_of(value)
     value.shape = ir.Shape([batch, *sizes, channels])

@@ -31,7 +31,7 @@ EncodingTable = dict[str, Entry]
 
 
 def apply(editor: Editor, table: EncodingTable) -> None:
-    """To the model that the table was chosen for, or to a copy of it."""
+    """Write a table into the model that it was chosen for, or into a copy of it."""
     conversions = {reader: steps for entry in table.values() for reader, steps in entry.readers.items()}
     arrays = {id(array): editor.constant(array) for entry in table.values() for array in entry.contents.values()}
     edited = {reader: arrays[id(array)] for entry in table.values() for reader, array in entry.contents.items()}

@@ -56,12 +56,15 @@ class Target:
 
     @property
     def costs(self) -> Costs:
-        """Its own, or else the nearest."""
+        """The compiler's costs for this arch, or else for the nearest."""
         return _V81_COSTS if self.arch >= "v79" else _V73_COSTS
 
 
 def find_target(arch: str | int | None = None, soc: str | int | None = None, device: Chip | None = None) -> Target:
-    """`device` is the chip that the model will run on. It stands for its arch, and is the default."""
+    """The target of an arch or a chip.
+
+    `device` is the chip that the model will run on. It stands for its arch, and is the default.
+    """
     name = None if arch is None else f"v{plain(arch)}" if plain(arch).isdigit() else plain(arch)
     if name is not None and name not in ARCHS:
         raise (
@@ -83,7 +86,7 @@ def find_target(arch: str | int | None = None, soc: str | int | None = None, dev
 
 
 def target_on(description: str, arch: str | int | None, soc: str | int | None) -> Target:
-    """For a real device that describes itself so."""
+    """The target of a real device that describes itself so."""
     device = chip_described(description)
     if device is None and soc is None and arch is None:
         raise QdqselError(

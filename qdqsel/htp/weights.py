@@ -41,7 +41,7 @@ INT16_WEIGHTS = WeightFormat(16, Granularity.TENSOR)  # the HTP is less accurate
 
 
 def operand_encoding(array: np.ndarray, carried: Encoding | None, dtype: np.dtype) -> Encoding:
-    """For a constant that must have the type of the activations beside it. Exact where that is possible."""
+    """The encoding of a constant that must have the type of the activations beside it. Exact where possible."""
     span = interval_of(array)
     candidates = [Encoding.dyadic(span, dtype)] if dtype.kind == "u" else []
     if carried and carried.per_tensor and carried.dtype in (U8, I8, U16, I16):
@@ -89,7 +89,10 @@ def is_rounded_again(carried: Encoding, activations: np.dtype) -> bool:
 
 
 def kept_exact(carried: Encoding, activations: np.dtype) -> Encoding:
-    """Each 8-bit step becomes 127 steps of 16 bits, the most with which 255 of them still fit."""
+    """Widen an encoding without rounding again.
+
+    Each 8-bit step becomes 127 steps of 16 bits, the most with which 255 of them still fit.
+    """
     return Encoding.of(carried.step / 127, 0, I16) if is_rounded_again(carried, activations) else carried
 
 
@@ -112,7 +115,7 @@ def weight_encoding(node: ir.Node, array: np.ndarray, form: WeightFormat, least_
 
 
 def _least_squares_scale(channels: np.ndarray, peaks: np.ndarray) -> np.ndarray:
-    """With only 16 steps, it pays to cut off a channel's largest weights."""
+    """The scale with the least error. With only 16 steps, it pays to cut off a channel's largest weights."""
     scales = np.array(_KEPT_OF_PEAK, np.float32)[:, None] * peaks / 7
     errors = [np.square(np.clip(np.rint(channels / s), -8, 7) * s - channels).sum(1) for s in scales[:, :, None]]
     return scales[np.argmin(errors, 0), np.arange(len(peaks))]
@@ -147,7 +150,7 @@ def accumulator_noise(activations: Encoding, weight: np.ndarray) -> float:
 
 
 def spoils_wide(node: ir.Node) -> bool:
-    """With 16-bit weights, a convolution that reaches far gives about 32 dB, which is worse than with 8 bits."""
+    """Whether 16-bit weights are worse than 8. A convolution that reaches far then gives about 32 dB."""
     if not node.op_type.startswith("Conv"):
         return False
     kernel = shape_of(operand(node, 1))[2:]

@@ -95,7 +95,7 @@ class Buckets:
         return results | {name: results[name][self._kept(name, results[name].ndim, lengths)].copy() for name in names}
 
     def blanked(self, feed: Feed, results: Feed) -> Feed:
-        """With NaN for the reals that only answer the feed's padding, so that nothing is judged by them."""
+        """The results with NaN for the reals that only answer the feed's padding, so that nothing is judged by them."""
         lengths, blanked = (
             tuple(max(self._unpadded(feed, axis) for axis in axes) for axes in self.dimensions),
             dict(results),

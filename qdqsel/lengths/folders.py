@@ -52,7 +52,7 @@ def write_bucket_manifest(
 
 
 def open_bucket_folder(folder: Path) -> BucketFolder:
-    """Once every file is known to be as it was written."""
+    """Read a folder's manifest, and check that every file is as it was written."""
     if not (folder / MANIFEST).exists():
         raise QdqselError(f"{folder / MANIFEST} is missing. Name an .onnx file, or a whole folder that --bucket wrote.")
     manifest = manifests.read(folder / MANIFEST, _FORMAT)
@@ -69,7 +69,7 @@ def open_bucket_folder(folder: Path) -> BucketFolder:
 
 
 def bucket_files(folder: Path) -> list[Path]:
-    """Those in the folder that an earlier run wrote, the manifest first."""
+    """The files in the folder that an earlier run wrote, the manifest first."""
     if not (folder / MANIFEST).exists():
         return []
     names = manifests.read(folder / MANIFEST, _FORMAT._replace(again="Remove the folder, or name another."))["files"]
@@ -77,7 +77,7 @@ def bucket_files(folder: Path) -> list[Path]:
 
 
 def check_bucket_folder(output: StrPath, *inputs: object) -> Path:
-    """It may be new or empty, or hold an earlier run's buckets, which are replaced."""
+    """Check an output folder. It may be new or empty, or hold an earlier run's buckets, which are replaced."""
     folder = Path(output)
     if not folder.exists():
         return check_output(folder)

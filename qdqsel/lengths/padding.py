@@ -24,7 +24,10 @@ _MOST_PROBES = 60
 
 
 def find_crops(run: Run, buckets: Buckets, feed: Feed, outputs: Sequence[str]) -> list[Crop]:
-    """By running the model at other lengths, one dimension at a time. `feed` is of the largest bucket."""
+    """Find how each output's length follows the inputs'.
+
+    It runs the model at other lengths, one dimension at a time. `feed` is of the largest bucket.
+    """
     largest, crops = buckets.sizes[-1], list[Crop]()
     run(feed)
 
@@ -106,7 +109,7 @@ def _trials(buckets: Buckets, feeds: Sequence[Feed]) -> Iterator[tuple[Feed, Siz
 
 
 def _difference(plain: np.ndarray, padded: np.ndarray) -> float:
-    """As a share of the range, or of the elements for integers."""
+    """The worst difference, as a share of the range, or of the elements for integers."""
     if np.shape(plain) != np.shape(padded):
         return math.inf
     if np.asarray(plain).dtype.kind != "f":

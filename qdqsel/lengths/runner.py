@@ -15,7 +15,7 @@ from qdqsel.runtime import provider
 
 
 class BucketRunner:
-    """It picks the smallest bucket that fits, loads that if it is the first call, pads, runs and crops."""
+    """Picks the smallest bucket that fits, loads that if it is the first call, pads, runs and crops."""
 
     def __init__(self, folder: BucketFolder, load: Callable[[Sizes], Any]) -> None:
         self._folder, self._open, self._loading = folder, load, threading.Lock()
@@ -32,7 +32,7 @@ class BucketRunner:
 
     @property
     def _sess(self) -> NoReturn:
-        """ONNX Runtime's other methods all go through this."""
+        """Refuse ONNX Runtime's other methods, which all go through this."""
         raise QdqselError("A session on buckets offers `run`. For more, open one bucket's own .onnx file.")
 
     def run(

@@ -50,7 +50,7 @@ def _with_followers(buckets: Buckets, inputs: Mapping[str, ir.Value], seen: Sequ
 
 
 def _declared(buckets: Buckets, value: ir.Value) -> list[int]:
-    """With no samples to say otherwise, a dynamic batch is one."""
+    """The inputs' shapes. With no samples to say otherwise, a dynamic batch is one."""
     shape = buckets.shape(value.name or "", list(value.shape or ()), buckets.sizes[-1])
     fixed = [size if isinstance(size, int) and size >= 0 else None if axis else 1 for axis, size in enumerate(shape)]
     if value.shape is None or None in fixed:

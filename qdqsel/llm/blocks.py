@@ -66,7 +66,7 @@ class Rotated:
             yield Block(f"head.{number}", f"x_{config.layers}", f"logits_{number}", {"head": weight})
 
     def layer(self, number: int, seen: np.ndarray) -> Block:
-        """`seen` holds rows of its input, by which the keys and values are brought into ±1."""
+        """One layer's block. `seen` holds rows of its input, by which the keys and values are brought into ±1."""
         config, prefix, weights = self.config, f"model.layers.{number}", Weights()
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
@@ -112,7 +112,7 @@ class Rotated:
                 weights |= {each: weights[each] * factors.ravel() for each in weights.keys() & {name, f"{name}.bias"}}
 
     def _fit_values(self, weights: Weights, x: np.ndarray) -> None:
-        """Each head's values are turned and scaled, and the output's matrix undoes that."""
+        """Bring the values into ±1. Each head's values are turned and scaled, and the output's matrix undoes that."""
         config, turn = self.config, self._turn_values
         reach = (abs(self._heads(weights, "v", x) @ turn).max((0, 2))[:, None] + 1e-9) * _CACHE_HEADROOM
         for name in weights.keys() & {"v", "v.bias"}:

@@ -31,7 +31,7 @@ def compiled_file(part: str) -> str:
 
 
 def bundle_files(folder: Path) -> list[Path]:
-    """Those that an earlier build left there, the index first."""
+    """The files that an earlier build left there, the index first."""
     ours = rf"({PREFILL}|{DECODE})(-\d+)?(_qnn\.bin|\.onnx(\.manifest\.json)?|\.qdq\.onnx(\.data)?)"
     return [folder / INDEX, *(file for file in folder.glob("*") if re.fullmatch(ours, file.name))]
 

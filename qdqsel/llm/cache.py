@@ -15,7 +15,10 @@ class KVCache:
     """The first token, and a ring of the latest ones. Attention leans on the first, so it is never dropped."""
 
     def __init__(self, first: Feed, config: Config, slots: int, window: int | None = None) -> None:
-        """`first` has the first token's keys and values, for some layers. A token sees `window` of them."""
+        """Start a cache.
+
+        `first` has the first token's keys and values, for some layers. A token sees `window` of them.
+        """
         self._config, self._window, self._ring = config, window or slots, slots - 1
         layers = [layer for layer in range(config.layers) if new_names(layer)[0] in first]
         self._names = [[new_names(layer)[side] for layer in layers] for side in (0, 1)]

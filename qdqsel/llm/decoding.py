@@ -63,7 +63,7 @@ def process_prompt(prefill: Graph, decode: Graph, cache: Cache, ids: Sequence[in
 def generate_tokens(
     decode: Graph, cache: Cache, logits: np.ndarray, sample: Sampler
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Without end. Each token is run only when the next is asked for."""
+    """Yield tokens without end. Each is run only when the next is asked for."""
     while True:
         token = sample(logits)
         yield token, logits

@@ -26,7 +26,7 @@ class Format1Cache:
         return np.moveaxis(self._store[name], _token_axis(name), 0)
 
     def takes(self, tokens: int) -> bool:
-        """Not once padding would push real tokens out of view."""
+        """Whether a call of this many tokens fits: not once padding would push real tokens out of view."""
         return self.length + tokens <= self.context
 
     def rewind(self, position: int) -> None:

@@ -28,7 +28,7 @@ _FLOAT_MASK = -1e9
 
 
 class Role(Enum):
-    """Of a tensor whose range depends on how long the past is, and so cannot be calibrated on a short one."""
+    """The kind of a tensor whose range depends on the past's length, and so cannot be calibrated on a short one."""
 
     SCORES = auto()
     MASKED = auto()
@@ -101,13 +101,16 @@ class _Writer:
         return self.op("Add", self.op("Mul", x, cos), self.op("Mul", swapped, sin))
 
     def by_head(self, x: ir.Value) -> list[ir.Value]:
-        """The queries that share a KV head are stacked as rows, so the cache is never repeated."""
+        """Split by KV head. The queries that share a KV head are stacked as rows, so the cache is never repeated."""
         number = self.config.kv_heads
         parts = self.ops("Split", [x], number, axis=1, num_outputs=number) if number > 1 else [x]
         return [self.op("Reshape", each, [-1, self.config.head_dim]) for each in parts]
 
     def attend(self, query: ir.Value, keys: Sequence[ir.Value], values: Sequence[ir.Value], mask: ir.Value) -> ir.Value:
-        """The past and the new tokens each have their own products, since joining them would copy the cache."""
+        """One head's attention.
+
+        The past and the new tokens each have their own products, since joining them would copy the cache.
+        """
         scores = self.op(
             "Concat", *(self.op("MatMul", query, each, role=Role.SCORES) for each in keys), axis=1, role=Role.SCORES
         )
@@ -144,7 +147,7 @@ def block_graph(
     encodings: Mapping[str, Encoding] | None = None,
     mask_level: float = _FLOAT_MASK,
 ) -> BlockGraph:
-    """In float, but for the inputs and outputs that have `encodings`."""
+    """One block's graph: in float, but for the inputs and outputs that have `encodings`."""
     w, size = _Writer(block, config, tokens, encodings or {}), config.hidden
     x = w.input(block.reads, tokens, size)
     if block.layer is None:

@@ -37,7 +37,7 @@ def layer_weights(config: Config) -> int:
 
 
 def _device_bytes(config: Config, options: Footprint) -> float:
-    """Each of the two graphs has its own weights, unless they are shared."""
+    """The memory that a bundle takes on the NPU. Each of the two graphs has its own weights, unless they are shared."""
     weights = (
         config.layers * layer_weights(config) * _BYTES_PER_WEIGHT[options.weights] + config.vocabulary * config.hidden
     )

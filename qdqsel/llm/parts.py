@@ -38,7 +38,7 @@ _TRIAL_BLOCKS = 3  # for choosing the finalization mode, which would take minute
 
 
 def in_parts(blocks: Iterable[QuantizedBlock], most_bytes: int) -> Iterator[list[QuantizedBlock]]:
-    """Each list is emptied once the next is asked for."""
+    """Group blocks into parts. Each list is emptied once the next is asked for."""
     part: list[QuantizedBlock] = []
     for block in blocks:
         if (

@@ -29,7 +29,7 @@ def read_passages(path: StrPath | None) -> list[str]:
 def token_rows(
     words: Text, passages: Sequence[str], config: Config, first: int, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For calibration, and held out. A text of too few passages is judged on the built-in one's."""
+    """Rows of tokens for calibration, and held-out ones. A text of too few passages is judged on the built-in one's."""
     seen = [each for n, each in enumerate(passages, 1) if n % _ONE_IN]
     held = passages[_ONE_IN - 1 :: _ONE_IN] or read_passages(None)[_ONE_IN - 1 :: _ONE_IN]
 
@@ -43,7 +43,7 @@ def token_rows(
 
 
 def _tokens(words: Text, passages: Sequence[str]) -> Iterator[int]:
-    """In every third passage, the first line is a user's question and the rest its answer."""
+    """Tokenize passages. In every third passage, the first line is a user's question and the rest its answer."""
     for number, passage in enumerate(passages):
         question, _, answer = passage.partition("\n")
         if number % 3 or not (answer and words.has_template):

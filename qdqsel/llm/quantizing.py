@@ -49,7 +49,7 @@ class QuantizedBlock(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """With the float model's next token, on held-out text."""
+    """How well a model agrees with the float one's next token, on held-out text."""
 
     top1: float
     kl: float
@@ -127,7 +127,10 @@ class Quantizer:
         return made._replace(first={name: self._cache.quantize(array) for name, array in first.items()})
 
     def _first_token(self, block: Block, run: CpuSession) -> tuple[Feed, np.ndarray]:
-        """Its activations are far larger than any other's, so it never enters a quantized graph."""
+        """Run the first token in float.
+
+        Its activations are far larger than any other's, so it never enters a quantized graph.
+        """
         if block.layer is None:
             return {}, self._first
         empty = dict.fromkeys(
@@ -139,7 +142,10 @@ class Quantizer:
         return {name: results[name][:1] for name in empty}, results[block.writes]
 
     def _sample(self, block: Block, first: Feed, results: Feed, tokens: int) -> Feed:
-        """From the first row, with what came before it in the cache. It has answers unless the row is too short."""
+        """A sample for the gates: the first row, with what came before it in the cache.
+
+        It has answers unless the row is too short.
+        """
         room = min(self._length, self._bundle.context - 1)
         cache, held = KVCache(first, self._config, self._bundle.context), max(min(room // 2, room - tokens), 0)
         cache.append(results, held)
@@ -162,7 +168,7 @@ class Quantizer:
         return with_compensated_rounding(job, plan) or plan
 
     def _promotions(self, block: Block, plan: Plan, feeds: Sequence[Feed]) -> Iterator[tuple[Unit, str]]:
-        """To 8 bits, the matrices whose rounding does the layer's output the most harm for their size."""
+        """Promote to 8 bits the matrices whose rounding does the layer's output the most harm for their size."""
         goal = Goal(Section(block.writes, block.writes), 0)
         simulation = Simulation(plan, feeds, {}, [goal])
         with simulation.running():

@@ -55,7 +55,7 @@ def _parameters(node: ir.Node) -> list[ir.Value]:
 
 
 def inputs_to_freeze(nodes: Iterable[ir.Node]) -> list[ir.Value]:
-    """Those that decide their shapes, if they are all just settings."""
+    """The inputs that decide these nodes' shapes, if they are all just settings."""
     queue = [v for node in nodes for v in (reads(node) if node.op_type in _SHAPED_BY_VALUES else _parameters(node))]
     seen = set(queue)
     for value in queue:

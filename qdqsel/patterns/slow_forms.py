@@ -93,7 +93,7 @@ def _by_channel(c: np.ndarray, x: ir.Value, weighted: ir.Node, links: list[Link]
 
 
 def affine_after_weights(node: ir.Node) -> Affine | None:
-    """For an Add, Sub, Mul or Div by a constant, which the weights and bias before it can take over."""
+    """Match an Add, Sub, Mul or Div by a constant, which the weights and bias before it can take over."""
     scales = node.op_type in ("Mul", "Div")
     if (pair := _with_constant(node)) is None or not (found := _weighted_behind(pair[0], scales and pair[1].size == 1)):
         return None
@@ -198,7 +198,7 @@ def tanh_gelu_input(node: ir.Node) -> ir.Value | None:
 
 
 def _factors(node: ir.Node) -> tuple[list[ir.Value], float]:
-    """Of a tree of Muls, and Divs by a number: those that vary, and the product of the numbers."""
+    """The factors of a tree of Muls, and Divs by a number: those that vary, and the product of the numbers."""
     factors, scale = list[ir.Value](), 1.0
     for slot, value in enumerate(map(operand, (node, node), (0, 1))):
         divides = node.op_type == "Div" and slot == 1

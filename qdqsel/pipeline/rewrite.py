@@ -50,7 +50,7 @@ class Rewritten:
     drops_roundings: bool = False  # quantized groups were merged for speed, so a value between them no longer saturates
 
     def allowances(self, prepared: ir.Model, tolerance: float) -> dict[str, float]:
-        """By output: the user's tolerance, or more after a group that took a path with a looser bound of its own."""
+        """Each output's tolerance: the user's, or more after a group that took a path with a looser bound."""
         loose = {name: decision.allowance for name, decision in self.tried.items() if decision.allowance}
         allowed: dict[ir.Value, float] = {}
         for node in prepared.graph if loose else ():

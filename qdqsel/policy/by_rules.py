@@ -107,7 +107,7 @@ def _faults(group: Group, settings: Settings, attempt: Attempt) -> list[Fault]:
 
 
 def _rebuilds_the_op(rule: Rule) -> bool:
-    """By its own builder, which --policy float rules out. The others fuse, reshape or re-encode."""
+    """Whether a rule calls the op's own builder, which --policy float rules out. Others fuse or re-encode."""
     return rule.then is REBUILD and (not rule.builder or rule.builder in SPECIAL_CASES)
 
 

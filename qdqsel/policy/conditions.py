@@ -76,7 +76,7 @@ def has_odd_bias(group: Group) -> bool:
 
 
 def is_batched_matmul(group: Group) -> bool:
-    """The provider takes an Einsum that is a plain batched MatMul."""
+    """Whether an Einsum is a plain batched MatMul, which the provider takes."""
     terms, _, result = group.attribute("equation", "").replace(" ", "").partition("->")
     a, _, b = terms.partition(",")
     return len(a) == len(b) > 1 and a[:-2] == b[:-2] and a[-1] == b[-2] and result == a[:-1] + b[-1]
@@ -208,7 +208,7 @@ def resize_is_wrong(group: Group) -> bool:
 
 
 def looks_like_gelu(group: Group) -> bool:
-    """The provider matches the ops around an Erf, and never reads their constants."""
+    """Whether the provider would take an Erf for a Gelu. It matches the ops around one, and not their constants."""
     shaped = made_by(group.value(), "Div", "Mul") and op_of(only_consumer(group.result)) == "Add"
     return bool(shaped) and not formulas.ends_in_gelu(group.node)
 
@@ -248,7 +248,7 @@ def softmax_is_narrow(group: Group) -> bool:
 
 
 def drops_last_window(group: Group) -> bool:
-    """A window that would start in the padding after the data does not count."""
+    """Whether the last window would start in the padding after the data, and so does not count."""
     return bool(group.attribute("ceil_mode")) and any(
         math.ceil(each.room) > each.number for each in windows(group.node)
     )
@@ -346,7 +346,10 @@ def u16_silu_input(group: Group) -> ir.Value | None:
 
 
 def silu_in_short_tiles(group: Group) -> ir.Value | None:
-    """The HTP lays out its last three axes as rows, columns and channels; a convolution's, as its own say."""
+    """x, if a SiLU's tiles are short.
+
+    The HTP lays out its last three axes as rows, columns and channels; a convolution's, as its own say.
+    """
     x = u16_silu_input(group)
     layouts = [] if x is None else [shape_of(x)[-3:-1], *[shape_of(x)[-2:]] * (rank_of(x) > 3)]
     return x if any(rows > 8 and (rows <= 20 or columns <= 8) for rows, columns in layouts) else None
@@ -366,7 +369,7 @@ def encoding_to_saturate_at(group: Group) -> Interval | None:
 
 
 def is_plain_attention(group: Group) -> bool:
-    """In float32, with a whole mask, and with no output of its scores, no lengths and no window."""
+    """Whether it is in float32, with a whole mask, and with no output of its scores, no lengths and no window."""
     usual = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap", "softmax_precision"}
     keys = group.shape(1)[-2] + (group.shape(4)[2] if group.port(4) else 0)
     whole_mask = group.port(3) is None or (group.shape(3)[-1] == keys and group.dtype(3) in (_T.BOOL, _T.FLOAT))

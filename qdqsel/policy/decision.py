@@ -100,7 +100,10 @@ def _objections(group: Group, settings: Settings, attempt: Attempt, path: Path) 
 def first_open(
     group: Group, settings: Settings, attempt: Attempt, paths: Iterable[Path], stock: str, reasons: Sequence[Reason]
 ) -> Decision:
-    """`paths` are in order of preference, and the last must be one that is always open. All reasons are kept."""
+    """The decision for the first path that is open, with the reasons against those before it.
+
+    The last of `paths` must be one that is always open.
+    """
     found = list(reasons)
     for path in paths:
         objections = list(_objections(group, settings, attempt, path))

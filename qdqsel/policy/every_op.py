@@ -54,7 +54,7 @@ def _has_wide_constant(group: Group) -> bool:
 
 
 def _has_int64_end_at_rank_5(group: Group) -> bool:
-    """The provider converts an int64 input or output of the model with a kernel that stops at rank 4."""
+    """Whether the group meets an int64 port of the model at rank 5. The kernel that converts one stops at 4."""
     values = (port.value for port in group.ports if port.value.dtype == _T.INT64)
     ends = (value for value in values if value.is_graph_input() or value.is_graph_output())
     return any(rank_of(value) == MAX_RANK for value in ends) and group.op not in ("ArgMax", "ArgMin", "TopK")
@@ -106,7 +106,7 @@ def _is_weight(group: Group, slot: int) -> bool:
 
 
 def _operand_types(group: Group) -> set[np.dtype]:
-    """Of everything but weights and biases."""
+    """The types of everything but weights and biases."""
     ports = [port for slot, port in group.data() if not _is_weight(group, slot)] + list(filter(None, group.outputs))
     return {port.encoding.dtype for port in ports if port.encoding}
 

@@ -33,7 +33,7 @@ def always(_: object) -> bool:
 
 
 class Rule(NamedTuple):
-    """If `when` holds for a group of one of `ops`, the stock provider does `stock`, and we answer with `then`."""
+    """A row of policy: if `when` holds for one of `ops`, the stock provider does `stock`, and we answer `then`."""
 
     ops: str  # separated by spaces; empty for every op
     code: str

@@ -50,7 +50,7 @@ class Settings:
         return replace(self, stage=replace(self.stage, **changes))
 
     def chosen(self) -> tuple[object, ...]:
-        """In a form whose repr is the same in every process."""
+        """What the user chose, in a form whose repr is the same in every process."""
         tables = (sorted(self.table.items()), sorted(self.patch))
         return (self.target, self.policy, self.tolerance, self.max_trips, self.node_budget, self.calibrated, *tables)
 

@@ -37,7 +37,7 @@ class Proof(NamedTuple):
 
 
 class Evaluator:
-    """For one job. Without a backend, nothing is costed, and a proof is only the CPU's word."""
+    """Evaluates one job's recipes. Without a backend, nothing is costed, and a proof is only the CPU's word."""
 
     def __init__(self, job: Job, wanted: Wanted, backend: Backend | None, lead: Calibrated | None = None) -> None:
         flat = flatten(job, verify=backend is not None)

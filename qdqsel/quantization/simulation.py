@@ -58,7 +58,7 @@ class Simulation:
         return value
 
     def _expose_sums(self, originals: Mapping[str | None, ir.Node]) -> None:
-        """The HTP's own noise, in the products where it outweighs their input's rounding. It shares that one's dial."""
+        """Add the HTP's own noise to the products where it outweighs their input's rounding, on that one's dial."""
         editor, rng = self._editor, np.random.default_rng(0)
         for node in [node for node in editor.model.graph if node.op_type in PRODUCTS and node.name in originals]:
             x, weight, y = carried_encoding(operand(node)), constant(node.inputs[1]), node.outputs[0]
@@ -138,7 +138,7 @@ class Simulation:
         return list(stream(lambda feed: self._run(feed | settings), self._feeds, self._state))
 
     def _errors(self, dials: Dials) -> Iterator[np.ndarray]:
-        """For each goal, scaled so that it allows a power of 1."""
+        """The error of each goal's section, scaled so that the goal allows a power of 1."""
         results = self._results(dials)
         for goal in self._goals:
             truth, got = compared(goal.section, self._truth, results)

@@ -56,8 +56,8 @@ class Accuracy(NamedTuple):
 
     @property
     def snr_db(self) -> float | None:
-        """Of the section that is furthest from its goal."""
-        return self.on_tuning.reached if self.on_tuning else None
+        """The SNR of the section that is furthest from its goal."""
+        return self.worst.reached if self.worst else None
 
 
 class Tuning:

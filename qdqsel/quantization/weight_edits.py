@@ -28,7 +28,7 @@ _MOST_MOMENTS = 1 << 27  # numbers held at once, which is 512 MB
 
 
 def _narrow_products(plan: Plan) -> dict[ir.Node, Encoding]:
-    """Those whose weights lose something to 8 bits or fewer."""
+    """The products whose weights lose something to 8 bits or fewer."""
     table, found = plan.table(), {}
     for node in filter(is_plain_product, plan.nodes):
         weight = operand(node, 1)

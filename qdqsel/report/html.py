@@ -27,7 +27,7 @@ def _page(judgement: tuple[str, bool], table: Sequence[Mapping[str, object]], **
 
 
 def _height(share: float | None) -> float:
-    """From the chart's top, in percent. An error with no figure is off the scale."""
+    """A bar's distance from the chart's top, in percent. An error with no figure is off the scale."""
     exponent = 0 if share is None or not share < 1 else -math.log10(max(share, 10**-_DECADES))
     return round(100 * exponent / _DECADES, 2)
 

@@ -6,7 +6,7 @@ from qdqsel.report.findings import ReportData
 
 
 class Report(ReportData):
-    """`to_json()` is the stable form of this. `print(report)` gives the terminal's."""
+    """All that a command found. `to_json()` is the stable form of this. `print(report)` gives the terminal's."""
 
     def __str__(self) -> str:
         from qdqsel.report.terminal import as_text, render

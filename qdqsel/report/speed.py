@@ -11,7 +11,7 @@ Row = Mapping[str, Any]
 
 
 def micros(time: int | None, uncosted: int = 0, cpu_nodes: int = 0) -> str:
-    """With what the figure leaves out."""
+    """A time in words, with what the figure leaves out."""
     lacking = [count(uncosted, "uncosted op")] * bool(uncosted) + [count(cpu_nodes, "CPU node")] * bool(cpu_nodes)
     return "none" if time is None else " + ".join([f"{time:,} µs", *lacking])
 

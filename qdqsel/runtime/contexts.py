@@ -24,13 +24,16 @@ def manifest_path(model: Path) -> Path:
 
 
 def check_spelling(path: Path, fix: str) -> None:
-    """The provider would not find the binary, or would give it a garbled name."""
+    """Refuse a path that is not ASCII, on Windows.
+
+    The provider would not find the binary, or would give it a garbled name.
+    """
     if sys.platform == "win32" and not str(path).isascii():
         raise QdqselError(f"On Windows the provider needs a compiled model's path in ASCII, and {path} is not. {fix}")
 
 
 def write_manifest(model: Path, target: Target, versions: Mapping[str, str], domains: list[str]) -> None:
-    """For every file in the model's folder, which holds nothing but what was compiled."""
+    """Write a manifest for every file in the model's folder, which holds nothing but what was compiled."""
     contents = {
         "arch": target.arch,
         "soc_model": target.soc_model,

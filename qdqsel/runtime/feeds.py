@@ -21,12 +21,12 @@ def stream(run: Callable[[Feed], Feed], feeds: Iterable[Feed], state: State) -> 
 
 
 def contents(feeds: Iterable[Feed]) -> Iterator[object]:
-    """For a fingerprint. The bytes of an array of strings would be only pointers."""
+    """The samples' values, for a fingerprint. The bytes of an array of strings would be only pointers."""
     return (array.tolist() if array.dtype == object else array.tobytes() for feed in feeds for array in feed.values())
 
 
 def save_feed(path: Path, feed: Feed) -> None:
-    """Names are stored as data, since a tensor's name need not be a valid file name. Nothing is pickled."""
+    """Save a feed without pickling. Names are stored as data, since one need not be a valid file name."""
     arrays = [array.astype(str) if array.dtype == object else array for array in map(np.asarray, feed.values())]
     np.savez(path, np.array(list(feed), str), *arrays)
 

@@ -19,7 +19,7 @@ _TYPES = {f"tensor({dtype.name.lower()})": ir.TensorType(dtype) for dtype in ir.
 
 
 def infer_foreign(node: ir.Node, opsets: Mapping[str, int]) -> list[Typed] | None:
-    """From a session that holds the node alone. None if ONNX Runtime does not know it either."""
+    """A node's output types, from a session that holds it alone. None if ONNX Runtime does not know it either."""
     given = {f"in{slot}": value for slot, value in enumerate(node.inputs) if value is not None}
     if bodies(node) or any(value.type is None for value in given.values()):
         return None

@@ -34,7 +34,7 @@ def description() -> str:
 
 
 def has_npu() -> bool:
-    """Without loading the provider, where there can be none."""
+    """Whether this machine has an NPU. Where there can be none, the provider is not loaded."""
     return _is_arm() and provider.is_installed() and provider.has_npu()
 
 

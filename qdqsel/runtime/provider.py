@@ -64,13 +64,16 @@ def has_npu() -> bool:
 
 
 def plain_options(soc_model: int | None, extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Without a soc_model, floats run at fp32 and many float ops fail to finalize."""
+    """The provider's options for a chip.
+
+    Without a soc_model, floats run at fp32 and many float ops fail to finalize.
+    """
     chip = {} if soc_model is None else {"soc_model": str(soc_model)}
     return {**chip, "offload_graph_io_quantization": "0", **(extra or {})}
 
 
 def add_to(options: ort.SessionOptions, soc_model: int | None, extra: Mapping[str, str] | None = None) -> None:
-    """By type, since Windows would read the backend's path as a narrow string."""
+    """Add the provider to session options: by type, since Windows would read its path as a narrow string."""
     backend = {} if "backend_path" in (extra or {}) else {"backend_type": "htp"}
     options.add_provider_for_devices(devices(), backend | plain_options(soc_model, extra))
 

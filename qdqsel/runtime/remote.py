@@ -30,7 +30,7 @@ def _unpack(data: bytes, folder: Path) -> None:
 
 
 def command_words(command: str, windows: bool) -> list[str]:
-    """On Windows, a backslash is part of a path."""
+    """Split a command into words. On Windows, a backslash is part of a path."""
     return shlex.split(command.replace("\\", "\\\\") if windows else command)
 
 

@@ -32,7 +32,7 @@ def _is_batch_first(node: ir.Node) -> bool:
 
 
 def _is_shared_weight(node: ir.Node) -> bool:
-    """ONNX Runtime gives each reader its own copy of a DQ, even with optimisation off."""
+    """Whether a DQ's weight has several readers. ONNX Runtime gives each its own copy, even unoptimised."""
     if op_of(node) != DEQUANTIZE or len((weight := node.outputs[0]).uses()) < _MANY_READERS:
         return False
     return weight.dtype == ir.DataType.FLOAT and is_constant(weight) and not weight.is_graph_output()

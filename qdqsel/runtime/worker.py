@@ -62,7 +62,7 @@ def _near(context: str) -> str:
 
 
 def _deliver_context(destination: Path) -> None:
-    """By copies, since on Windows a moved file keeps the temporary folder's owner-only rights."""
+    """Copy a context into place. On Windows a moved file keeps the temporary folder's owner-only rights."""
     for stale in destination.iterdir():
         stale.unlink()
     for file in _COMPILED.iterdir():

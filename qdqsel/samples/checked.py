@@ -22,11 +22,11 @@ from qdqsel.samples import files as sample_files
 
 
 class UnfitSample(QdqselError):
-    """It has other names or shapes than the inputs, and may be meant for other ones."""
+    """A sample with other names or shapes than the inputs, which may be meant for other ones."""
 
 
 class Samples:
-    """`source` is a path, one feed, an iterable of feeds, or an object with `get_next`."""
+    """Checked samples, from a path, one feed, an iterable of feeds, or an object with `get_next`."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Samples:
         return (others | feed for feed in sample_files.unstacked(given, self._inputs, "the samples"))
 
     def _spool(self, feeds: Iterable[Any]) -> None:
-        """An iterator can be read only once, so its samples go to disk."""
+        """Put samples on disk, since an iterator can be read only once."""
         folder, self._count = Path(tempfile.mkdtemp(prefix="qdqsel-")), 0
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         for feed in from_caller(feeds):
@@ -103,7 +103,7 @@ class Samples:
         return changed
 
     def subset(self, chosen: Collection[int]) -> Samples:
-        """Those with these numbers."""
+        """The samples with these numbers."""
         part, whole, kept = copy.copy(self), self, set(chosen)  # `whole` keeps any spooled files alive
         part._read, part._count = lambda: (each for n, each in enumerate(whole._read()) if n in kept), len(kept)
         return part

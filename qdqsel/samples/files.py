@@ -50,7 +50,7 @@ def read(path: Path, inputs: Inputs) -> Labelled:
 
 
 def _in_order(paths: Iterator[Path]) -> list[Path]:
-    """So that sample 10 follows sample 9, which matters to a streaming model."""
+    """Sort files so that sample 10 follows sample 9, which matters to a streaming model."""
     visible = (path for path in paths if not path.name.startswith("."))
     return sorted(visible, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
 
@@ -185,7 +185,7 @@ def _input_list(path: Path, inputs: Inputs) -> Labelled:
 
 
 def _raw(folder: Path, file: str, value: ir.Value | None, where: str) -> np.ndarray:
-    """In float32, which is qnn-net-run's default for every input, or else in the input's own type."""
+    """Read a raw file: as float32, which is qnn-net-run's default for every input, or else in the input's own type."""
     if value is None:
         return np.zeros(0)  # an unknown name, which the caller reports
     places = (folder / file, folder / PureWindowsPath(file).as_posix(), Path(file))

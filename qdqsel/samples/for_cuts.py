@@ -55,7 +55,7 @@ class SampleReader:
 
 
 def _rewindable(source: Any) -> Callable[[], Any]:
-    """For a second reading, if the first stops at the first sample."""
+    """A source that can be read again, if the first reading stops at the first sample."""
     if isinstance(source, str | os.PathLike | Mapping):
         return lambda: source
     feeds = from_caller(as_feeds(source))

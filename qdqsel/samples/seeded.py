@@ -32,7 +32,7 @@ def readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
 
 
 def real_range(value: ir.Value, within: Interval | None = None) -> Interval:
-    """Its encoding's range or else ±1, cut down to where the ops that read it are defined."""
+    """An input's range: its encoding's or else ±1, cut down to where the ops that read it are defined."""
     found = within or Interval(-1, 1)
     for node, slot in readers(value):
         if node.op_type == QUANTIZE and within is None and (encoding := encoding_of(node)) and encoding.interval.finite:
@@ -68,7 +68,10 @@ def integer_range(value: ir.Value) -> tuple[int, int] | None:
 
 
 def seeded_samples(model: ir.Model, count: int, seed: int = 0) -> list[Feed]:
-    """Within each input's encoding. Half of them stay in a part of it, so that both sides of a condition come up."""
+    """Made-up samples within each input's encoding.
+
+    Half of them stay in a part of it, so that both sides of a condition come up.
+    """
     rng, feeds = np.random.default_rng(seed), [Feed() for _ in range(count)]
     flags = 0
     for value in fed_inputs(model.graph):

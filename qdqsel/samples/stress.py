@@ -35,7 +35,7 @@ def _input_encoding(value: ir.Value) -> Encoding | None:
 
 
 def is_mask(value: ir.Value) -> bool:
-    """Its values are flags, or the levels that hide a score, so no other size means anything."""
+    """Whether an input holds flags, or the levels that hide a score, so that no other size means anything."""
     if value.dtype == ir.DataType.BOOL or "mask" in (value.name or "").lower():
         return True
     as_flags = any(node.op_type == "Cast" and node.outputs[0].dtype == ir.DataType.BOOL for node in value.consumers())
@@ -67,7 +67,7 @@ def stress_samples(model: ir.Model, usual: Sequence[Feed], ladder: bool, seed: i
         return Stress(label, base | feed, allowed)
 
     def peaked(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """The rest are quiet, so that a norm makes the most of it."""
+        """One value at the end of the range. The rest are quiet, so that a norm makes the most of it."""
         low, high = ranges[name]
         array = np.clip(rng.uniform(low, high, shape) / 16, low, high).reshape(-1, *shape[-1:])
         array[..., rng.integers(array.shape[-1])] = high if high >= -low else low
@@ -119,7 +119,7 @@ def jittered(model: ir.Model, feed: Feed) -> Feed:
 
 
 def answered(model: ir.Model, samples: Sequence[Stress]) -> Iterator[tuple[Stress, Feed]]:
-    """Those for which the model itself has a finite answer, with that answer."""
+    """The stress samples for which the model itself has a finite answer, with that answer."""
     if not samples:
         return
     with open_on_cpu(model) as run:

@@ -39,7 +39,7 @@ class Example(NamedTuple):
 def assemble(
     nodes: Sequence[onnx.NodeProto], given: Mapping[str, Any], outputs: Sequence[str], opset: int = OPSET
 ) -> Example:
-    """`given` holds an array for each input and a Fixed for each initializer."""
+    """Make a model of nodes. `given` holds an array for each input and a Fixed for each initializer."""
     feed = {name: np.asarray(value) for name, value in given.items() if not isinstance(value, Fixed)}
     inputs = [
         helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feed.items()
@@ -65,7 +65,7 @@ def single_op(
 
 
 def from_text(text: str, given: Mapping[str, Any], outputs: Sequence[str] = ("y",)) -> Example:
-    """`text` is a list of nodes in ONNX's own syntax."""
+    """Make a model of a list of nodes in ONNX's own syntax."""
     return assemble(onnx.parser.parse_graph(f"example () => () {{ {text} }}").node, given, outputs)
 
 

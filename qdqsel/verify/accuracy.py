@@ -133,7 +133,7 @@ class Judge:
         start: int = 0,
         least_spans: Mapping[str, float] | None = None,
     ) -> list[OutputError]:
-        """`got` holds the answers to some of the samples, from `start` on. `tolerance` may differ by output."""
+        """Judge the answers to some of the samples, from `start` on. `tolerance` may differ by output."""
         rows, spans = slice(start, start + len(got)), least_spans or {}
         with np.errstate(all="ignore"):
             return [
@@ -145,7 +145,7 @@ class Judge:
 
 
 class _Comparison(NamedTuple):
-    """Of one output, on some of a judge's samples."""
+    """The comparison of one output, on some of a judge's samples."""
 
     judge: Judge
     name: str
@@ -222,7 +222,7 @@ class _Comparison(NamedTuple):
         return result
 
     def _other_noise(self) -> np.ndarray:
-        """An overflow is a fault, and never counts."""
+        """The noise that no backend can avoid. An overflow is a fault, and never counts."""
         noise = np.zeros(self.numbers(self.judge.expected).shape)
         for one, other in self.judge.noise_pairs:
             noise += np.nan_to_num(abs(self.numbers(one).astype(float) - self.numbers(other)), posinf=0)

@@ -70,7 +70,7 @@ class GateResults:
 
     @property
     def snr_db(self) -> float:
-        """Of the poorest section of any real output."""
+        """The SNR of the poorest section of any real output."""
         return min((each.snr_db for each in self.errors if each.snr_db is not None), default=MOST_DB)
 
     def add(self, name: str, passed: bool, detail: str) -> bool:
@@ -92,7 +92,7 @@ class GateResults:
         self.gates[-1], self.spread = Gate(ON_HTP, True, f"{describe(self.errors)}, {self.coverage}"), True
 
     def failing_on(self, broken: Break) -> GateResults:
-        """As if that sample had been an ordinary one."""
+        """These results, as if that sample had been an ordinary one."""
         gates = [Gate(broken.gate, False, f"{describe([broken.error])}, on {broken.sample.name}")]
         return replace(
             self, gates=gates, errors=[], suspects=[broken.sample.feed], tolerance=CLEARLY_OFF * self.tolerance

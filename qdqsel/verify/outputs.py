@@ -44,12 +44,12 @@ class Section(NamedTuple):
     where: np.ndarray | None = None  # its elements, in one flattened sample
 
     def of(self, samples: np.ndarray) -> np.ndarray:
-        """From the output of several samples, end to end."""
+        """The section's elements, from the output of several samples end to end."""
         return samples if self.where is None else samples.reshape(-1, self.where.size)[:, self.where].ravel()
 
 
 class Output:
-    """For a value with inferred shapes."""
+    """What one output is. Its shapes must be inferred."""
 
     def __init__(self, value: ir.Value) -> None:
         self.name = value.name or ""
@@ -102,7 +102,7 @@ class Output:
         ]
 
     def mixing_nodes(self, sections: Sequence[Section]) -> list[ir.Node]:
-        """Those that hold sections of unlike size, which no one encoding suits."""
+        """The nodes that hold sections of unlike size, which no one encoding suits."""
         return [
             node
             for node, held in self.joins.items()
@@ -115,7 +115,7 @@ def outputs_of(model: ir.Model) -> dict[str, Output]:
 
 
 def is_computed(value: ir.Value) -> bool:
-    """Otherwise both providers see the very same numbers, and have no excuse for deciding differently."""
+    """Whether arithmetic made the value. If not, both providers see the very same numbers, and must decide alike."""
     source = behind(value, QDQ | MOVERS)
     return source.producer() is not None and not is_constant(source)
 

@@ -37,7 +37,7 @@ def compared(section: Section, truth: Sequence[Feed], got: Sequence[Feed]) -> tu
 
 
 def score(output: Output, section: Section, truth: Sequence[Feed], got: Sequence[Feed]) -> Score:
-    """On as many samples as `got` has."""
+    """One section's figures, on as many samples as `got` has."""
     truth = truth[: len(got)]
     right, mine = compared(section, truth, got)
     if output.kind in (Kind.LABELS, Kind.EXACT):
@@ -59,7 +59,7 @@ def score(output: Output, section: Section, truth: Sequence[Feed], got: Sequence
 
 
 def _same_top(truth: np.ndarray, got: np.ndarray) -> np.ndarray:
-    """For each row. NaN in the truth marks padding, which takes no part."""
+    """Whether each row has the same top choice. NaN in the truth marks padding, which takes no part."""
     padding = np.isnan(truth)
     tops = (np.where(padding, -np.inf, side).argmax(-1) for side in (truth, got))
     return np.ravel(np.equal(*tops))[~padding.all(-1).ravel()]

@@ -16,7 +16,7 @@ from qdqsel.verify.measures import noise_ratio
 
 
 def most_extreme(samples: Samples, count: int, original: ir.Model, result: ir.Model | None = None) -> list[Feed]:
-    """In turn: the sample that `result` changes most, and those with the largest and least inputs and outputs."""
+    """The telling samples, in turn: those that `result` changes most, and with extreme inputs and outputs."""
     if len(samples) == 1:
         return list(samples)
     with open_on_cpu(original) as before, open_on_cpu(result) if result else nullcontext() as after:

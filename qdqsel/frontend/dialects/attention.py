@@ -99,7 +99,10 @@ def rotary_embedding(
 
 
 def _cached(past: Term | None, new: Term, slots: Term, room: int) -> Term:
-    """`slots` [batch, room] counts from the first new token. The past stays before those, and zeros follow."""
+    """The cache, with the new tokens in it.
+
+    `slots` [batch, room] counts from the first new token. The past stays before those, and zeros follow.
+    """
     e, (batch, heads, tokens, size) = new.e, new.shape
     rows = slots.clip(0, tokens - 1).unsqueeze(1) + np.arange(batch * heads).reshape(batch, heads, 1) * tokens
     placed = new if tokens == 1 else new.reshape(-1, size).take(rows)

@@ -78,7 +78,10 @@ def attention(e: Emitter, x: Term, w: Term, bias: Term, *rest: Any, **form: Any)
 
 @_imports(*contrib("DynamicQuantizeLSTM"))
 def lstm(e: Emitter, x: Term, w: Term, r: Term, *rest: Any, **form: Any) -> list[Term]:
-    """Its weights are stored transposed, with a scale for each direction, or for each row of each."""
+    """Import a dynamically quantized LSTM.
+
+    Its weights are stored transposed, with a scale for each direction, or for each row of each.
+    """
 
     def weight(stored: Term, scale: Term, zero_point: Term) -> Term:
         if stored.shape[0] == 1:

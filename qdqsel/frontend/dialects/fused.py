@@ -43,7 +43,7 @@ def skip_norm(e: Emitter, x: Term, skip: Term, scale: Term, *rest: Any, epsilon:
 def embed_norm(
     e: Emitter, ids: Term, *rest: Any, epsilon: float = _SKIP_EPSILON, mask_index_type: int = 1
 ) -> list[Any]:
-    """Its second output is the number of tokens that each mask shows."""
+    """Import a fused embedding and norm. Its second output is the number of tokens that each mask shows."""
     segment_ids, words, positions, segments, scale, shift, mask, position_ids = padded(rest, 8)
     total = words.take(ids) + (positions.take(position_ids) if position_ids else positions.slice(0, 0, ids.shape[1]))
     total += segments.take(segment_ids) if segment_ids else 0

@@ -49,7 +49,7 @@ def widen(editor: Editor) -> None:
 
 
 def _as_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """Converted when it is read, so that a large model is never held twice."""
+    """A tensor that is converted when it is read, so that a large model is never held twice."""
     return ir.LazyTensor(
         lambda: ir.Tensor(array_of(tensor).astype(np.float32)),
         ir.DataType.FLOAT,

@@ -112,7 +112,10 @@ def _finite(x: Term) -> Term:
 
 @_imports("Where", when=_guarded_softmax)
 def nan_guard(e: Emitter, *_: Term, matched: ir.Value) -> Term:
-    """Only a row that is masked throughout is NaN. The mask tells those rows, and mostly it has none."""
+    """Replace the guard against NaN after a Softmax.
+
+    Only a row that is masked throughout is NaN. The mask tells those rows, and mostly it has none.
+    """
     p, softmax = e.term(matched), behind(matched, QDQ).producer()
     assert softmax is not None
     finite = _finite(e.term(operand(softmax)))

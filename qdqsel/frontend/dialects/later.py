@@ -52,7 +52,7 @@ _imports("GeGLU", "GroupedMatMul", "LogCumSumExp")(function_body)
 
 
 def step_down(editor: Editor) -> None:
-    """To the newest opset that loads, if every node is valid there too."""
+    """Move a model to the newest opset that loads, if every node is valid there too."""
     if editor.opset <= NEWEST:
         return
     try:

@@ -21,7 +21,7 @@ _ON_INTEGERS = (MOVERS - {"Identity"}) | names("Resize ReduceMax ReduceMin ArgMa
 
 
 def real(x: Term, scale: Term, zero_point: Term | None, axis: int = 0) -> Term:
-    """`axis` matters if there is a scale for each channel."""
+    """The reals that integers stand for. `axis` matters if there is a scale for each channel."""
     if scale.size == 1:
         return x.apply(DEQUANTIZE, scale.reshape(), zero_point and zero_point.reshape())
     refuse(run_time_scales=not scale.is_constant or (zero_point and not zero_point.is_constant))
@@ -79,7 +79,7 @@ def unary(e: Emitter, x: Term, *rest: Any, channels_last: int = 0, **form: Any) 
 
 @_imports(*contrib("QLinearSoftmax"))
 def softmax(_: Emitter, x: Term, *rest: Any, axis: int = -1, opset: int = 13) -> Term:
-    """Before opset 13, Softmax spanned every axis from `axis` on."""
+    """Import a QLinearSoftmax. Before opset 13, Softmax spanned every axis from `axis` on."""
     x_scale, x_zero, y_scale, y_zero = padded(rest, 4)
     rows = real(x, x_scale, x_zero).reshape(*(x.shape if opset >= 13 else (*x.shape[: axis % x.rank], -1)))
     return _rounded(rows.apply("Softmax", axis=axis % x.rank).reshape(*x.shape), y_scale, y_zero, x)
@@ -97,7 +97,7 @@ def where(e: Emitter, condition: Term, *rest: Any) -> Term:
 
 
 def _shared_encoding(node: ir.Node) -> Encoding | None:
-    """Of a standard op's inputs, if they are integers that come straight from Qs."""
+    """The encoding of a standard op's inputs, if they are integers that come straight from Qs."""
     sources = [made_by(value, QUANTIZE) for value in node.inputs[: None if node.op_type == "Concat" else 1]]
     if not all(sources):
         return None

@@ -37,12 +37,12 @@ def contrib(*ops: str) -> list[str]:
 
 
 def refuse(**features: object) -> None:
-    """Each is an input, output or attribute that has no exact form here, if it is set."""
+    """Refuse the import if any is set. Each is an input, output or attribute that has no exact form here."""
     for name, given in features.items():
         if given:
             raise Unbuildable(f"it uses {name}")
 
 
 def padded(inputs: Sequence[Term | None], count: int) -> list[Any]:
-    """ONNX leaves out the optional inputs at the end."""
+    """The inputs, with None for the optional ones that ONNX leaves out at the end."""
     return [*inputs, *[None] * count][:count]
