@@ -77,6 +77,9 @@ class Table:
     def secured(self, recipe):
         return recipe
 
+    def edited(self, recipe):
+        return replace(recipe, edits=())
+
     def improved(self, recipe, found):
         if recipe.edits is None and found.place == "CPU":
             return replace(recipe, edits=())
@@ -109,10 +112,12 @@ def test_nodes_on_the_cpu_outrank_any_estimate():
     assert race(Facts(900), Facts(500, cpu_nodes=2), Facts(10, cpu_nodes=1))[0].name == "fp16"
 
 
-@pytest.mark.parametrize(("u8_us", "chosen", "searched"), [(480, "u16", []), (470, "u8, mixed", ["u8"])])
-def test_promotions_are_only_searched_for_a_candidate_that_can_win_by_5_percent(u8_us, chosen, searched):
-    recipe, _, table = race(Facts(900), Facts(500), Facts(u8_us, on_cpu=10), u8_mixed=Facts(490))
-    assert (recipe.name, table.searched) == (chosen, searched)
+@pytest.mark.parametrize(
+    ("us", "decibels", "searched"), [(480, 25, False), (470, 25, True), (455, 10, False), (445, 10, True)]
+)
+def test_promotions_are_only_searched_for_a_candidate_that_can_win_clearly(us, decibels, searched):
+    recipe, _, table = race(Facts(900), Facts(500), Facts(us, on_cpu=decibels), u8_mixed=Facts(490))
+    assert (recipe.name, table.searched) == (("u8, mixed", ["u8"]) if searched else ("u16", []))
 
 
 def test_a_candidate_that_promotions_have_made_slow_is_not_proven():

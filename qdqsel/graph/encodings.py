@@ -17,6 +17,7 @@ U8, I8, U16, I16, I32 = map(np.dtype, ("uint8", "int8", "uint16", "int16", "int3
 I4 = ir.DataType.INT4.numpy()
 _SUB_BYTE = {"uint4": (0, 15), "int4": (-8, 7), "uint2": (0, 3), "int2": (-2, 1)}
 _LEAST_SPAN = 1e-12  # so that the product of two scales, which a bias has, stays a normal float32
+_GLANCE = 4096  # values, which mostly show at once that a large array is not on an encoding's steps
 
 
 class Interval(NamedTuple):
@@ -154,6 +155,8 @@ class Encoding:
 
     def holds(self, real: np.ndarray) -> bool:
         """Whether the encoding represents the array to within float32's own rounding."""
+        if self.per_tensor and real.size > _GLANCE and not self.holds(real.flat[:_GLANCE]):
+            return False
         return bool(np.allclose(self.dequantize(self.quantize(real)), real, rtol=3e-7, atol=0))
 
     def spans(self, shape: tuple[int, ...]) -> bool:

@@ -21,9 +21,11 @@ from qdqsel.runtime.backend import Backend
 
 CHOSEN, SHORT, SLOWER, REFUSED = "chosen", "under the target", "slower", "refused on the HTP"
 _EFFORT = 12  # for one candidate: each improvement counts 1, and each proof 2 more
-_LEAST_WIN = 1.05  # a candidate that needs promotions is only searched while it is this much faster than the rest
+# Promotions cost time. So a candidate that is this many decibels short, once its weights are edited, is only searched
+# while it takes this share of the others' time.
+_LEAST_WIN = {15: 0.9, 0: 0.95}
+_GAIN_OF_EDITS = 6  # decibels, as a rule
 _OTHER_MODE = 0.8  # of the time, at best
-_BEYOND_EDITS = 6  # decibels that editing the weights will hardly gain
 
 
 class Candidate(NamedTuple):
@@ -34,15 +36,14 @@ class Candidate(NamedTuple):
     accuracy: Accuracy | None = None
     lowered: Lowered | None = None
     error: GateError | None = None
-    untouched: bool = False  # it has been costed in one mode, and no more
+    in_best_mode: bool = True  # or else it has only been costed in the first
 
     def promise(self, evaluator: Evaluator) -> tuple[float, float]:
         """The lowest rank that working on it may lead to."""
         on_cpu, time = evaluator.cost(self.recipe).rank
-        if self.untouched:
-            return on_cpu, time * _OTHER_MODE
-        mendable = _BEYOND_EDITS if self.recipe.edits is None else 0
-        return on_cpu, time * (_LEAST_WIN if self.accuracy and self.accuracy.missing > mendable else 1)
+        missing = (self.accuracy.missing if self.accuracy else 0) - (_GAIN_OF_EDITS if self.recipe.edits is None else 0)
+        least_win = next((share for short, share in _LEAST_WIN.items() if missing > short), 1)
+        return on_cpu, time * (1 if self.in_best_mode else _OTHER_MODE) / least_win
 
 
 class Choice(NamedTuple):
@@ -54,7 +55,7 @@ class Choice(NamedTuple):
 def choose(starts: Sequence[Recipe], evaluator: Evaluator) -> Choice:
     """The fastest model that grows from these recipes and meets its goals on the HTP. Else it raises `GateError`."""
     racing = len(starts) > 1
-    pursuits = {_pursue(start, evaluator, racing): Candidate(start, untouched=True) for start in starts}
+    pursuits = {_pursue(start, evaluator, racing): Candidate(start, in_best_mode=False) for start in starts}
     latest, given_up = {start.name: Candidate(start) for start in starts}, list[Candidate]()
     for start in starts if racing else ():
         evaluator.cost(start)  # the compiler works on one while the next is built
@@ -81,7 +82,11 @@ def choose(starts: Sequence[Recipe], evaluator: Evaluator) -> Choice:
 def _pursue(recipe: Recipe, evaluator: Evaluator, racing: bool) -> Iterator[Candidate]:
     """Improve a recipe until it is proven or hopeless. It pauses whenever another may have become the faster."""
     effort = 0
-    if racing:
+    if racing:  # edits come before the other mode is compiled, so that its estimate is of the weights that are written
+        if (accuracy := evaluator.accuracy(recipe)).missing > 0:
+            yield Candidate(recipe, SHORT, accuracy, in_best_mode=False)
+            recipe = evaluator.improver.edited(recipe)
+            yield Candidate(recipe, SLOWER, evaluator.accuracy(recipe), in_best_mode=False)
         yield Candidate(recipe := _in_fastest_mode(recipe, evaluator))
     while True:
         accuracy, lowered = evaluator.accuracy(recipe), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from qdqsel.graph.lineage import keep, lineage
 from qdqsel.graph.ops import MOVERS, QDQ, names
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import bodies, is_float, op_of
+from qdqsel.htp.costs import work_of
 from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
@@ -17,8 +19,10 @@ from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.decision import FLOAT
 from qdqsel.quantization.calibration import mask_level, with_tamed_inputs
 from qdqsel.report.printable import Report
+from qdqsel.verify.bench import Bench
 
 _INDEX_ARITHMETIC = MOVERS | names("Add Sub Mul Div Neg Abs Floor Ceil Round Sign Clip Relu Min Max Where Concat")
+_CHECK_WORK = 0.2  # in the seconds of `Work`
 
 
 class Flat(NamedTuple):
@@ -32,12 +36,20 @@ class Flat(NamedTuple):
 def flatten(job: Job, verify: bool) -> Flat:
     level = mask_level(job)
     staged = with_tamed_inputs(job, level).staged(quantizing=True, completing=False, mask_level=level)
-    flat = lower_job(staged, staged.bench()) if verify else lower_unverified(staged)
+    flat = lower_job(staged, _with_few_samples(staged.bench())) if verify else lower_unverified(staged)
     _keep_what_absorbed_the_kept(job.prepared, flat.model)
     for row, as_given in zip(flat.report.groups, findings_for(job.prepared, node_list(job.original), job.settings)):
         row.stock, row.silently_wrong = as_given.stock, as_given.silently_wrong
     casts = {name for name, op in node_list(job.original) if op == "Cast"}
     return Flat(flat.model, quantizable(flat.rewritten, casts), flat.report)
+
+
+def _with_few_samples(bench: Bench) -> Bench:
+    """Enough to find a rewrite at fault. All that is made of this model is verified again."""
+    if bench.samples is None or bench.state:
+        return bench
+    few = max(int(_CHECK_WORK / work_of(bench.prepared).on_cpu), 2)
+    return replace(bench, samples=bench.samples.subset(range(0, len(bench.samples), -(-len(bench.samples) // few))))
 
 
 def _keep_what_absorbed_the_kept(prepared: ir.Model, flat: ir.Model) -> None:

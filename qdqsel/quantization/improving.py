@@ -43,7 +43,7 @@ class Improver(NamedTuple):
         if found.place != "CPU":
             return self._promoted(recipe, found.missing, margin=2)
         if recipe.edits is None:
-            return self._edited(recipe)
+            return self.edited(recipe)
         return self._widened(recipe) or self._promoted(recipe, found.missing, margin=1)
 
     def secured(self, recipe: Recipe) -> Recipe:
@@ -51,7 +51,7 @@ class Improver(NamedTuple):
         if recipe.activations is None:
             return recipe
         if recipe.weights == "int4" and recipe.edits is None:
-            recipe = self._edited(recipe)
+            recipe = self.edited(recipe)
         tuning, wanted = self.tuning, self.tuning.wanted
         targeted = [goal for goal in tuning.goals if wanted.target and goal.section.output in wanted.targeted]
         if not (logits := behind_saturation(self.calibrated.plain.flat, targeted, tuning.seen_truth)):
@@ -59,10 +59,10 @@ class Improver(NamedTuple):
         with progress.step("Searching behind saturated outputs"), self._search(recipe, logits, fp16=False) as search:
             return replace(recipe, promotions=search.reach(0))
 
-    def _edited(self, recipe: Recipe) -> Recipe:
+    def edited(self, recipe: Recipe) -> Recipe:
         """Keep each edit of the weights that helps. They cost nothing at run time, so they come first."""
         best = replace(recipe, edits=())
-        for name in WEIGHT_EDITS:
+        for name in WEIGHT_EDITS if recipe.activations else ():
             before = self.accuracy(best)
             if before.on_tuning is None or (before.missing <= 0 and recipe.weights == "int8"):
                 break

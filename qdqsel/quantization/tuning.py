@@ -27,6 +27,7 @@ from qdqsel.verify.screening import most_extreme
 
 _SEEN_WORK = 0.5  # of one pass over calibration samples, in the seconds of `Work`
 _FEWEST_SEEN = 4
+_FEW_RUNS = 8  # for which it is not worth holding the weights in float
 
 
 class Accuracy(NamedTuple):
@@ -90,7 +91,7 @@ class Tuning:
             self.job.state,
         )
         clips = METHODS[self.wanted.method] > 0  # outliers among the calibration samples are lost on purpose
-        with open_on_cpu(model, many_runs=True) as run:
+        with open_on_cpu(model, many_runs=len(self.feeds) > _FEW_RUNS) as run:
             accuracy = Accuracy(goals, tallied(goals, self.truth, stream(run, self.feeds, state)))
             if not (calibrated and self.job.tuning) or clips:
                 return accuracy

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import queue
 import shutil
 import subprocess
@@ -44,6 +45,7 @@ class _Child:
                 stdout=subprocess.PIPE,
                 stderr=noise,
                 cwd=log.parent,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's idle threads would spin
             )
         self.jobs = 0
         self._said: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -48,6 +48,7 @@ def _by_the_backend() -> Iterator[None]:
 
 def _open(model: Path, job: dict[str, Any], extra: dict[str, str], config: dict[str, str]) -> ort.InferenceSession:
     options = ort.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for key, value in config.items():
         options.add_session_config_entry(key, value)
     provider.add_custom_ops(options, job["domains"])
