@@ -11,6 +11,7 @@ from qdqsel.version import VERSION
 if TYPE_CHECKING:
     from qdqsel import llm
     from qdqsel.auditing import audit
+    from qdqsel.comparing import compare
     from qdqsel.compiling import compile
     from qdqsel.optimizing import optimize
     from qdqsel.pipeline.lower import lower
@@ -27,6 +28,7 @@ __all__ = [
     "QdqselError",
     "Report",
     "audit",
+    "compare",
     "compile",
     "install",
     "llm",
@@ -44,6 +46,7 @@ _HOMES = {
     "InferenceSession": "session",
     "Report": "report.printable",
     "audit": "auditing",
+    "compare": "comparing",
     "compile": "compiling",
     "install": "session",
     "lower": "pipeline.lower",

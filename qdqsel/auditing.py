@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from qdqsel import progress
 from qdqsel.errors import QdqselError, public
+from qdqsel.exam import accuracy_rows
+from qdqsel.exam.reference import Reference
+from qdqsel.exam.rubric import Rubric
 from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.annotations import IMPORTED_FROM
@@ -23,11 +26,13 @@ from qdqsel.report.printable import Report
 from qdqsel.report.wording import count
 from qdqsel.runtime import host
 from qdqsel.runtime.backend import Backend
+from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.verify import diagnose
-from qdqsel.verify.accuracy import Judge
+from qdqsel.verify.accuracy import Judge, OutputError
 from qdqsel.verify.bench import Bench
 from qdqsel.verify.gates import describe, still_usable, worst_first
+from qdqsel.verify.quality import FLOOR_DB, tallies_of
 
 _ERROR_SAMPLES = 4  # every group is an output in that run, which makes each sample slow
 _FAILURES = ("load-failure", "batch-first", "empty-tensor")
@@ -110,27 +115,59 @@ def _measure_groups(job: Job, bench: Bench, report: Report) -> None:
 
 
 def _check_answers(job: Job, bench: Bench, report: Report, judge: Judge, outcome: HtpRun) -> None:
-    """A wrong answer that the tables do not explain is traced to its group."""
-    tolerance = job.settings.tolerance
-    errors = judge.compare(outcome.outputs, tolerance)
-    report.outputs = [each.to_json() for each in errors]
+    """Say how near the answers are. Only what was seen to be wrong is called so, and traced to its group."""
+    errors = judge.compare(outcome.outputs, job.settings.tolerance)
+    reference = Reference(job.reference, judge.feeds[0], job.prepared)
+    rubric = Rubric(reference, (), judge.feeds, job.state)
+    tallies = tallies_of(map(rubric.figures, judge.feeds, judge.expected, outcome.outputs))
+    rows = sorted(accuracy_rows(rubric, tallies, range(len(judge.feeds))), key=lambda row: -(row["worst_snr_db"] or 0))
+    poorest = {
+        row["output"]: {key: row.get(key) for key in ("median_snr_db", "worst_snr_db", "agreement")} for row in rows
+    }
+    report.outputs = [each.to_json() | poorest[each.name] for each in errors]
     if any(each.undefined for each in errors):
         report.compared = ""
         report.warnings.append(
             "The answers were not checked, since the model gives NaN or infinity. Pass other --data."
         )
-    if all(each.passed or each.undefined for each in errors) or any(row.silently_wrong for row in report.groups):
         return
-    feeds = diagnose.few(worst_first(judge, outcome.outputs), job.prepared)
-    faults = diagnose.find_faults(bench, job.prepared, feeds, tolerance)
-    groups, detail = {group.node: group for group in diagnose.groups_of(job.prepared)}, describe(errors) + outcome.seen
-    if still_usable(errors) and all(diagnose.is_rounding(fault, groups, tolerance) for fault in faults):
+    suspects = [row for row in report.groups if row.silently_wrong]
+    for row in suspects:
+        row.silently_wrong = False
+    ruined = any(tally.size.any() and tally.worst_db < FLOOR_DB for tally in tallies)
+    if ruined or not all(each.passed for each in errors):
+        _trace_wrong_answers(
+            job, bench, report, _Seen(errors, worst_first(judge, outcome.outputs), ruined, outcome.seen), suspects
+        )
+
+
+class _Seen(NamedTuple):
+    errors: Sequence[OutputError]
+    worst_first: Sequence[Feed]
+    ruined: bool
+    where: str
+
+
+def _trace_wrong_answers(job: Job, bench: Bench, report: Report, seen: _Seen, suspects: Sequence[Finding]) -> None:
+    """Blame the groups that a search finds, and those that the tables suspect if they go wrong by themselves."""
+    model, tolerance, detail = job.prepared, job.settings.tolerance, describe(seen.errors) + seen.where
+    feeds, groups = diagnose.few(seen.worst_first, model), {group.node: group for group in diagnose.groups_of(model)}
+    faults = diagnose.find_faults(bench, model, feeds, tolerance)
+    if (
+        not seen.ruined
+        and still_usable(seen.errors)
+        and all(diagnose.is_rounding(each, groups, tolerance) for each in faults)
+    ):
         report.warnings.append(f"The HTP's rounding adds up over the model, with no one op at fault: {detail}.")
         return
-    blamed = {IMPORTED_FROM.get(fault.stretch[-1]) or lineage(fault.stretch[-1]).origin for fault in faults}
-    for row in [row for row in report.groups if row.node in blamed] or list(report.counted())[-1:]:
+    known = {row.node for row in suspects}
+    stretches = [[IMPORTED_FROM.get(node) or lineage(node).origin for node in fault.stretch] for fault in faults]
+    blamed = {name for stretch in stretches for name in known.intersection(stretch) or stretch[-1:]}
+    blamed |= diagnose.wrong_alone(bench, model, known, feeds, tolerance)
+    for row in [row for row in report.groups if row.node in blamed] or suspects or list(report.counted())[-1:]:
         row.silently_wrong = True
-        row.reasons += (reason("wrong-answer", op=row.op, detail=detail),)
+        if row.node not in known:
+            row.reasons += (reason("wrong-answer", op=row.op, detail=detail),)
 
 
 def _place(rows: Sequence[Finding], outcome: HtpRun) -> None:

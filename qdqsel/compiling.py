@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from qdqsel import progress
 from qdqsel.errors import GateError, QdqselError, public
+from qdqsel.exam.standard import Standard
 from qdqsel.files import StrPath, check_output, fingerprint, make_folder, sha256, staged
 from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
@@ -20,6 +21,7 @@ from qdqsel.options import Options
 from qdqsel.pipeline.attempts import Lowered, Maker, lowering
 from qdqsel.pipeline.delivery import finish_report, open_for_writing
 from qdqsel.pipeline.each_size import Bucket, deliver_buckets
+from qdqsel.pipeline.examining import LOWERED, pass_exam
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.settings import listed
 from qdqsel.pipeline.tails import made_whole
@@ -47,9 +49,7 @@ def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **optio
     host.require_backend()
     job, path = open_for_writing(model, output, options)
     if job.buckets:
-        return deliver_buckets(
-            job, lambda size, file: Bucket(_compiled(size, file, verify)), path, verify
-        ).lowered.report
+        return _compiled_buckets(job, path, verify).report
     contexts.check_spelling(Path(path.name), "Choose another name.")
     for each in (contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
         check_output(each, *job.sources)
@@ -58,10 +58,19 @@ def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **optio
 
 def _compiled(job: Job, path: Path, verify: bool) -> Lowered:
     with Backend() as backend:
-        return write_context(job, lowering(backend if verify else None), path, backend)
+        return write_context(job, lowering(backend if verify else None), path, backend, LOWERED if verify else None)
 
 
-def write_context(job: Job, make: Maker, path: Path, backend: Backend) -> Lowered:
+def _compiled_buckets(job: Job, folder: Path, verify: bool) -> Lowered:
+    def write(size: Job, file: Path) -> Bucket:
+        return Bucket(write_context(size, lowering(gates), file, backend))
+
+    with Backend() as backend:
+        gates = backend if verify else None
+        return deliver_buckets(job, write, folder, gates, LOWERED if verify else None).lowered
+
+
+def write_context(job: Job, make: Maker, path: Path, backend: Backend, standard: Standard | None = None) -> Lowered:
     """Make a model and compile it to `path`. The gates run the context itself, loaded back from its files."""
     with staged(path) as draft:
         lowered = made_whole(job.varied(context=draft), make, backend)
@@ -77,7 +86,10 @@ def write_context(job: Job, make: Maker, path: Path, backend: Backend) -> Lowere
             cause = outcome.failure or "no node runs on the HTP"
             raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", lowered.report)
         contexts.write_manifest(draft, job.settings.target, outcome.versions, list(lowered.model.opset_imports))
-    finish_report(job, lowered, path)
+        finish_report(job, lowered)
+        if standard:
+            pass_exam(job, lowered, draft, backend, standard)
+    lowered.report.result.path = str(path)
     return lowered
 
 

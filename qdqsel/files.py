@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import codecs
+import ctypes
 import hashlib
 import os
 import secrets
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from qdqsel.errors import QdqselError
 
 StrPath = str | os.PathLike[str]
+_ANY_FOLDER, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 
 def read_text(path: StrPath, what: str) -> str:
@@ -96,17 +99,49 @@ def staged(path: Path) -> Iterator[Path]:
         _move_files(draft, path.parent, path.name)
 
 
+def check_clashes(folder: Path, ours: Collection[str], is_written: Callable[[str], object]) -> None:
+    """Refuse to write into a folder if that would replace a file that is not `ours`."""
+    for file in sorted(folder.iterdir()) if folder.is_dir() else ():
+        if file.name not in ours and is_written(file.name):
+            raise QdqselError(
+                f"{file} would be replaced, and qdqsel did not write it. Move it, or name another folder."
+            )
+
+
 @contextmanager
-def staged_folder(folder: Path, outdated: Iterable[Path], last: str) -> Iterator[Path]:
-    """Yield a stand-in for `folder`. On success, its files take the place of the `outdated` ones."""
-    with _draft_folder(folder.absolute()) as draft:
+def staged_folder(folder: Path, ours: Collection[str]) -> Iterator[Path]:
+    """Yield a stand-in for `folder`, which on success takes its place in one step, with all its files but `ours`."""
+    folder = folder.resolve()
+    with _draft_folder(folder) as draft:
         yield draft
+        check_clashes(folder, ours, lambda name: (draft / name).exists())
         if not folder.exists():
             draft.rename(folder)
-            return
-        for file in outdated:
-            file.unlink(missing_ok=True)
-        _move_files(draft, folder, last)
+        elif Path.cwd().is_relative_to(folder):  # a shell that stands in it would be left in the old one
+            for name in sorted(set(ours) - {file.name for file in draft.iterdir()}):
+                (folder / name).unlink(missing_ok=True)
+            _move_files(draft, folder, "")
+        else:
+            shutil.copytree(
+                folder, draft, True, lambda at, _: ours if Path(at) == folder else (), _link, dirs_exist_ok=True
+            )
+            _exchange(draft, folder)
+
+
+def _link(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # the file system has no links
+        shutil.copy2(source, destination)
+
+
+def _exchange(one: Path, other: Path) -> None:
+    """Swap two folders. Linux can do so at once; elsewhere `other` is absent for a moment, and never half there."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if swap is None or swap(_ANY_FOLDER, bytes(one), _ANY_FOLDER, bytes(other), _RENAME_EXCHANGE):
+        aside = other.rename(other.with_name(f"{other.name}.replaced-{secrets.token_hex(3)}"))
+        one.rename(other)
+        aside.rename(one)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Unpack
 
 from qdqsel.errors import public
@@ -10,14 +9,14 @@ from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import QuantizeOptions
 from qdqsel.pipeline.delivery import deliver
-from qdqsel.pipeline.settings import listed
 from qdqsel.quantization.choosing import Chooser
 from qdqsel.quantization.recipe import plain_recipes
-from qdqsel.quantization.request import open_with_samples, wanted_of
+from qdqsel.quantization.request import open_with_samples, standard_for
 from qdqsel.report.html import candidates_page
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import Backend
-from qdqsel.verify.quality import FLOOR_DB
+
+_TARGET_DB = 30.0
 
 
 @public
@@ -25,7 +24,7 @@ def optimize(
     model: ModelSource,
     output: StrPath,
     *,
-    target_snr: float = 30,
+    target_snr: float | None = None,
     html: StrPath | None = None,
     **options: Unpack[QuantizeOptions],
 ) -> Report:
@@ -34,7 +33,7 @@ def optimize(
     Args:
         model: A path, bytes or a `ModelProto`. It is never changed.
         output: The file to write, or the folder if there are buckets.
-        target_snr: The decibels that the outputs must have, on samples that set no range.
+        target_snr: The decibels that the outputs must have, in tuning. The default is 30, unless there is a metric.
         html: Also write the candidates as a page, to this file.
         **options: Those of `QuantizeOptions`. `data` is required.
 
@@ -44,11 +43,12 @@ def optimize(
     """
     job, path = open_with_samples(model, output, options)
     page = check_output(html, path, *job.sources) if html else None
-    wanted = functools.partial(
-        wanted_of, target_snr=target_snr, min_snr=FLOOR_DB, named=listed(options, "snr_outputs"), method="minmax"
-    )
+    target = _TARGET_DB if target_snr is None and options.get("metric") is None else target_snr
+    standard = standard_for(job, options, None, target)
     with Backend() as backend:
-        report = deliver(job, Chooser(plain_recipes(job.settings.target), wanted, backend), path, backend).report
+        report = deliver(
+            job, Chooser(plain_recipes(job.settings.target), standard, backend), path, backend, standard
+        ).report
     if page:
-        write_text(page, candidates_page(report, target_snr))
+        write_text(page, candidates_page(report, target))
     return report

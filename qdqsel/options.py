@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_type_hints
 
@@ -16,6 +16,7 @@ ActivationType = Literal["u8", "u16"]
 WeightType = Literal["int8", "int4"]
 CalibrationMethod = Literal["minmax", "percentile"]
 Names = str | Sequence[str]
+MetricFunction = Callable[[Callable[[Mapping[str, Any]], list[Any]]], float]  # it is given `run`. Higher is better
 SampleSource = Any  # a path, a feed, an iterable of feeds, or an object with `get_next`
 
 
@@ -29,14 +30,39 @@ class Flag(NamedTuple):
     spelling: str = ""  # if it does not follow from the keyword
 
 
-class Options(TypedDict, total=False):
-    """What every function that takes a model accepts. docs/python.md describes each."""
+class ModelOptions(TypedDict, total=False):
+    """Where a model runs, and what it is fed. docs/commands.md describes each option."""
 
     arch: Annotated[str | None, Flag("Target", "ARCH", "v68 to v85. The default is this machine's chip, or else v73.")]
     soc: Annotated[
         str | int | None,
         Flag("Target", "NAME", "A chip instead of an arch, such as 'X Elite' or SM8550. See `qdqsel chips`."),
     ]
+    data: Annotated[
+        SampleSource, Flag("Inputs", "SAMPLES", "An .npz or .npy file, a folder, or a qnn-net-run input list.", Path)
+    ]
+    shape: Annotated[
+        Mapping[str, Sequence[int]] | None, Flag("Inputs", "NAME=1,3,224,224", "Fix an input's shape.", dict)
+    ]
+    freeze: Annotated[
+        Mapping[str, Any] | None, Flag("Inputs", "NAME=VALUE[,VALUE...]", "Make an input a constant.", dict)
+    ]
+    state: Annotated[
+        Mapping[str, str] | None,
+        Flag("Inputs", "IN=OUT", "Feed an output back into an input, from sample to sample.", dict),
+    ]
+    from_: Annotated[
+        Names | None, Flag("Cut", "TENSOR", "Begin at this tensor, which becomes an input.", list, "--from")
+    ]
+    to: Annotated[Names | None, Flag("Cut", "TENSOR", "End at this tensor, which becomes an output.", list)]
+    gate_samples: Annotated[
+        int | None, Flag("Gates", "N", "The most samples to send to the HTP (default 32, or fewer if it is slow).", int)
+    ]
+
+
+class Options(ModelOptions, total=False):
+    """What every function that rewrites a model accepts."""
+
     policy: Annotated[Policy | None, Flag("Policy", "POLICY", "auto (default), conservative or float.")]
     tolerance: Annotated[
         float | str | None,
@@ -52,24 +78,8 @@ class Options(TypedDict, total=False):
     node_budget: Annotated[
         int | None, Flag("Policy", "N", "The most nodes that one group may unroll to (default 20000).", int)
     ]
-    gate_samples: Annotated[
-        int | None, Flag("Gates", "N", "The most samples to send to the HTP (default 32, or fewer if it is slow).", int)
-    ]
     gate_seconds: Annotated[
         float | None, Flag("Gates", "SECONDS", "The most time that the gates may spend on the HTP.", float)
-    ]
-    data: Annotated[
-        SampleSource, Flag("Inputs", "SAMPLES", "An .npz or .npy file, a folder, or a qnn-net-run input list.", Path)
-    ]
-    shape: Annotated[
-        Mapping[str, Sequence[int]] | None, Flag("Inputs", "NAME=1,3,224,224", "Fix an input's shape.", dict)
-    ]
-    freeze: Annotated[
-        Mapping[str, Any] | None, Flag("Inputs", "NAME=VALUE[,VALUE...]", "Make an input a constant.", dict)
-    ]
-    state: Annotated[
-        Mapping[str, str] | None,
-        Flag("Inputs", "IN=OUT", "Feed an output back into an input, from sample to sample.", dict),
     ]
     bucket: Annotated[
         Mapping[str, Sequence[Any]] | Sequence[str] | None,
@@ -79,20 +89,28 @@ class Options(TypedDict, total=False):
         float | Mapping[str, float] | None,
         Flag("Inputs", "[NAME=]VALUE", "What buckets pad an input with (default 0).", dict),
     ]
-    from_: Annotated[
-        Names | None, Flag("Cut", "TENSOR", "Begin at this tensor, which becomes an input.", list, "--from")
+
+
+class MetricOptions(TypedDict, total=False):
+    metric: Annotated[
+        Literal["top1", "boxes"] | str | MetricFunction | None,
+        Flag("Accuracy", "top1|boxes|FILE.py:FUNCTION", "Judge by this, instead of by decibels."),
     ]
-    to: Annotated[Names | None, Flag("Cut", "TENSOR", "End at this tensor, which becomes an output.", list)]
+    max_drop: Annotated[float | None, Flag("Accuracy", "D", "The most that the metric may fall (default 0.01).", float)]
 
 
-class QuantizeOptions(Options, total=False):
+class CompareOptions(ModelOptions, MetricOptions, total=False):
+    """What `compare` accepts."""
+
+
+class QuantizeOptions(Options, MetricOptions, total=False):
     """What `quantize` and `optimize` accept."""
 
     snr_outputs: Annotated[
         Names | None, Flag("Accuracy", "NAME", "Aim --target-snr at this output alone.", list, "--snr-output")
     ]
     validation: Annotated[
-        SampleSource, Flag("Accuracy", "SAMPLES", "Judge on these, instead of holding back a fifth of --data.", Path)
+        SampleSource, Flag("Accuracy", "SAMPLES", "Examine on these, instead of holding back a fifth of --data.", Path)
     ]
     io: Annotated[Io, Flag("Ports", "float|integer", "The type of the model's inputs and outputs (default float).")]
     nhwc: Annotated[Names | None, Flag("Ports", "INPUT", "Take this image channels-last.", list)]

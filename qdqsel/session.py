@@ -26,18 +26,20 @@ from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.htp.ports import usage_of
 from qdqsel.htp.targets import Target
 from qdqsel.lengths.buckets import Sizes
-from qdqsel.lengths.folders import model_file, open_bucket_folder
+from qdqsel.lengths.folders import check_unchanged, model_file, open_bucket_folder
 from qdqsel.lengths.runner import BucketRunner
 from qdqsel.options import SessionOptions, common, flags_of
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.delivery import finish_report
+from qdqsel.pipeline.examining import LOWERED, pass_exam
+from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.settings import read_settings
 from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.backend import backend_if
-from qdqsel.runtime.ports import dequantized, laid_out, quantized
+from qdqsel.runtime.ports import dequantized, laid_out, quantized, to_lay_out
 
 _PREFIX = "qdqsel_"
 _FLAGS = flags_of(SessionOptions)
@@ -94,8 +96,8 @@ def install() -> None:
             )
             kwargs.setdefault("enable_fallback", 0)  # or a failure on the HTP is silently retried on the CPU
         wrapped(self, path_or_bytes, sess_options, providers, provider_options, **kwargs)
-        if options:
-            _guard_trip_limit(self)
+        if options and self.get_outputs()[-1].name == TRIP_LIMIT_HIT:
+            self.run = functools.partial(_run_within_trips, self)
 
     hook.qdqsel_hook = True  # type: ignore[attr-defined]
     ort.InferenceSession.__init__ = hook
@@ -156,8 +158,18 @@ class InferenceSession(ort.InferenceSession):
             raise QdqselError(
                 f"The provider cannot load the model: {gist(error)}. Run `qdqsel audit` on it."
             ) from error
-        _guard_trip_limit(self)
-        _take_floats(self)
+        self._qdqsel_ports = usage_of(self.get_modelmeta().custom_metadata_map).io
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Sequence[Any]:
+        """Run as ONNX Runtime does. Integer or channels-last ports also take floats, and floats are then returned."""
+        if not (ports := self._qdqsel_ports):
+            return _run_within_trips(self, output_names, input_feed, run_options)
+        images = to_lay_out(input_feed, ports, {each.name: each.shape for each in self.get_inputs()})
+        results = _run_within_trips(self, output_names, quantized(laid_out(input_feed, images), ports), run_options)
+        if any("scale" in ports.get(name, {}) and np.asarray(x).dtype.kind != "f" for name, x in input_feed.items()):
+            return results
+        names = output_names or [each.name for each in self.get_outputs()]
+        return list(dequantized(dict(zip(names, results)), ports).values())
 
 
 class _BucketSession(BucketRunner, InferenceSession):
@@ -172,7 +184,10 @@ class _BucketSession(BucketRunner, InferenceSession):
         **options: Unpack[SessionOptions],
     ) -> None:
         host.require_backend()
-        folder, self.qdqsel_report = open_bucket_folder(Path(model)), None
+        place = Path(model).absolute()  # buckets are loaded later, perhaps from another working directory
+        folder, self.qdqsel_report = open_bucket_folder(place), None
+        if cache := options.get("cache"):
+            options["cache"] = Path(cache).absolute()
         extra = provider.performance_options(options.pop("performance_mode", None)) | dict(provider_options or {})
         if not {"arch", "soc"} & options.keys() and not host.has_npu():
             options.update({"arch": folder.target.arch, "soc": folder.target.soc_model})
@@ -181,7 +196,8 @@ class _BucketSession(BucketRunner, InferenceSession):
         changed = options.keys() - {"arch", "soc"} or _for_provider(sess_options) or extra.keys() & _SHAPING
 
         def load(sizes: Sizes) -> InferenceSession:
-            path = Path(model, model_file(sizes))
+            check_unchanged(place, folder, sizes)
+            path = place / model_file(sizes)
             if alike and not changed and not contexts.manifest_path(path).exists():
                 return _as_it_is(path, target, sess_options or ort.SessionOptions(), extra)
             return InferenceSession(path, sess_options, provider_options=extra, **options)
@@ -301,15 +317,10 @@ def _lowered(
         if options.get("cache") is not None:
             path, report = cached(job, model, given, options["cache"], verify)
         else:
-            with backend_if(verify) as backend:
-                lowered = made_whole(job, lowering(backend), backend)
             folder = tempfile.mkdtemp(prefix="qdqsel-")
             weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)
-            # ONNX Runtime would look for the new weights in the user's data folder.
-            path, report = (
-                io.write(lowered.shipped, Path(folder, "model.onnx"), embed=bool(data_folder)),
-                finish_report(job, lowered, None),
-            )
+            path = Path(folder, "model.onnx")
+            report = _write_lowered(job, path, verify, embed=bool(data_folder))
     provider.add_custom_ops(session_options, domains)
     session.qdqsel_report, session._qdqsel_options = (
         report,
@@ -318,35 +329,25 @@ def _lowered(
     return path
 
 
-def _guard_trip_limit(session: Any) -> None:
+def _write_lowered(job: Job, path: Path, verify: bool, embed: bool) -> Report:
+    """Lower a model to a file. It must `embed` its weights if ONNX Runtime would look for them in the user's folder."""
+    with backend_if(verify) as backend:
+        lowered = made_whole(job, lowering(backend), backend)
+        report = finish_report(job, lowered)
+        io.write(lowered.shipped, path, embed=embed)
+        if backend:
+            pass_exam(job, lowered, path, backend, LOWERED)
+    return report
+
+
+def _run_within_trips(
+    session: ort.InferenceSession, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None
+) -> Sequence[Any]:
+    """Run a session, and refuse the answer if a loop was cut short."""
+    run: Callable[..., Sequence[Any]] = ort.InferenceSession.run
     if session.get_outputs()[-1].name != TRIP_LIMIT_HIT:
-        return
-    run: Callable[..., Sequence[Any]] = type(session).run
-    owner = weakref.proxy(session)
-
-    def guarded(output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Sequence[Any]:
-        results = run(owner, [*output_names, TRIP_LIMIT_HIT] if output_names else None, input_feed, run_options)
-        if results[-1]:
-            raise QdqselError("A loop was cut short on this input, so the result is wrong. Raise max_trips.")
-        return results[:-1] if output_names else results
-
-    session.run = guarded
-
-
-def _take_floats(session: Any) -> None:
-    """Let a model with integer or channels-last ports take floats. A caller who feeds integers gets integers."""
-    if not (ports := usage_of(session.get_modelmeta().custom_metadata_map).io):
-        return
-    run = vars(session).get("run") or functools.partial(type(session).run, weakref.proxy(session))
-    shapes, outputs = (
-        {each.name: each.shape for each in session.get_inputs()},
-        [each.name for each in session.get_outputs()],
-    )
-
-    def converting(output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Sequence[Any]:
-        results = run(output_names, quantized(laid_out(input_feed, ports, shapes), ports), run_options)
-        if any("scale" in ports.get(name, {}) and np.asarray(x).dtype.kind != "f" for name, x in input_feed.items()):
-            return results
-        return list(dequantized(dict(zip(output_names or outputs, results)), ports).values())
-
-    session.run = converting
+        return run(session, output_names, input_feed, run_options)
+    results = run(session, [*output_names, TRIP_LIMIT_HIT] if output_names else None, input_feed, run_options)
+    if results[-1]:
+        raise QdqselError("A loop was cut short on this input, so the result is wrong. Raise max_trips.")
+    return results[:-1] if output_names else results

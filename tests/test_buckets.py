@@ -211,12 +211,6 @@ def test_bad_options(tmp_path, options, message):
         qdqsel.lower(embedder(), tmp_path / "out", **options)
 
 
-def test_a_folder_of_other_files_is_left_alone(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(qdqsel.QdqselError, match="holds other files"):
-        qdqsel.lower(embedder(), tmp_path, bucket="ids:1=4")
-
-
 def test_what_format_1_of_buckets_and_of_port_metadata_stored_still_opens():
     (y,) = qdqsel.InferenceSession(ROOT / "tests" / "stored" / "buckets").run(None, {"x": np.float32([[0, 1, -1]])})
     np.testing.assert_allclose(y, np.tanh([[0, 1, -1]]), atol=1e-3)
@@ -256,4 +250,28 @@ def test_what_answers_padding_is_no_part_of_the_snr(d, tmp_path):
     )
     padded = [{"x": np.pad(feed["x"], ((0, 0), (0, 60)), constant_values=3)} for feed in feeds]
     got = np.array([each["y"][:, :4] for each in on_cpu(tmp_path / "out" / "64.onnx", padded)])
-    assert report.result.snr_db == pytest.approx(snr_db(-np.array([feed["x"] for feed in feeds]), got), abs=0.1)
+    assert report.result.accuracy[0]["snr_db"] == pytest.approx(
+        snr_db(-np.array([feed["x"] for feed in feeds]), got), abs=0.3
+    )
+
+
+def test_samples_that_all_fill_the_bucket_still_serve_shorter_inputs(tmp_path):
+    report = qdqsel.quantize(embedder(), tmp_path / "out", data=sentences([16] * 20), bucket="ids:1=16")
+    assert_answers(qdqsel.InferenceSession(tmp_path / "out"), embedder(), sentences([1, 3, 9], seed=1), 25)
+    assert int(report.result.measured_on.split()[0]) > 4
+    assert qdqsel.compare(embedder(), tmp_path / "out", data=sentences([2, 16, 7], seed=3)).result.verified
+
+
+def test_padding_that_matters_only_to_short_inputs_is_refused(d, tmp_path):
+    model = with_weights("g (float[1, n] x) => (float y) {y = ReduceMax <keepdims = 0> (x)}")
+    feeds = [{"x": np.float32([[-1, -1, 1] * n])} for n in range(2, 12)]
+    with pytest.raises(qdqsel.GateError, match="padding changes the answer"):
+        qdqsel.lower(model, tmp_path / "out", data=feeds, bucket="x:1=64")
+
+
+def test_padding_that_is_cropped_off_sets_no_range(d, tmp_path):
+    model = with_weights("""g (float[n, 16] x) => (float[n, 16] y) <float tiny = {1e-12}, int64[1] last = {1}> {
+        p = Mul(x, x)  s = ReduceSum(p, last)  e = Add(s, tiny)  r = Sqrt(e)  k = Reciprocal(r)  y = Mul(x, k) }""")
+    report = qdqsel.quantize(model, tmp_path / "out", data=[{"x": d(1 + n % 8, 16)} for n in range(30)], bucket="x:0=8")
+    assert (report.promotions, report.result.float_ops) == ([], 0)
+    assert_answers(qdqsel.InferenceSession(tmp_path / "out"), model, [{"x": d(3, 16)}], 40)

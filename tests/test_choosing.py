@@ -18,13 +18,14 @@ import pytest
 from support import FLOAT_MODEL, SAMPLES, cli, needs_estimates, on_cpu
 
 import qdqsel
+from qdqsel.exam.standard import Standard
 from qdqsel.htp.targets import find_target
 from qdqsel.pipeline.latency import Cost
 from qdqsel.pipeline.opening import open_job
 from qdqsel.quantization.choosing import choose
 from qdqsel.quantization.evaluator import Evaluator
 from qdqsel.quantization.flattening import flatten
-from qdqsel.quantization.goals import Goal, Tally, Wanted
+from qdqsel.quantization.goals import Goal
 from qdqsel.quantization.plan import Unit
 from qdqsel.quantization.ranking import noise_of_each, powers_of
 from qdqsel.quantization.recipe import Calibrated, Promoted, Recipe, plain_recipes
@@ -35,6 +36,7 @@ from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.sweeps.small_models import from_text
 from qdqsel.verify import bench
 from qdqsel.verify.outputs import Section
+from qdqsel.verify.quality import Tally
 
 GOAL = Goal(Section("y", "y"), 30)
 PROMOTION = Promoted(Unit("tensor", "t"), "u16", 0.5)
@@ -50,7 +52,7 @@ class Facts(NamedTuple):
 
 
 def accuracy(decibels, place):
-    return Accuracy([GOAL], [Tally(np.ones(1), np.array([10 ** (-decibels / 10)]), np.zeros(1))], place=place)
+    return Accuracy([GOAL], [Tally(*np.array([[1, 10 ** (-decibels / 10), 1, 1, 0, 0]]).T)], place=place)
 
 
 class Table:
@@ -169,7 +171,7 @@ def test_a_chip_without_floats_is_offered_none(d, tmp_path):
 def test_fp16_is_judged_by_what_the_htp_gave(d):
     model, feeds = from_text("y = Neg(x)", {"x": d()}).model, [{"x": d()} for _ in range(5)]
     with Backend() as backend:
-        evaluator = Evaluator(open_job(model, {"data": feeds}), Wanted(20, 90, ["y"]), backend)
+        evaluator = Evaluator(open_job(model, {"data": feeds}), Standard(target=90), backend)
         proof = evaluator.prove(Recipe(None))
         assert evaluator.prove(Recipe(None)) is proof
     x = np.array([feed["x"] for feed in feeds])
@@ -214,16 +216,18 @@ def test_a_slow_machine_writes_the_same_model(monkeypatch, tmp_path):
 
 @needs_estimates
 def test_optimize_starts_one_backend_and_compiles_nothing_twice(monkeypatch, tmp_path):
-    started, jobs, start, run = [], [], subprocess.Popen, Backend.run
+    started, jobs, ran, start, run = [], [], [], subprocess.Popen, Backend.run
 
     def noted(backend, folder, *rest):
-        jobs.append(json.loads((folder / "job.json").read_text("utf-8"))["key"])
+        job = json.loads((folder / "job.json").read_text("utf-8"))
+        (jobs if job["estimate"] else ran).append(job["key"])
         return run(backend, folder, *rest)
 
     monkeypatch.setattr(subprocess, "Popen", lambda *given, **more: started.append(given) or start(*given, **more))
     monkeypatch.setattr(Backend, "run", noted)
     qdqsel.optimize(FLOAT_MODEL, tmp_path / "o.onnx", data=SAMPLES)
     assert (len(started), len(jobs)) == (1, len(set(jobs)))
+    assert ran[-1] == ran[-2]  # the exam finds the gates' session
 
 
 def test_verbose_says_what_was_tried(tmp_path):

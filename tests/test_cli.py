@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import shutil
 
 import numpy as np
@@ -14,8 +15,8 @@ from qdqsel.sweeps.small_models import single_op
 
 def test_audit_gives_the_verdict_first_and_keeps_the_providers_noise_out():
     done = cli("audit", QDQ_MODEL)
-    assert (done.returncode, done.stderr) == (0, "Asking the provider...\n")
-    assert done.stdout.startswith("The stock provider can give wrong answers")
+    assert (done.returncode, done.stderr) == (0, "Asking the provider...\nLooking for the groups that go wrong...\n")
+    assert done.stdout.startswith("The stock provider gives wrong answers")
     assert "gru-state-encoding" in done.stdout
 
 
@@ -37,8 +38,8 @@ def test_fail_on_fails_the_model_until_it_is_lowered(tmp_path):
     out.parent.mkdir()
     before = QDQ_MODEL.read_bytes()
     assert cli("audit", QDQ_MODEL, "--static", "--fail-on", "cpu").returncode == 1
-    assert cli("lower", QDQ_MODEL, "-o", out).stdout.startswith(
-        "Verified on the emulator: 1 HTP partition, 0 CPU nodes"
+    assert re.match(
+        "Verified on the emulator: .* 1 HTP partition, 0 CPU nodes", cli("lower", QDQ_MODEL, "-o", out).stdout
     )
     assert cli("audit", out, "--fail-on", "float", "--fail-on", "wrong").returncode == 0
     assert (QDQ_MODEL.read_bytes(), list(out.parent.iterdir())) == (before, [out])

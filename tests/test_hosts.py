@@ -8,13 +8,15 @@ import sys
 import onnx
 import onnx_ir as ir
 import pytest
-from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, codes, needs_links, parse
+from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, V73, cli, codes, needs_links, parse, worst_error
 
 import qdqsel
 from qdqsel.htp.chips import CHIPS, chip_described
 from qdqsel.htp.targets import check_device, find_target, target_on
+from qdqsel.pipeline.attempts import lower_unverified
+from qdqsel.pipeline.opening import open_job
 from qdqsel.runtime import host
-from qdqsel.runtime.backend import Question, ask
+from qdqsel.runtime.backend import Backend, Question, ask, estimate
 from qdqsel.runtime.remote import command_words, quoted_for_host
 
 X2 = "Snapdragon(R) X2 Elite Extreme - X2E94100 - Qualcomm Oryon(TM) CPU"
@@ -179,3 +181,14 @@ def test_ssh_to_and_from_windows():
         r'"C:\My Python\python.exe"',
         "'/my python/$x'",
     ]
+
+
+@pytest.mark.parametrize("soc_model", [find_target("v68").soc_model, V73, find_target("v81").soc_model])
+def test_a_backend_that_has_served_other_chips_answers_as_a_fresh_one(soc_model):
+    job = open_job(QDQ_MODEL, {"data": SAMPLES, "soc": soc_model})
+    model, question = lower_unverified(job).model, Question(soc_model, job.feeds()[:2])
+    with Backend() as backend:
+        estimates = [backend.estimate(model, find_target(arch), {}).result() for arch in ("v81", "v73")]
+        used, fresh = backend.ask(model, question), ask(model, question)
+    assert (worst_error(used.outputs, fresh.outputs), used.placements) == (0, fresh.placements)
+    assert estimates[1].estimated_us == estimate(model, find_target("v73")).estimated_us

@@ -114,6 +114,19 @@ def test_an_altered_bundle_is_refused(built, tmp_path, name):
         qdqsel.llm.generate(copy, "hi")
 
 
+def test_a_build_never_replaces_a_file_that_it_did_not_write(built, tmp_path):
+
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "decode.onnx").write_text("mine")
+    with pytest.raises(qdqsel.QdqselError, match=r"decode\.onnx would be replaced"):
+        qdqsel.llm.build(built / "in", tmp_path / "out", context=CONTEXT)
+    folder = shutil.copytree(built / "out", tmp_path / "again")
+    (folder / "notes.txt").write_text("mine")
+    qdqsel.llm.build(built / "in", folder, context=CONTEXT, verify=False)
+    assert [(folder / "notes.txt").read_text(), (tmp_path / "out" / "decode.onnx").read_text()] == ["mine"] * 2
+    assert not list(folder.glob("*-2*"))
+
+
 def test_characters_of_several_bytes_are_never_split(built):
     text = Text(built / "out" / "tokenizer.json", {})
     ids = text.encode("é😀")

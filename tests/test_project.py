@@ -24,6 +24,7 @@ from qdqsel.sweeps import results
 STORED = ROOT / "tests" / "stored"
 SIGNATURES = {
     "audit": "model static html options",
+    "compare": "model result min_snr html options",
     "compile": "model output verify options",
     "install": "",
     "lower": "model output verify reproducer options",
@@ -40,9 +41,9 @@ def test_the_public_api():
     assert set(qdqsel.__all__) == {*SIGNATURES, "GateError", "QdqselError", "Report", "llm"}
     assert {name: " ".join(inspect.signature(getattr(qdqsel, name)).parameters) for name in SIGNATURES} == SIGNATURES
     assert qdqsel.llm.__all__ == ["Model", "Token", "build", "generate"]
-    common = "arch soc policy tolerance tolerances patch keep_float keep_cpu max_trips node_budget gate_samples gate_seconds data shape freeze state bucket pad_value from_ to"
+    common = "arch soc data shape freeze state from_ to gate_samples policy tolerance tolerances patch keep_float keep_cpu max_trips node_budget gate_seconds bucket pad_value"
     assert " ".join(flags_of(Options)) == common
-    assert " ".join(flags_of(QuantizeOptions)) == f"{common} snr_outputs validation io nhwc"
+    assert " ".join(flags_of(QuantizeOptions)) == f"{common} metric max_drop snr_outputs validation io nhwc"
     assert " ".join(flags_of(SessionOptions)) == f"{common} verify cache performance_mode"
 
 

@@ -57,14 +57,14 @@ BRANCHES = """y = If <then_branch = a () => (float[4,8] p) { e = Exp(x)  p = Sqr
 
 
 def test_a_branch_sees_only_the_samples_that_take_it(d, out):
-    feeds = [{"x": d() * (1 if small else 15), "small": np.array(small)} for small in (True, False) * 4]
+    feeds = [{"x": d() * (1 if small else 15), "small": np.array(small)} for small in (True, False) * 8]
     model = from_text(BRANCHES, feeds[0]).model
     assert not qdqsel.quantize(model, out, data=feeds).warnings
     assert worst_error(on_htp(out, feeds[:1]).outputs, on_cpu(model, feeds[:1])) < 0.002
 
 
 def test_a_branch_that_no_sample_takes_gets_a_warning_and_safe_ranges(d, out):
-    feeds = [{"x": d(), "small": np.array(False)} for _ in range(160)]
+    feeds = [{"x": d(), "small": np.array(False)} for _ in range(200)]
     model, other = from_text(BRANCHES, feeds[0]).model, [feeds[0] | {"small": np.array(True)}]
     assert "No sample takes" in qdqsel.quantize(model, out, data=feeds).warnings[0]
     assert worst_error(on_htp(out, other).outputs, on_cpu(model, other)) < 0.002
@@ -204,7 +204,7 @@ def test_a_ruined_model_is_never_written(d, out, ending, outputs, part, verify):
 def test_the_floor_promotes_by_default_and_can_be_lowered(d, out):
     sizes = np.float32([300, *[1] * 7])
     model = from_text("n = Mul(x, k)  y = MatMul(n, w)", {"x": d(), "k": Fixed(1 / sizes), "w": d.weight(8, 5)}).model
-    feeds = [{"x": d() * sizes} for _ in range(10)]
+    feeds = [{"x": d() * sizes} for _ in range(40)]
     mended, left = (qdqsel.quantize(model, out, data=feeds, activations="u8", min_snr=floor) for floor in (20, -10))
     assert mended.result["snr_db"] >= 20 > left.result["snr_db"]
     assert mended.promotions and not left.promotions
@@ -227,10 +227,11 @@ def test_the_figure_is_from_samples_that_shaped_nothing(d, out):
     truth, got = (
         np.array([each["y"] for each in side]) for side in (on_cpu(model, louder), on_htp(out, louder).outputs)
     )
-    assert result["snr_db"] == pytest.approx(10 * np.log10(np.sum(truth**2) / np.sum((truth - got) ** 2)), abs=0.01)
-    assert (result["snr_db"] < 25, result["measured_on"]) == (True, "3 held-out samples, on the emulator")
+    (row,) = result.accuracy
+    assert row["snr_db"] == pytest.approx(10 * np.log10(np.sum(truth**2) / np.sum((truth - got) ** 2)), abs=0.01)
+    assert (row["snr_db"] < 25, result["measured_on"]) == (True, "3 held-out samples, on the emulator")
     feeds[2]["x"] *= 1.3  # one of the two that are held back
-    assert qdqsel.quantize(model, out, data=feeds, activations="u8", min_snr=0).result["snr_db"] < 30
+    assert qdqsel.quantize(model, out, data=feeds, activations="u8", min_snr=0).result.accuracy[0]["snr_db"] < 30
     assert "none can be held back" in qdqsel.quantize(model, out, data=feeds[:2], verify=False).warnings[0]
 
 

@@ -72,11 +72,10 @@ def test_4_bit_weights_run_in_integers_and_are_promoted_where_they_cost_too_much
     assert {each.to for each in report.promotions} == {"8-bit weights"}
 
 
-def test_an_edit_that_does_not_help_on_held_out_samples_is_dropped(d, tmp_path):
-    model, seen = two_layers(d), [{"x": correlated(d, 8, 64)} for _ in range(40)]
-    unlike = [{"x": d(8, 64) / 2} for _ in range(8)]
+def test_an_edit_that_does_not_help_on_the_tuning_samples_is_dropped(d, tmp_path):
+    feeds = [{"x": d(8, 64) / 2 if n % 5 == 2 else correlated(d, 8, 64)} for n in range(40)]  # every fifth tunes
     report = qdqsel.quantize(
-        model, tmp_path / "q.onnx", data=seen, validation=unlike, weights="int4", min_snr=5, verify=False
+        two_layers(d), tmp_path / "q.onnx", data=feeds, validation=feeds[:3], weights="int4", min_snr=5, verify=False
     )
     assert "error-compensating rounding" not in report.result["weight_edits"]
 

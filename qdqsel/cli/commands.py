@@ -15,7 +15,7 @@ import qdqsel
 from qdqsel import progress
 from qdqsel.cli.options import with_shared
 from qdqsel.errors import GateError
-from qdqsel.options import Options, QuantizeOptions, flags_of
+from qdqsel.options import CompareOptions, Options, QuantizeOptions, flags_of
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=qdqsel.__doc__)
 
@@ -26,6 +26,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Reproducer = Annotated[Path | None, typer.Option(metavar="DIR", help="Save each group that fails a gate here.")]
 
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one HTML file.")]
+MinSnr = Annotated[float | None, typer.Option(metavar="DB", help="The floor, for the worst sample (default 20).")]
 
 
 class Level(StrEnum):
@@ -111,7 +112,7 @@ def quantize(
     weights: Annotated[str, typer.Option(metavar="int8|int4", help="The weights' type.")] = "int8",
     calibration: Annotated[str, typer.Option(metavar="minmax|percentile", help="How ranges are set.")] = "minmax",
     target_snr: Annotated[float | None, typer.Option(metavar="DB", help="Promote groups until this SNR.")] = None,
-    min_snr: Annotated[float, typer.Option(metavar="DB", help="Write nothing that is worse in any output.")] = 20,
+    min_snr: MinSnr = None,
     encodings: Annotated[Path | None, typer.Option(metavar="FILE", help="AIMET's encodings for this model.")] = None,
     verify: Verify = True,
     as_json: Json = False,
@@ -128,13 +129,27 @@ def quantize(
 def optimize(
     model: Model,
     output: Output,
-    target_snr: Annotated[float, typer.Option(metavar="DB", help="The least SNR, on held-out samples.")] = 30,
+    target_snr: Annotated[float | None, typer.Option(metavar="DB", help="The least SNR (default 30).")] = None,
     html: Html = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Write the fastest of fp16, u16, u8 and mixed precision that meets --target-snr."""
     _report(lambda: qdqsel.optimize(model, output, target_snr=target_snr, html=html, **options), as_json)
+
+
+@app.command()
+@with_shared(flags_of(CompareOptions))
+def compare(
+    model: Model,
+    result: Annotated[Path, typer.Argument(metavar="RESULT", help="A model, a folder or a compiled context.")],
+    min_snr: MinSnr = None,
+    html: Html = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Examine a result, from any tool, against the model that it was made from."""
+    _report(lambda: qdqsel.compare(model, result, min_snr=min_snr, html=html, **options), as_json)
 
 
 @app.command()

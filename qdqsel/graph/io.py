@@ -9,7 +9,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qdqsel.errors import QdqselError, root_cause
-from qdqsel.files import staged
 from qdqsel.graph.editing import all_graphs
 from qdqsel.graph.values import array_of, walk
 
@@ -67,11 +66,6 @@ def write(model: ir.Model, path: Path, inline_bytes: int = INLINE_BYTES, embed: 
             raise QdqselError("A name or description in the model is not valid UTF-8. Export it again.") from None
         raise
     return path
-
-
-def save(model: ir.Model, path: Path) -> None:
-    with staged(path) as draft:
-        write(model, draft)
 
 
 def write_sharing(model: ir.Model, path: Path, location: str) -> None:

@@ -7,14 +7,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from qdqsel.errors import QdqselError
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.encodings import Encoding, encoding_of
-from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
+from qdqsel.graph.ops import DEQUANTIZE, QDQ, QUANTIZE
 from qdqsel.graph.qdq import insert_qdq
-from qdqsel.graph.values import made_by, op_of, operand, shape_of
+from qdqsel.graph.values import is_float, made_by, op_of, operand, rank_of, shape_of
 
 METADATA_KEY, FORMAT_VERSION = "qdqsel", 1
 MODE = "htp_graph_finalization_optimization_mode"
@@ -51,6 +52,72 @@ def set_usage(model: ir.Model, usage: Usage) -> None:
     model.metadata_props[METADATA_KEY] = json.dumps({"format_version": FORMAT_VERSION, **usage._asdict()})
 
 
+def checked_ports(model: ir.Model) -> Mapping[str, Mapping[str, Any]]:
+    """What the metadata says of the model's ports. It is refused if the graph no longer agrees."""
+    ports, values = usage_of(model.metadata_props).io, {v.name: v for v in (*model.graph.inputs, *model.graph.outputs)}
+    for name in (name for name, port in ports.items() if name not in values or not _is_as_noted(values[name], port)):
+        raise QdqselError(
+            f"The model's metadata {METADATA_KEY!r} no longer describes its input or output {name!r}, so the graph was "
+            "changed since. Quantize the model again, or remove that key."
+        )
+    return ports
+
+
+def _is_as_noted(value: ir.Value, port: Mapping[str, Any]) -> bool:
+    if any(node and node.op_type == "EPContext" for node in (value.producer(), *value.consumers())):
+        return True  # its manifest vouches for it
+    if "layout" in port and not (rank_of(value) == 4 and _is_moved_first(value)):
+        return False
+    if "scale" not in port:
+        return True
+    seen = _integer_port(value)
+    return (
+        value.dtype is not None
+        and value.dtype.numpy().name == port.get("type")
+        and all(np.isclose(seen[key], port.get(key, np.nan), 1e-6, 0) for key in ("scale", "zero_point") if seen)
+    )
+
+
+def _is_moved_first(value: ir.Value) -> bool:
+    def moves(node: ir.Node) -> bool:
+        return _is_moved_first(node.outputs[0]) if node.op_type in QDQ else node.op_type in ("Transpose", "Reshape")
+
+    return bool(value.uses()) and all(map(moves, value.consumers()))
+
+
+def _integer_port(value: ir.Value) -> dict[str, Any]:
+    """The encoding that the graph gives an integer input or output, if it shows one."""
+    nodes = (
+        [node for node in value.consumers() if op_of(node) == DEQUANTIZE]
+        if value.is_graph_input()
+        else [made_by(value, QUANTIZE)]
+    )
+    encoding = next(map(encoding_of, filter(None, nodes)), None)
+    return _noted(encoding) if encoding and encoding.per_tensor else {}
+
+
+def _noted(encoding: Encoding) -> dict[str, Any]:
+    return {"type": encoding.dtype.name, "scale": encoding.step, "zero_point": encoding.zero_point.item()}
+
+
+def added_ports(result: ir.Model, source: ir.Model) -> dict[str, Mapping[str, Any]]:
+    """The ports of a result that are in integers or channels-last, where those of its source are not."""
+    floats = {value.name for value in (*source.graph.inputs, *source.graph.outputs) if is_float(value)}
+    values = (value for value in (*result.graph.inputs, *result.graph.outputs) if value.name in floats)
+    shown = {value.name or "": _integer_port(value) for value in values if not is_float(value)}
+    had, ports = usage_of(source.metadata_props).io, {**shown, **checked_ports(result)}
+    return {
+        name: {key: each for key, each in port.items() if key not in had.get(name, ())} for name, port in ports.items()
+    }
+
+
+def forget_lost_ports(model: ir.Model) -> None:
+    """Drop the notes on ports that we have just cut off."""
+    usage, names = usage_of(model.metadata_props), {value.name for value in (*model.graph.inputs, *model.graph.outputs)}
+    if not names.issuperset(usage.io):
+        set_usage(model, usage._replace(io={name: port for name, port in usage.io.items() if name in names}))
+
+
 def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str], state: Mapping[str, str]) -> ir.Model:
     """A copy with the changes made and noted. State stays in float, since its two ends need not share an encoding."""
     known = usage_of(model.metadata_props)
@@ -66,11 +133,7 @@ def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str]
     for value in (*graph.inputs, *graph.outputs) if changes.integer else ():
         name, convert = value.name or "", _take_integers if value.is_graph_input() else _give_integers
         if name not in floats and (encoding := convert(editor, value)):
-            ports[name] |= {
-                "type": encoding.dtype.name,
-                "scale": encoding.step,
-                "zero_point": encoding.zero_point.item(),
-            }
+            ports[name] |= _noted(encoding)
     remove_dead(graph)
     set_usage(editor.model, Usage(ports, kept))
     return editor.model

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qdqsel.errors import QdqselError
-from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.feeds import Feed, Padded, Run
 
 Sizes = tuple[int, ...]  # one for each dimension that varies
 
@@ -56,6 +57,7 @@ class Buckets:
     sizes: Sequence[Sizes]  # smallest first
     pads: Mapping[str, float]  # by input. The others are padded with 0
     crops: Sequence[Crop] = ()
+    inert: Collection[str] = ()  # the inputs whose padding may hold anything, since none of it reaches an answer
 
     @property
     def inputs(self) -> set[str]:
@@ -94,17 +96,43 @@ class Buckets:
         names = {crop.output for crop in self.crops} & results.keys()
         return results | {name: results[name][self._kept(name, results[name].ndim, lengths)].copy() for name in names}
 
-    def blanked(self, feed: Feed, results: Feed) -> Feed:
-        """The results with NaN for the reals that only answer the feed's padding, so that nothing is judged by them."""
-        lengths, blanked = (
-            tuple(max(self._unpadded(feed, axis) for axis in axes) for axes in self.dimensions),
-            dict(results),
-        )
+    def padded(self, feed: Feed, sizes: Sizes) -> Padded:
+        """The feed as a session pads it, knowing what will be cropped off its answers."""
+        padded, lengths = Padded(self.fitted(feed, sizes)), tuple(map(min, self.lengths(shapes_of(feed)), sizes))
+        padded.blank = functools.partial(self._blanked, lengths=lengths)
+        return padded
+
+    def _blanked(self, results: Feed, lengths: Sizes) -> Feed:
+        blanked = dict(results)
         for name in {crop.output for crop in self.crops} & results.keys():
-            if (array := results[name]).dtype.kind == "f":
-                kept, blanked[name] = self._kept(name, array.ndim, lengths), np.full_like(array, np.nan)
-                blanked[name][kept] = array[kept]
+            kept, blanked[name] = self._kept(name, results[name].ndim, lengths), np.zeros_like(results[name])
+            blanked[name][kept] = results[name][kept]
         return blanked
 
-    def _unpadded(self, feed: Feed, axis: Axis) -> int:
-        return int(np.nonzero(feed[axis.input] != self.pads.get(axis.input, 0))[axis.number].max(initial=0)) + 1
+    def filled(self, feed: Feed, sizes: Sizes) -> Feed:
+        """The feed with its inert inputs repeated instead of padded, so that their padding sets no range."""
+        filled = self.fitted(feed, sizes)
+        for name in self.inert:
+            places = (np.arange(size) % real for size, real in zip(filled[name].shape, feed[name].shape))
+            filled[name] = feed[name][np.ix_(*places)]
+        return filled
+
+    def cut(self, feed: Feed) -> Feed:
+        """The feed without what no bucket has room for."""
+        lengths = self.lengths(shapes_of(feed))
+        return feed if self.fitting(lengths) else self.fitted(feed, tuple(map(min, lengths, self.sizes[-1])))
+
+    def bucket_for(self, feed: Feed) -> Sizes:
+        """The smallest that fits. An input that is too long for all is refused."""
+        lengths = self.lengths(shapes_of(feed))
+        if (sizes := self.fitting(lengths)) is None:
+            axes = " by ".join(str(each[0]) for each in self.dimensions)
+            raise QdqselError(
+                f"The input is too long: {axes} is {bucket_name(lengths)}, and the largest bucket is "
+                f"{bucket_name(self.sizes[-1])}. Shorten it, or write the folder with a larger --bucket."
+            )
+        return sizes
+
+    def answer(self, feed: Feed, sizes: Sizes, run: Run) -> Feed:
+        """Pad, run the model of that size, and crop."""
+        return self.cropped(run(self.fitted(feed, sizes)), self.lengths(shapes_of(feed)))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qdqsel.errors import QdqselError
-from qdqsel.files import StrPath, check_output
+from qdqsel.files import check_clashes, check_output
 from qdqsel.htp.targets import Target, find_target
 from qdqsel.lengths.buckets import Axis, Buckets, Crop, Sizes, Staircase, bucket_name
 from qdqsel.runtime import manifests
@@ -28,6 +30,7 @@ class BucketFolder(NamedTuple):
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     target: Target
+    files: Mapping[str, Any]  # the size and checksum of each
 
 
 def model_file(sizes: Sizes) -> str:
@@ -65,26 +68,36 @@ def open_bucket_folder(folder: Path) -> BucketFolder:
         [Crop(**each | {"length": Staircase(**each["length"])}) for each in manifest["crops"]],
     )
     inputs, outputs = ([NodeArg(**each) for each in manifest[side]] for side in ("inputs", "outputs"))
-    return BucketFolder(buckets, inputs, outputs, find_target(manifest["arch"], manifest["soc_model"]))
+    return BucketFolder(
+        buckets, inputs, outputs, find_target(manifest["arch"], manifest["soc_model"]), manifest["files"]
+    )
 
 
-def bucket_files(folder: Path) -> list[Path]:
-    """The files in the folder that an earlier run wrote, the manifest first."""
+def check_unchanged(path: Path, folder: BucketFolder, sizes: Sizes) -> None:
+    """Refuse a bucket whose files are no longer those that the folder had when it was opened."""
+    changed = _FORMAT._replace(again="The folder has changed since the session was opened. Open it again.")
+    for name, recorded in folder.files.items():
+        if name == WEIGHTS_FILE or re.match(rf"{bucket_name(sizes)}[._]", name):
+            manifests.check_file(path / name, recorded, changed)
+
+
+def bucket_files(folder: Path) -> list[str]:
+    """The names of the files in the folder that an earlier run wrote."""
     if not (folder / MANIFEST).exists():
         return []
-    names = manifests.read(folder / MANIFEST, _FORMAT._replace(again="Remove the folder, or name another."))["files"]
-    return [folder / MANIFEST, *(file for file in folder.iterdir() if file.name in names)]
+    return [
+        MANIFEST,
+        *manifests.read(folder / MANIFEST, _FORMAT._replace(again="Move it, or name another folder."))["files"],
+    ]
 
 
-def check_bucket_folder(output: StrPath, *inputs: object) -> Path:
-    """Check an output folder. It may be new or empty, or hold an earlier run's buckets, which are replaced."""
-    folder = Path(output)
+def check_bucket_folder(folder: Path, buckets: Buckets, *inputs: object) -> None:
+    """Refuse an output folder in which anything but an earlier run's buckets would be replaced."""
     if not folder.exists():
-        return check_output(folder)
-    if not folder.is_dir():
+        check_output(folder)
+    elif not folder.is_dir():
         raise QdqselError(f"With --bucket the output is a folder, and {folder} is a file. Choose another name.")
-    if not (earlier := bucket_files(folder)) and any(folder.iterdir()):
-        raise QdqselError(f"The folder {folder} holds other files. Name a new or empty one.")
-    for file in {*earlier, *folder.glob("*.onnx"), folder / WEIGHTS_FILE}:
-        check_output(file, *inputs)
-    return folder
+    earlier = bucket_files(folder)
+    for name in earlier:
+        check_output(folder / name, *inputs)
+    check_clashes(folder, earlier, {WEIGHTS_FILE, *map(model_file, buckets.sizes)}.__contains__)

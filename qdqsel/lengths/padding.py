@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +17,13 @@ from qdqsel.lengths.buckets import Buckets, Crop, Sizes, Staircase, bucket_name,
 from qdqsel.report.findings import Gate
 from qdqsel.report.wording import count
 from qdqsel.runtime.cpu import CpuError
-from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.feeds import Feed, Run
 from qdqsel.verify.measures import span_of
 
-Run = Callable[[Feed], Feed]
 PADDING = "padding"
 _LONGEST_PERIOD = 640  # a hop of 40 ms at 16 kHz
 _MOST_PROBES = 60
+_UNCHANGED = 1e-5  # of an output's range
 
 
 def find_crops(run: Run, buckets: Buckets, feed: Feed, outputs: Sequence[str]) -> list[Crop]:
@@ -96,16 +99,37 @@ def _staircase(known: Mapping[int, int], measure: Callable[[int], int | None]) -
     return fitting[0] if fitting else None
 
 
-def _trials(buckets: Buckets, feeds: Sequence[Feed]) -> Iterator[tuple[Feed, Sizes]]:
-    """Each sample in its own bucket. Then, in each bucket, one that is a little too short, and one that is much so."""
-    for feed in feeds:
-        if sizes := buckets.fitting(buckets.lengths(shapes_of(feed))):
-            yield feed, sizes
-    longest = max(feeds, key=lambda feed: math.prod(buckets.lengths(shapes_of(feed))))
-    for sizes in buckets.sizes:
-        for shorter in (np.subtract(sizes, 1), np.floor_divide(sizes, 2)):
-            lengths = np.minimum(np.maximum(shorter, 1), buckets.lengths(shapes_of(longest)))
-            yield buckets.fitted(longest, tuple(lengths.tolist())), sizes
+def shortened(run: Run, buckets: Buckets, feeds: Sequence[Feed]) -> list[Feed]:
+    """Copies of the feeds, cut to lengths from 1 up to just under each bucket's, as far as the model takes them."""
+    largest, copies = buckets.sizes[-1], dict[Sizes, Feed]()
+    edges = [np.subtract(sizes, 1) for sizes in buckets.sizes] + [np.add(sizes, 1) for sizes in buckets.sizes[:-1]]
+    ladder = [
+        np.ones_like(largest),
+        np.full_like(largest, 2),
+        *(np.floor_divide(largest, n) for n in (8, 4, 2)),
+        *edges,
+    ]
+    for wanted, feed in zip(ladder, itertools.cycle(feeds)):
+        own = buckets.lengths(shapes_of(feed))
+        lengths = tuple(np.minimum(np.clip(wanted, 1, largest), own).tolist())
+        if lengths != own and lengths not in copies:
+            with suppress(CpuError):  # many models take only some lengths
+                run(copy := buckets.fitted(feed, lengths))
+                copies[lengths] = copy
+    return list(copies.values())
+
+
+def find_inert(run: Run, buckets: Buckets, feeds: Sequence[Feed]) -> frozenset[str]:
+    """The inputs that can be repeated instead of padded, with no change in the answers to these short feeds."""
+    sizes, inert = buckets.sizes[-1], frozenset[str]()
+    plain = [buckets.answer(feed, sizes, run) for feed in feeds]
+    for name in sorted(buckets.inputs) if feeds else ():
+        trial = replace(buckets, inert=inert | {name})
+        with suppress(CpuError):
+            got = (trial.cropped(run(trial.filled(feed, sizes)), trial.lengths(shapes_of(feed))) for feed in feeds)
+            if all(_difference(one[key], other[key]) < _UNCHANGED for one, other in zip(plain, got) for key in one):
+                inert |= {name}
+    return inert
 
 
 def _difference(plain: np.ndarray, padded: np.ndarray) -> float:
@@ -118,16 +142,18 @@ def _difference(plain: np.ndarray, padded: np.ndarray) -> float:
     return float(np.nan_to_num(abs(plain[finite] - padded[finite]), nan=np.inf).max(initial=0) / span_of(plain[finite]))
 
 
-def check(run: Run, buckets: Buckets, feeds: Sequence[Feed], tolerance: float) -> Gate:
+def check(run: Run, buckets: Buckets, feeds: Iterable[Feed], tolerance: float) -> Gate:
+    """The gate: each feed must get the same answer in its bucket as without. Raises `GateError`."""
     errors = []
-    for feed, sizes in _trials(buckets, feeds):
-        if (lengths := buckets.lengths(shapes_of(feed))) == sizes:
+    for feed in feeds:
+        lengths = buckets.lengths(shapes_of(feed))
+        if not (sizes := buckets.fitting(lengths)) or sizes == lengths:
             continue
         try:
             plain = run(feed)
         except CpuError:  # at a length that the model refuses, there is no answer to change
             continue
-        padded = buckets.cropped(run(buckets.fitted(feed, sizes)), lengths)
+        padded = buckets.answer(feed, sizes, run)
         errors.append(max((_difference(plain[name], padded[name]), name, lengths, sizes) for name in plain))
     if not errors:
         raise GateError("The model runs at no length short of a bucket's. Lower each size by itself, with --shape.")

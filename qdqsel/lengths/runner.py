@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from qdqsel.errors import QdqselError
-from qdqsel.lengths.buckets import Sizes, bucket_name, shapes_of
+from qdqsel.lengths.buckets import Sizes
 from qdqsel.lengths.folders import BucketFolder, NodeArg
 from qdqsel.runtime import provider
 
@@ -39,19 +40,13 @@ class BucketRunner:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         buckets, feed = self._folder.buckets, {port.name: _checked(port, input_feed) for port in self._folder.inputs}
-        lengths = buckets.lengths(shapes_of(feed))
-        if (sizes := buckets.fitting(lengths)) is None:
-            axes = " by ".join(str(each[0]) for each in buckets.dimensions)
-            raise QdqselError(
-                f"The input is too long: {axes} is {bucket_name(lengths)}, and the largest bucket is "
-                f"{bucket_name(buckets.sizes[-1])}. Shorten it, or write the folder with a larger --bucket."
-            )
+        sizes = buckets.bucket_for(feed)
         with self._loading:
             if sizes not in self.loaded_buckets:
                 self.loaded_buckets[sizes] = self._open(sizes)
         names = list(output_names or (port.name for port in self._folder.outputs))
-        results = self.loaded_buckets[sizes].run(names, buckets.fitted(feed, sizes), run_options)
-        cropped = buckets.cropped(dict(zip(names, results)), lengths)
+        run = functools.partial(self.loaded_buckets[sizes].run, names, run_options=run_options)
+        cropped = buckets.answer(feed, sizes, lambda padded: dict(zip(names, run(padded))))
         return [cropped[name] for name in names]
 
 

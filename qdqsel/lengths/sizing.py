@@ -69,17 +69,20 @@ def _coverage(buckets: Buckets, lengths: Sequence[Sizes]) -> Iterator[str]:
         )
 
 
-def with_sizes(model: ir.Model, buckets: Buckets, sizes: Sequence[int | None]) -> ir.Model:
-    """A copy of a static model at other sizes. None leaves a dimension open."""
-    copy = model.clone()
-    set_shapes(copy, {v.name or "": buckets.shape(v.name or "", shape_of(v), sizes) for v in fed_inputs(copy.graph)})
+def with_sizes(model: ir.Model, buckets: Buckets, sizes: Sizes | None) -> ir.Model:
+    """A copy of a static model at other sizes, or with its lengths open again."""
+    copy, lengths = model.clone(), sizes or [None] * len(buckets.dimensions)
+    set_shapes(copy, {v.name or "": buckets.shape(v.name or "", shape_of(v), lengths) for v in fed_inputs(copy.graph)})
     return copy
+
+
+def sizes_of(model: ir.Model, buckets: Buckets) -> Sizes:
+    return buckets.lengths({value.name or "": shape_of(value) for value in fed_inputs(model.graph)})
 
 
 def fitted(samples: Samples, buckets: Buckets, model: ir.Model) -> Samples:
     """The samples, padded or cut to this model's bucket."""
-    sizes = buckets.lengths({value.name or "": shape_of(value) for value in fed_inputs(model.graph)})
-    return samples.mapped(functools.partial(buckets.fitted, sizes=sizes))
+    return samples.mapped(functools.partial(buckets.padded, sizes=sizes_of(model, buckets)))
 
 
 def ports_of(graph: ir.Graph, buckets: Buckets) -> tuple[list[NodeArg], list[NodeArg]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from qdqsel.errors import QdqselError, public, unknown
-from qdqsel.files import StrPath, make_folder, staged_folder
+from qdqsel.files import StrPath, check_clashes, make_folder, staged_folder
 from qdqsel.llm import bundle as files
 from qdqsel.llm.blocks import Rotated
 from qdqsel.llm.bundle import DECODE, Bundle
@@ -88,6 +88,10 @@ def build(
     source = Checkpoint(checkpoint, check)
     if folder.exists() and folder.samefile(source.folder):
         raise QdqselError(f"The output {output} is the checkpoint, and inputs are never changed. Choose another.")
+    if folder.exists() and not folder.is_dir():
+        raise QdqselError(f"The output {output} is a file. Name a folder.")
+    make_folder(folder.absolute().parent)
+    check_clashes(folder, earlier := files.bundle_files(folder), files.is_bundle_file)
     chat = chat_settings(source)
     words = Text(source.folder / files.TOKENIZER, chat)
     bundle = Bundle(
@@ -101,7 +105,7 @@ def build(
     )
     bundle.parts, bundle.sampling = 0, checkpoints_sampling(source.optional("generation_config.json"))
     with (
-        staged_folder(make_folder(folder), files.bundle_files(folder), last=files.INDEX) as draft,
+        staged_folder(folder, earlier) as draft,
         Backend() as backend,
     ):
         rotated = Rotated(source)

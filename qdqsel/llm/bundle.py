@@ -30,10 +30,23 @@ def compiled_file(part: str) -> str:
     return f"{part}.onnx"
 
 
-def bundle_files(folder: Path) -> list[Path]:
-    """The files that an earlier build left there, the index first."""
-    ours = rf"({PREFILL}|{DECODE})(-\d+)?(_qnn\.bin|\.onnx(\.manifest\.json)?|\.qdq\.onnx(\.data)?)"
-    return [folder / INDEX, *(file for file in folder.glob("*") if re.fullmatch(ours, file.name))]
+def is_bundle_file(name: str) -> bool:
+    parts = rf"({PREFILL}|{DECODE})(-\d+)?(_qnn\.bin|\.onnx(\.manifest\.json)?|\.qdq\.onnx(\.data)?)"
+    return name in (INDEX, TOKENIZER, EMBEDDINGS, FIRST_TOKEN) or bool(re.fullmatch(parts, name))
+
+
+def bundle_files(folder: Path) -> list[str]:
+    """The names of the files that an earlier build left in the folder. Without its index, none is known to be ours."""
+    try:
+        bundle = Bundle.read(folder)
+    except QdqselError:
+        return []
+    parts = [part_name(graph, n + 1) for graph in (PREFILL, DECODE) for n in range(bundle.parts)]
+    return [
+        INDEX,
+        *bundle.sha256,
+        *(part + end for part in parts for end in (".onnx", ".onnx.manifest.json", "_qnn.bin")),
+    ]
 
 
 @dataclass

@@ -79,7 +79,11 @@ class Model:
             raise unknown("place", on, ["htp", "cpu"])
         if on == "htp":
             host.require_backend()
-        self._folder, self._on, self._speed = Path(bundle), on, provider.performance_options(performance_mode)
+        self._folder, self._on, self._speed = (
+            Path(bundle).absolute(),
+            on,
+            provider.performance_options(performance_mode),
+        )
         self._bundle = Bundle.read(self._folder)
         self._bundle.check(self._folder, with_quantized=on == "cpu")
         self._text = Text(self._folder / files.TOKENIZER, self._bundle.chat)
@@ -92,6 +96,7 @@ class Model:
 
     @functools.cached_property
     def _graphs(self) -> list[Graph]:
+        self._bundle.check(self._folder, with_quantized=self._on == "cpu")  # it may have been built again since
         embeddings, bundle = np.load(self._folder / files.EMBEDDINGS, mmap_mode="r"), self._bundle
         return [
             Graph(

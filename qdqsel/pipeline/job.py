@@ -35,13 +35,15 @@ class Job:
     original: ir.Model  # named and sorted, with its inputs fixed, and otherwise as the user wrote it
     settings: Settings
     samples: Samples | None = None
-    tuning: Sequence[Feed] = ()  # samples that set no range, and say when a search may stop
+    tuning: Samples | None = None  # they set no range, and say when a search may stop
+    exam: Samples | None = None  # they shape nothing
     state: State = field(default_factory=dict)
     sources: Sequence[object] = ()  # the files that it was read from
     reader: SampleReader | None = None  # for further samples
     buckets: Buckets | None = None  # the sizes to make, of which this job is one
     kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by place: the patterns of the nodes kept there
     float_model: ir.Model | None = None  # what `original` was before the user's encodings were applied
+    tail: ir.Model | None = None  # what follows, if `original` is only the static head
     ports: PortChanges = field(default_factory=PortChanges)
     provider_options: Mapping[str, str] = field(default_factory=dict)
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
@@ -90,11 +92,13 @@ class Job:
             self.context, self.provider_options, self.ports,
         )  # fmt: skip
 
-    def read_samples(self, source: Any) -> Samples:
-        """Read further samples, in the shapes of this job."""
-        assert self.reader is not None
-        samples = self.reader.read(source)
-        return sizing.fitted(samples, self.buckets, self.original) if self.buckets else samples
+    @property
+    def for_ranges(self) -> Samples:
+        """The samples as calibration takes them, without the padding that is of no account."""
+        assert self.samples is not None
+        if not (buckets := self.buckets):
+            return self.samples
+        return self.samples.mapped(functools.partial(buckets.filled, sizes=sizing.sizes_of(self.original, buckets)))
 
     def feeds(self) -> list[Feed]:
         return self.bench().feeds()

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 import onnx_ir as ir
 
+from qdqsel import progress
 from qdqsel.graph import io
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.values import is_constant, op_of, size_of, walk
@@ -18,7 +19,6 @@ from qdqsel.htp.targets import Target
 from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import rewrite
-from qdqsel.report.printable import Report
 from qdqsel.report.result import Latency
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.htp_run import HtpRun
@@ -81,13 +81,17 @@ def start_untouched_estimate(job: Job, backend: Backend) -> Future[HtpRun]:
     return backend.estimate(job.original, job.settings.target, job.provider_options, seconds)
 
 
-def add_latency(report: Report, target: Target, before: HtpRun, after: HtpRun) -> None:
-    result = report.result
+def add_latency(lowered: Lowered, untouched: Future[HtpRun], backend: Backend) -> int | None:
+    """Add the latencies of the result and of the user's own model to the report, and return the former."""
+    with progress.step("Estimating the latency"):
+        before, after = untouched.result(), cost_of(lowered, backend).run
+    report, result = lowered.report, lowered.report.result
     result.estimated_us, result.uncosted_ops = after.estimated_us, after.uncosted_ops
-    result.estimated_for = "device" if after.on_device else target.costs.arch
+    result.estimated_for = "device" if after.on_device else lowered.job.settings.target.costs.arch
     result.before = {**latency_of(before), "cpu_nodes": before.on_cpu.total()}
-    if after.cut_short:
-        report.warnings.append(f"The result has no estimate, since {after.failure}.")
+    for name, run in (("Your model", before), ("The result", after)):
+        report.warnings += [f"{name} has no estimate, since {run.failure}."] if run.cut_short else []
+    return after.estimated_us
 
 
 def latency_of(run: HtpRun) -> Latency:

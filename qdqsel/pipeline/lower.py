@@ -10,6 +10,7 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import Options
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.delivery import deliver, open_for_writing
+from qdqsel.pipeline.examining import LOWERED
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import backend_if
 
@@ -38,4 +39,4 @@ def lower(
     """
     job, path = open_for_writing(model, output, options)
     with backend_if(verify) as backend:
-        return deliver(job, lowering(backend, reproducer), path, backend).report
+        return deliver(job, lowering(backend, reproducer), path, backend, LOWERED if verify else None).report

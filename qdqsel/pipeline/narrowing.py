@@ -21,9 +21,9 @@ _HEADROOM = 4  # over what was seen. It costs 2 of 16 bits, and bounds still cap
 
 def observer_for(job: Job) -> Observer | None:
     """What measures new nodes on the job's samples. Those may be quiet or all zeros, so wide ones are watched too."""
-    samples = job.samples
-    if samples is None:
+    if job.samples is None:
         return None
+    samples = job.for_ranges
 
     def measure(model: ir.Model, nodes: Sequence[ir.Node]) -> Mapping[str, Observed]:
         values = [value for value in values_of(nodes) if not _is_encoded(value)]

@@ -14,8 +14,8 @@ from qdqsel.frontend.inputs import fix_shapes, freeze_inputs
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.opsets import WORKING
 from qdqsel.frontend.structure import normalize
-from qdqsel.graph.values import fed_inputs
-from qdqsel.htp.ports import usage_of
+from qdqsel.graph.values import fed_inputs, static_shape
+from qdqsel.htp.ports import checked_ports, forget_lost_ports, usage_of
 from qdqsel.lengths import sizing
 from qdqsel.lengths.options import read_buckets
 from qdqsel.options import Options
@@ -38,7 +38,7 @@ def _check_state(model: ir.Model, state: State) -> None:
             raise unknown("state output", source, outputs)
 
 
-def _load(source: ModelSource | ir.Model, data_folder: StrPath | None) -> ir.Model:
+def load_model(source: ModelSource | ir.Model, data_folder: StrPath | None = None) -> ir.Model:
     model = source if isinstance(source, ir.Model) else loading.load(source, data_folder)
     if any(node.op_type == "EPContext" for node in model.graph):
         raise QdqselError(
@@ -46,6 +46,7 @@ def _load(source: ModelSource | ir.Model, data_folder: StrPath | None) -> ir.Mod
             "qdqsel.InferenceSession, with the manifest that `qdqsel compile` wrote beside it."
         )
     normalize(model)
+    checked_ports(model)
     return model
 
 
@@ -66,15 +67,34 @@ def _fix_and_cut(model: ir.Model, options: Options) -> ir.Model | None:
     return whole
 
 
-def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
-    """Load a model and apply the options. With --bucket, the job is that of the largest size."""
-    settings, budget, model = read_settings(options), read_budget(options), _load(source, data_folder)
-    state, data, inputs = options.get("state") or {}, options.get("data"), [v.name or "" for v in model.graph.inputs]
-    declared = {value.name or "": value.shape for value in model.graph.inputs}
+def apply_cuts(model: ir.Model, options: Options, ragged: bool) -> SampleReader:
+    """Fix and cut a model in place, as the options ask, and return what reads its samples."""
+    state, inputs = options.get("state") or {}, [value.name or "" for value in model.graph.inputs]
     whole = _fix_and_cut(model, options)
     _check_state(model, state)
+    forget_lost_ports(model)
+    return SampleReader(model, whole, [*inputs, *(options.get("freeze") or ())], state, ragged)
+
+
+def check_fed_back(prepared: ir.Model, state: State) -> None:
+    """Refuse state whose output does not fit its input."""
+    ports = {value.name: value for value in (*prepared.graph.outputs, *prepared.graph.inputs)}
+    for name, source in state.items():
+        taken, given = ((each.dtype, static_shape(each)) for each in (ports[name], ports[source]))
+        if taken != given and taken[1] is not None and given[1] is not None:
+            raise QdqselError(
+                f"--state cannot feed {source!r}, which is {given[0]} {list(given[1])}, back into {name!r}, which is "
+                f"{taken[0]} {list(taken[1])}. Export a cache that grows with a fixed number of slots."
+            )
+
+
+def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
+    """Load a model and apply the options. With --bucket, the job is that of the largest size."""
+    settings, budget, model = read_settings(options), read_budget(options), load_model(source, data_folder)
+    state, data = options.get("state") or {}, options.get("data")
+    declared = {value.name or "": value.shape for value in model.graph.inputs}
+    reader = apply_cuts(model, options, ragged=bool(options.get("bucket")))
     asked = read_buckets(model, declared, options.get("bucket"), options.get("pad_value"), state)
-    reader = SampleReader(model, whole, [*inputs, *(options.get("freeze") or ())], state, ragged=bool(asked))
     samples = None if data is None else reader.read(data)
     job = Job(
         "the model" if isinstance(source, ir.Model) else loading.label(source),
@@ -92,7 +112,9 @@ def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrP
     if asked:
         largest, buckets, notes = sizing.at_largest_size(model, asked, samples)
         fitted = samples and sizing.fitted(samples, buckets, largest)
-        return replace(job, original=largest, buckets=buckets, samples=fitted, notes=[*job.notes, *notes])
-    if samples:
+        job = replace(job, original=largest, buckets=buckets, samples=fitted, notes=[*job.notes, *notes])
+    elif samples:
         fix_shapes(model, samples.shapes)
+    if state:
+        check_fed_back(job.prepared, state)
     return job

@@ -8,7 +8,6 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from qdqsel.graph import io
-from qdqsel.graph.dialect import JUDGED_AS_IMPORTED
 from qdqsel.graph.ops import DEQUANTIZE
 from qdqsel.graph.values import is_float, op_of, stored_tensor, walk
 from qdqsel.pipeline.findings import findings_for, node_list
@@ -21,13 +20,10 @@ from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
 from qdqsel.report.result import Result
 from qdqsel.report.wording import count, some
-from qdqsel.runtime.cpu import CpuError, run_on_cpu
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.verify.gates import ON_CPU, GateResults, describe
-from qdqsel.verify.measures import decibels
-from qdqsel.verify.screening import change
 
 _RUINED_DB = 10  # of a model's own rounding. Its noise is then a third of its signal
-_IMPORT_SAMPLES = 4
 
 
 def report_on(job: Job, rewritten: Rewritten, attempt: Attempt, verdict: GateResults | None) -> Report:
@@ -41,7 +37,8 @@ def report_on(job: Job, rewritten: Rewritten, attempt: Attempt, verdict: GateRes
         return report
     report.gates, report.outputs = verdict.gates, [each.to_json() for each in verdict.errors]
     if verdict.failed is None:
-        _add_figures(report.result, verdict)
+        report.result.verified, report.result.samples = True, len(verdict.feeds)
+        add_placement(report.result, verdict.outcome)
         report.warnings += _accuracy_warnings(job, verdict)
     return report
 
@@ -50,19 +47,20 @@ def _accuracy_warnings(job: Job, verdict: GateResults) -> Iterator[str]:
     if job.budget.cut_short:
         cause = "The backend hung" if job.budget.seconds is None else "--gate-seconds ran out"
         yield f"{cause}, so the gates did less than they would have. Another machine may give another result."
-    if verdict.spread and not verdict.against_float:
-        yield (
-            f"The result has {verdict.snr_db:.0f} dB{verdict.outcome.seen}, which is outside the tolerance. "
-            "No one op is at fault: the HTP's rounding adds up over the model. Check that this is enough."
-        )
     for broken in verdict.breaks[:1]:
         node = verdict.broken_at
         seen = ", on the CPU" if broken.gate == ON_CPU else verdict.outcome.seen
-        yield (
-            f"The result is wrong on {broken.sample.name}{f', from the node {node!r} on' if node else ''}: "
-            f"{describe([broken.error])}{seen}. "
-            "If such inputs can come, pass some with --data, and the gates will mend or refuse it."
-        )
+        where = f"{f', from the node {node!r} on' if node else ''}: {describe([broken.error])}{seen}"
+        if size := broken.sample.right_up_to:
+            yield (
+                f"On made-up inputs, the result is right up to a size of {size:,}. "
+                f"On {broken.sample.name} it is not{where}. If yours can be so large, --data settles it."
+            )
+        else:
+            yield (
+                f"The result is wrong on {broken.sample.name}{where}. "
+                "If such inputs can come, pass some with --data, and the gates will mend or refuse it."
+            )
     for own_db, section in (each.own for each in verdict.errors if job.samples and not verdict.against_float):
         if own_db < _RUINED_DB:
             yield (
@@ -72,25 +70,11 @@ def _accuracy_warnings(job: Job, verdict: GateResults) -> Iterator[str]:
             )
 
 
-def import_warnings(job: Job, result: ir.Model, verified: bool) -> Iterator[str]:
+def import_warnings(job: Job, result: ir.Model) -> Iterator[str]:
     if (narrow := _narrow_weights(job.prepared)) > (kept := _narrow_weights(result)):
         yield (
             f"{count(narrow - kept, 'weight')} of 4 bits or fewer had to be widened, since the HTP's kernels do not "
             f"take their scales. The model's weights now take {io.weight_bytes(result) / 1e6:,.1f} MB."
-        )
-    if not verified or job.reference is job.original:
-        return
-    feeds, forms = job.feeds()[:_IMPORT_SAMPLES], " and ".join(sorted(job.dialects & JUDGED_AS_IMPORTED))
-    try:
-        own = run_on_cpu(job.original, feeds, job.state)
-    except CpuError:
-        yield f"ONNX Runtime cannot run your file ({forms}) on the CPU, so it was judged only as it was imported."
-        return
-    alike = decibels(max(map(change, run_on_cpu(job.reference, feeds, job.state), own)))
-    if alike < _RUINED_DB:
-        yield (
-            f"Without the rounding of {forms}, the model's answers are only {alike:.0f} dB from your file's, and the "
-            "result follows the former. Check it against the float model that your file came from."
         )
 
 
@@ -134,13 +118,10 @@ def _record(findings: Sequence[Finding], rewritten: Rewritten) -> None:
         row.reasons = tuple(dict.fromkeys((*row.reasons, *(each for each in met if each.code not in UNQUANTIZED))))
 
 
-def _add_figures(result: Result, verdict: GateResults) -> None:
-    run = verdict.outcome
-    result.verified, result.ran_on = True, run.place
-    result.partitions, result.cpu_nodes = run.partitions, run.on_cpu.total()
+def add_placement(result: Result, run: HtpRun) -> None:
+    result.ran_on, result.partitions, result.cpu_nodes = run.place, run.partitions, run.on_cpu.total()
     result.integer_ops, result.float_ops = run.in_integer.total(), run.in_float.total()
     result |= run.versions
-    result.samples = len(verdict.feeds)
 
 
 def port_warnings(job: Job, shipped: ir.Model) -> Iterator[str]:

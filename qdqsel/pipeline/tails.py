@@ -14,7 +14,6 @@ from qdqsel.graph.joining import append
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.htp.pinning import pin
 from qdqsel.htp.ports import PortChanges
-from qdqsel.lengths.buckets import shapes_of
 from qdqsel.patterns.dynamism import is_static
 from qdqsel.pipeline.attempts import Lowered, Maker
 from qdqsel.pipeline.findings import findings_for, node_list
@@ -22,7 +21,6 @@ from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.tail import tail_of
 from qdqsel.report.findings import Gate
-from qdqsel.report.wording import count
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.cpu import run_on_cpu
 from qdqsel.runtime.htp_run import HtpRun
@@ -30,7 +28,6 @@ from qdqsel.verify.accuracy import Judge
 from qdqsel.verify.gates import GateResults, describe
 
 _SAMPLES = 4
-_MOSTLY = 0.8  # of the samples
 JOINED = "joined to its tail"
 
 
@@ -43,7 +40,7 @@ def made_whole(job: Job, make: Maker, backend: Backend | None) -> Lowered:
     if job.state or not (tail := tail_of(graph)):
         return make(job)
     head, rest = (excerpt(job.prepared, [node for node in graph if (node in tail) == later]) for later in (False, True))
-    lowered = make(job.varied(head, original=head, float_model=None, context=None, ports=PortChanges()))
+    lowered = make(job.varied(head, original=head, float_model=None, tail=rest, context=None, ports=PortChanges()))
     model = _joined(lowered.model, rest, job.prepared)
     whole = replace(lowered, job=job.varied(provider_options=lowered.job.provider_options), rewritten=Rewritten(model))
     whole.report = report = lowered.report
@@ -52,7 +49,7 @@ def made_whole(job: Job, make: Maker, backend: Backend | None) -> Lowered:
     report.groups = [replace(rows.get(row.node, row), imported_from=row.imported_from) for row in found]
     report.result.tail = {"nodes": len(tail), "reads": [value.name or "" for value in rest.graph.inputs]}
     if lowered.verdict:
-        run, report.result.tail["same_shapes"] = _prove(whole, lowered.verdict, rest, backend)
+        run = _prove(whole, lowered.verdict, rest, backend)
         whole.verdict, report.result.cpu_nodes = replace(lowered.verdict, outcome=run), run.on_cpu.total()
     return whole
 
@@ -73,8 +70,8 @@ def _joined(head: ir.Model, tail: ir.Model, whole: ir.Model) -> ir.Model:
     return editor.model
 
 
-def _prove(whole: Lowered, head: GateResults, tail: ir.Model, backend: Backend | None) -> tuple[HtpRun, float]:
-    """Run the whole on the HTP. Also returns the share of samples on which its outputs have the model's shapes.
+def _prove(whole: Lowered, head: GateResults, tail: ir.Model, backend: Backend | None) -> HtpRun:
+    """Run the whole on the HTP.
 
     It must be placed as its head was, and give what the tail makes of the head's answers on the HTP.
     """
@@ -88,14 +85,7 @@ def _prove(whole: Lowered, head: GateResults, tail: ir.Model, backend: Backend |
     fault = outcome.failure or ("" if all(each.passed for each in errors) else describe(errors))
     if not fault and outcome.partitions > head.outcome.partitions:
         fault = "the provider takes a part of the tail"
-    truths = run_on_cpu(job.truth, head.feeds) if job.float_model else users.expected
-    same = sum(shapes_of(got).items() <= shapes_of(truth).items() for got, truth in zip(handed.expected, truths))
-    lengths = f"the outputs are as long as your model's on {same} of {count(len(truths), 'sample')}"
-    report.gates.append(Gate(JOINED, not fault, fault or lengths))
+    report.gates.append(Gate(JOINED, not fault, fault or "it gives what the tail makes of the head's answers"))
     if fault:
         raise GateError(f'The gate "{JOINED}" failed: {fault}. Take the static part alone, with --to.', report)
-    if same < _MOSTLY * len(truths):
-        report.warnings.append(
-            f"Small errors before the tail change what it decides: {lengths}. Check that this is fine."
-        )
-    return outcome, same / len(truths)
+    return outcome

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Unpack
 
 from qdqsel.errors import public, unknown
@@ -11,13 +10,12 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import ActivationType, CalibrationMethod, QuantizeOptions, WeightType
 from qdqsel.pipeline.delivery import deliver
 from qdqsel.pipeline.latency import add_fp16_latency
-from qdqsel.pipeline.settings import listed
+from qdqsel.quantization.calibration import METHODS
 from qdqsel.quantization.choosing import Chooser
 from qdqsel.quantization.recipe import ACTIVATIONS, WEIGHT_FORMATS, Recipe
-from qdqsel.quantization.request import open_with_samples, wanted_of, with_given_encodings
+from qdqsel.quantization.request import open_with_samples, standard_for, with_given_encodings
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import backend_if
-from qdqsel.verify.quality import FLOOR_DB
 
 
 @public
@@ -29,7 +27,7 @@ def quantize(
     calibration: CalibrationMethod = "minmax",
     target_snr: float | None = None,
     verify: bool = True,
-    min_snr: float = FLOOR_DB,
+    min_snr: float | None = None,
     encodings: StrPath | None = None,
     weights: WeightType = "int8",
     **options: Unpack[QuantizeOptions],
@@ -43,7 +41,7 @@ def quantize(
         calibration: How ranges are set. "percentile" cuts outliers off.
         target_snr: Promote the largest sources of error until the outputs have this many decibels.
         verify: Pass the gates on the HTP before writing.
-        min_snr: Write nothing that has fewer decibels in any output.
+        min_snr: Write nothing with fewer decibels on any sample. The default is 20, unless there is a metric.
         encodings: A file of AIMET's encodings for this model, to be kept.
         weights: Their type, wherever nothing is promoted.
         **options: Those of `QuantizeOptions`. `data` is required.
@@ -56,16 +54,18 @@ def quantize(
         raise unknown("activation type", activations, ACTIVATIONS)
     if weights not in WEIGHT_FORMATS:
         raise unknown("weight type", weights, WEIGHT_FORMATS)
+    if calibration not in METHODS:
+        raise unknown("calibration method", calibration, METHODS)
     job, path = open_with_samples(model, output, options)
     if encodings is not None:
         job = with_given_encodings(job, encodings)
         check_output(path, encodings)
 
-    wanted = functools.partial(
-        wanted_of, target_snr=target_snr, min_snr=min_snr, named=listed(options, "snr_outputs"), method=calibration
-    )
+    standard = standard_for(job, options, min_snr, target_snr)
     with backend_if(verify) as backend:
-        lowered = deliver(job, Chooser([Recipe(activations, weights)], wanted, backend), path, backend)
+        lowered = deliver(
+            job, Chooser([Recipe(activations, weights)], standard, backend, calibration), path, backend, standard
+        )
         if backend:
             add_fp16_latency(job, lowered, backend)
     return lowered.report

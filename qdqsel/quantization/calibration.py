@@ -78,9 +78,8 @@ def _selecting_from(values: Sequence[ir.Value]) -> Iterator[str]:
 
 
 def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -> Calibration:
-    assert job.samples is not None
-    values, clipped = values_of(nodes), METHODS[method]
-    found = observe(flat, values, job.samples, len(job.samples), job.state, histogram=clipped > 0)
+    values, clipped, samples = values_of(nodes), METHODS[method], job.for_ranges
+    found = observe(flat, values, samples, len(samples), job.state, histogram=clipped > 0)
     intervals = {name: each.interval(clipped) for name, each in found.items() if each.seen}
     unseen = [value for value in values if value.name in found and not found[value.name or ""].seen]
     for name in _selecting_from(unseen):

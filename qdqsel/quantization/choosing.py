@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from qdqsel.errors import GateError
+from qdqsel.exam.standard import Standard
 from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.latency import NO_ESTIMATES, fastest_mode, latency_of
 from qdqsel.progress import log
 from qdqsel.quantization.evaluator import Evaluator
-from qdqsel.quantization.goals import Wanted
 from qdqsel.quantization.recipe import Calibrated, Recipe
 from qdqsel.quantization.tuning import Accuracy
 from qdqsel.report.result import CandidateRow
 from qdqsel.runtime.backend import Backend
 
 CHOSEN, SHORT, SLOWER, REFUSED = "chosen", "under the target", "slower", "refused on the HTP"
-_EFFORT = 12  # for one candidate: each improvement counts 1, and each proof 2 more
+_PROOFS, _IMPROVEMENTS = 4, 10  # for one candidate, and before each of its proofs
 # Promotions cost time. So a candidate that is this many decibels short, once its weights are edited, is only searched
 # while it takes this share of the others' time.
 _LEAST_WIN = {15: 0.9, 0: 0.95}
@@ -81,32 +81,42 @@ def choose(starts: Sequence[Recipe], evaluator: Evaluator) -> Choice:
 
 def _pursue(recipe: Recipe, evaluator: Evaluator, racing: bool) -> Iterator[Candidate]:
     """Improve a recipe until it is proven or hopeless. It pauses whenever another may have become the faster."""
-    effort = 0
     if racing:  # edits come before the other mode is compiled, so that its estimate is of the weights that are written
         if (accuracy := evaluator.accuracy(recipe)).missing > 0:
             yield Candidate(recipe, SHORT, accuracy, in_best_mode=False)
             recipe = evaluator.improver.edited(recipe)
             yield Candidate(recipe, SLOWER, evaluator.accuracy(recipe), in_best_mode=False)
         yield Candidate(recipe := _in_fastest_mode(recipe, evaluator))
-    while True:
-        accuracy, lowered = evaluator.accuracy(recipe), None
-        if accuracy.missing <= 0:
-            if (secured := evaluator.improver.secured(recipe)) != recipe:
-                yield Candidate(recipe, SHORT, accuracy)
-                yield Candidate(recipe := secured)
-            recipe = _fastest_form(recipe, evaluator) if racing else recipe
-            try:
-                lowered, accuracy = evaluator.prove(recipe)
-            except GateError as error:
-                log.debug("%s", error)
-                yield Candidate(recipe, REFUSED, error=error)
-                return
-            effort += 2
-        yield Candidate(recipe, CHOSEN if accuracy.missing <= 0 else REFUSED if lowered else SHORT, accuracy, lowered)
-        effort += 1
-        if effort >= _EFFORT or (improved := evaluator.improver.improved(recipe, accuracy)) is None:
+    for left in reversed(range(_PROOFS)):
+        recipe = yield from _on_the_cpu(recipe, evaluator)
+        if (accuracy := evaluator.accuracy(recipe)).unmet or accuracy.failed_score:
+            return
+        if (secured := evaluator.improver.secured(recipe)) != recipe:
+            yield Candidate(recipe, SHORT, accuracy)
+            yield Candidate(recipe := secured)
+        recipe = _fastest_form(recipe, evaluator) if racing else recipe
+        try:
+            lowered, accuracy = evaluator.prove(recipe)
+        except GateError as error:
+            log.debug("%s", error)
+            yield Candidate(recipe, REFUSED, error=error)
+            return
+        yield Candidate(recipe, REFUSED if accuracy.unmet else CHOSEN, accuracy, lowered)
+        if not left or (improved := evaluator.improver.improved(recipe, accuracy)) is None:
             return
         yield Candidate(recipe := improved)
+
+
+def _on_the_cpu(recipe: Recipe, evaluator: Evaluator) -> Generator[Candidate, None, Recipe]:
+    """Improve a recipe until it has all that is sought on the CPU, or nothing is left to try."""
+    for left in reversed(range(_IMPROVEMENTS + 1)):
+        if (accuracy := evaluator.accuracy(recipe)).missing <= 0:
+            break
+        yield Candidate(recipe, SHORT, accuracy)
+        if not left or (improved := evaluator.improver.improved(recipe, accuracy)) is None:
+            break
+        yield Candidate(recipe := improved)
+    return recipe
 
 
 def _in_fastest_mode(recipe: Recipe, evaluator: Evaluator) -> Recipe:
@@ -126,17 +136,19 @@ class Chooser:
     """Makes a job's model by choosing among recipes. Any further size of the model starts from the first's choice."""
 
     starts: Sequence[Recipe]
-    wanted: Callable[[Job], Wanted]
+    standard: Standard
     backend: Backend | None
+    method: str = "minmax"
     _lead: Calibrated | None = None
 
     def __call__(self, job: Job) -> Lowered:
-        evaluator = Evaluator(job, self.wanted(job), self.backend, self._lead)
+        evaluator = Evaluator(job, self.standard, self.backend, self.method, self._lead)
         choice = choose(self.starts, evaluator)
         if len(self.starts) > 1:
             _list_candidates(choice, evaluator)
         if self._lead is None and job.buckets:
             self.starts, self._lead = [replace(choice.recipe, edits=choice.recipe.edits or ())], evaluator.calibrated
+            self.standard = self.standard._replace(metric=None)  # its feeds need not fit a smaller bucket
         return choice.lowered
 
 

@@ -7,26 +7,20 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel import progress
+from qdqsel.exam.standard import Standard
 from qdqsel.pipeline.attempts import Lowered, lower_job, lower_unverified
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.latency import Cost, cost_of
 from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt
 from qdqsel.progress import log
 from qdqsel.quantization.flattening import flatten
-from qdqsel.quantization.goals import Goal, Wanted
 from qdqsel.quantization.improving import Improver
 from qdqsel.quantization.recipe import Built, Calibrated, Recipe, build
 from qdqsel.quantization.reporting import describe_quantized
 from qdqsel.quantization.tuning import Accuracy, Tuning
-from qdqsel.report.wording import count
 from qdqsel.runtime.backend import Backend
-from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.runtime.feeds import joined
 from qdqsel.verify.outputs import Kind
-from qdqsel.verify.quality import score, sections_of
 from qdqsel.verify.references import in_fp16
-
-_POOR_AGREEMENT = 0.8
 
 
 class Proof(NamedTuple):
@@ -39,10 +33,17 @@ class Proof(NamedTuple):
 class Evaluator:
     """Evaluates one job's recipes. Without a backend, nothing is costed, and a proof is only the CPU's word."""
 
-    def __init__(self, job: Job, wanted: Wanted, backend: Backend | None, lead: Calibrated | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        standard: Standard,
+        backend: Backend | None,
+        method: str = "minmax",
+        lead: Calibrated | None = None,
+    ) -> None:
         flat = flatten(job, verify=backend is not None)
-        self._tuning, self._backend = Tuning(job, flat.model, wanted), backend
-        self.calibrated = Calibrated(job, flat, wanted.method, self._tuning.seen_truth, lead)
+        self._tuning, self._backend = Tuning(job, flat.model, standard, method), backend
+        self.calibrated = Calibrated(job, flat, method, self._tuning.seen_truth, lead)
         self._last_built: dict[Recipe, Built] = {}  # only one, since each holds a copy of the weights
         self._accuracies: dict[Recipe, Accuracy] = {}
         self._costs: dict[Recipe, Cost] = {}
@@ -107,39 +108,13 @@ class Evaluator:
         return self._proofs[recipe]
 
     def _record(self, lowered: Lowered, accuracy: Accuracy) -> None:
-        tuning, report = self._tuning, lowered.report
-        targeted = (each for each in accuracy.shortfalls if _output_of(each.goal, tuning) in tuning.wanted.targeted)
-        if poorest := min(targeted, key=lambda each: each.reached, default=None):
-            lowered.snr_db = report.result.snr_db = poorest.reached
-            report.result.snr_on = f"{poorest.goal.section.name}, on the {accuracy.place}"
-        if gates := lowered.verdict:
-            truths = {id(feed): truth for feed, truth in zip(tuning.feeds, tuning.truth)}
-            ran = [
-                (truths[id(feed)], got) for feed, got in zip(gates.feeds, gates.outcome.outputs) if id(feed) in truths
-            ]
-            truth, got = [each for each, _ in ran], [each for _, each in ran]
-        else:
-            truth, got = tuning.truth, run_on_cpu(lowered.model, tuning.feeds, tuning.job.state)
-        numeric = [each for each in tuning.outputs.values() if joined(truth, each.name).dtype != object]
-        scores = [
-            score(tuning.outputs[each.output], each, truth, got) for each in sections_of(numeric, tuning.seen_truth)
+        """Note the poorest SNR that the target is about. Labels have none of their own."""
+        result, outputs, named = lowered.report.result, self._tuning.outputs, self._tuning.standard.targeted
+        figures = [
+            (tally.snr_db, goal.section.name)
+            for goal, tally in zip(accuracy.goals, accuracy.tallies)
+            if outputs[goal.name].kind is not Kind.LABELS and (not named or goal.name in named)
         ]
-        samples = count(len(got), "held-out sample" if tuning.job.tuning else "calibration sample")
-        report.result |= {
-            "accuracy": [each._asdict() for each in scores],
-            "measured_on": f"{samples}, on the {accuracy.place}",
-        }
-        for each in scores:
-            output = tuning.outputs[each.output]
-            chooses = output.is_scores or output.kind is Kind.LABELS
-            if chooses and each.agreement is not None and each.agreement < _POOR_AGREEMENT:
-                report.warnings.append(
-                    f"Only {each.agreement:.0%} of the top choices in {each.part!r} are the float model's, "
-                    f"on {samples}. If that matters, raise --min-snr."
-                )
-
-
-def _output_of(goal: Goal, tuning: Tuning) -> str:
-    """The output that a goal is for. Labels have no SNR of their own, and an image has that of its source."""
-    images = {each.source: each.name for each in tuning.outputs.values() if each.kind is Kind.IMAGE}
-    return images.get(goal.section.output, goal.section.output)
+        if figures:
+            lowered.snr_db = result.snr_db = min(figures)[0]
+            result.snr_on = f"{min(figures)[1]}, on the {accuracy.place}"

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.graph.lineage import keep, lineage
-from qdqsel.graph.ops import MOVERS, QDQ, names
+from qdqsel.graph.ops import MOVERS, QDQ
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import bodies, is_float, op_of
 from qdqsel.htp.costs import work_of
+from qdqsel.patterns.indices import index_arithmetic
 from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
@@ -21,7 +22,6 @@ from qdqsel.quantization.calibration import mask_level, with_tamed_inputs
 from qdqsel.report.printable import Report
 from qdqsel.verify.bench import Bench
 
-_INDEX_ARITHMETIC = MOVERS | names("Add Sub Mul Div Neg Abs Floor Ceil Round Sign Clip Relu Min Max Where Concat")
 _CHECK_WORK = 0.2  # in the seconds of `Work`
 
 
@@ -65,27 +65,13 @@ def _keep_what_absorbed_the_kept(prepared: ir.Model, flat: ir.Model) -> None:
         keep(node, "" if node.op_type in MOVERS else FLOAT)
 
 
-def _pure_index_arithmetic(value: ir.Value) -> set[ir.Node]:
-    """The nodes behind the value, if they only do arithmetic on inputs, integers and constants."""
-    nodes, queue = set[ir.Node](), [value]
-    while queue:
-        node = queue.pop().producer()
-        if node is None or node in nodes or (node.op_type == "Cast" and not is_float(node.inputs[0])):
-            continue
-        if op_of(node) not in _INDEX_ARITHMETIC:
-            return set()
-        nodes.add(node)
-        queue += [each for _, each in real_inputs(node)]
-    return nodes
-
-
 def quantizable(flat: Rewritten, casts: set[str]) -> list[ir.Node]:
     """Every float op on the HTP, but for index arithmetic that ends in one of the user's `casts` or in an Equal."""
     exact: set[ir.Node] = set()
     for node in flat.model.graph:
         if node.op_type == "Equal" or (node.op_type == "Cast" and lineage(node).origin in casts):
             for _, value in real_inputs(node) if not is_float(node.outputs[0]) else ():
-                behind = _pure_index_arithmetic(value)
+                behind = index_arithmetic(value)
                 exact |= (
                     behind | {node}
                     if behind or value.producer() is None or op_of(value.producer()) == "Cast"

@@ -52,8 +52,8 @@ class Improver(NamedTuple):
             return recipe
         if recipe.weights == "int4" and recipe.edits is None:
             recipe = self.edited(recipe)
-        tuning, wanted = self.tuning, self.tuning.wanted
-        targeted = [goal for goal in tuning.goals if wanted.target and goal.section.output in wanted.targeted]
+        tuning = self.tuning
+        targeted = [goal for goal in tuning.goals if tuning.standard.target_for(goal.name)]
         if not (logits := behind_saturation(self.calibrated.plain.flat, targeted, tuning.seen_truth)):
             return recipe
         with progress.step("Searching behind saturated outputs"), self._search(recipe, logits, fp16=False) as search:
@@ -107,11 +107,20 @@ class Improver(NamedTuple):
 
     def refusal(self, recipe: Recipe, found: Accuracy, report: Report | None) -> GateError:
         """The error for goals that are out of reach. It names what holds the model back."""
-        assert found.worst is not None
-        (goal, reached, _), report = found.worst, report or self.calibrated.report
-        by_target, report.refused = goal.decibels > self.tuning.wanted.floor, True
+        standard, report = self.tuning.standard, report or self.calibrated.report
+        report.refused, report.result.verified = True, False
+        if found.unmet is None:
+            assert found.failed_score and standard.metric
+            before, after, _ = found.failed_score
+            return GateError(
+                f"The metric {standard.metric.name} is out of reach: it still drops from {before:.4g} to {after:.4g}. "
+                "Nothing was written. Raise --max-drop, or keep floats with `qdqsel lower`.",
+                report,
+            )
+        goal, reached, _ = found.unmet
+        by_target = goal.decibels == standard.target_for(goal.name)
         what = f"The {'target' if by_target else 'floor'} of {goal.decibels:g} dB"
-        what += ", with labels that agree," if goal.labels else ""
+        what += ", with choices that agree," if reached >= goal.decibels else ""
         return GateError(
             f"{what} is out of reach: {reached:.1f} dB was reached, limited by {self._limit(recipe, found)}. "
             f"That is in {goal.section.name!r}. Nothing was written. "
@@ -124,9 +133,9 @@ class Improver(NamedTuple):
             return "the HTP's fp16 arithmetic"
         if found.place != "CPU":
             return "the HTP's own arithmetic, since the CPU meets it"
-        assert found.worst is not None
+        assert found.unmet is not None
         with self._search(recipe) as search:
-            foreseen = search.margin_db < found.worst.reached - found.worst.goal.decibels + _LARGEST_RAISE
+            foreseen = search.margin_db < found.unmet.reached - found.unmet.goal.decibels + _LARGEST_RAISE
             if foreseen and (unit := search.largest_left()):
                 return search.plan.describe(unit)
         return "the calibrated ranges. Add samples that are like the held-out ones"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
 
 from qdqsel.errors import QdqselError, unknown
+from qdqsel.exam.standard import Standard, read_standard
 from qdqsel.files import StrPath
 from qdqsel.frontend.aimet import with_encodings
 from qdqsel.frontend.loading import ModelSource
@@ -18,11 +18,9 @@ from qdqsel.options import Io, QuantizeOptions, common
 from qdqsel.pipeline.delivery import open_for_writing
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.settings import listed
-from qdqsel.quantization.calibration import METHODS
-from qdqsel.quantization.goals import Wanted
 from qdqsel.report.wording import count
-from qdqsel.samples.splitting import FEWEST_TO_SPLIT, MOST_JUDGED, split
-from qdqsel.verify.measures import MOST_DB
+from qdqsel.samples.checked import Samples
+from qdqsel.samples.splitting import ENOUGH_TO_EXAMINE, Sets, are_near_copies, three_sets
 from qdqsel.verify.outputs import Kind, outputs_of
 
 
@@ -41,38 +39,43 @@ def open_with_samples(model: ModelSource, output: StrPath, options: QuantizeOpti
             raise unknown("input", name, inputs)
         if rank_of(inputs[name]) != 4 or name in job.state:
             raise QdqselError(f"--nhwc is for an image of 4 axes, and {name!r} is not one. Leave it out.")
-    return _with_tuning(replace(job, ports=PortChanges(io == "integer", images)), validation), path
+    return _with_three_sets(replace(job, ports=PortChanges(io == "integer", images)), validation), path
 
 
-def _with_tuning(job: Job, validation: Any) -> Job:
-    """The job with samples that set no range: those given, or else a fifth of its own."""
-    assert job.samples is not None
-    if validation is not None:
-        return replace(job, tuning=job.read_samples(validation).pick(MOST_JUDGED, bool(job.state)))
-    if len(job.samples) < FEWEST_TO_SPLIT:
-        note = (
-            f"With {count(len(job.samples), 'sample')}, none can be held back, so the figures are from the calibration "
-            f"data and may flatter. Give {FEWEST_TO_SPLIT} or more, or pass --validation."
+def _with_three_sets(job: Job, validation: Any) -> Job:
+    assert job.samples is not None and job.reader is not None
+    given = None if validation is None else job.reader.read(validation)
+    sets = three_sets(job.samples, given, bool(job.state))
+    notes = [*job.notes, *_doubts(sets, job.samples, bool(job.state))]
+    return job.varied(samples=sets.calibration, tuning=sets.tuning, exam=sets.exam, notes=notes)
+
+
+def _doubts(sets: Sets, samples: Samples, is_stream: bool) -> Iterator[str]:
+    """Say why the exam's figures may flatter."""
+    if sets.exam is None:
+        yield (
+            f"With {count(len(samples), 'sample')}, none can be held back, so the figures are from the calibration "
+            "data and may flatter. Give more, or pass --validation."
         )
-        return replace(job, notes=[*job.notes, note])
-    rest, held = split(job.samples, bool(job.state))
-    return replace(job, samples=rest, tuning=list(held))
+    elif len(sets.exam) < ENOUGH_TO_EXAMINE:
+        yield (
+            f"The exam has only {count(len(sets.exam), 'sample')}, so other inputs may fare much worse. "
+            f"Give {4 * ENOUGH_TO_EXAMINE} or more with --data, or {ENOUGH_TO_EXAMINE} or more with --validation."
+        )
+    if sets.exam and not is_stream and are_near_copies(sets.exam.mapped(None), sets.calibration.mapped(None)):
+        yield (
+            "The exam's samples are near copies of those that calibrated the model, so its figures say little of "
+            "other inputs. Add samples of other kinds to --data, or pass some with --validation."
+        )
 
 
-def wanted_of(job: Job, target_snr: float | None, min_snr: float, named: Sequence[str] | None, method: str) -> Wanted:
-    if method not in METHODS:
-        raise unknown("calibration method", method, METHODS)
-    if target_snr is not None and not (isinstance(target_snr, Real) and 0 < target_snr < MOST_DB):
-        raise QdqselError(f"--target-snr is in decibels, such as 30, and cannot be {target_snr!r}.")
-    if not (isinstance(min_snr, Real) and -MOST_DB < min_snr < MOST_DB):
-        raise QdqselError(f"--min-snr is in decibels, such as 20, and cannot be {min_snr!r}.")
+def standard_for(job: Job, options: QuantizeOptions, min_snr: float | None, target_snr: float | None) -> Standard:
+    named = listed(options, "snr_outputs")
     outputs = [name for name, output in outputs_of(job.prepared).items() if output.kind is not Kind.EXACT]
-    for name in named or ():
-        if name not in outputs:
-            raise unknown("output", name, outputs)
-    # Someone who asks for less than the floor has said what is enough.
-    floor = min_snr if target_snr is None or named else min(min_snr, target_snr)
-    return Wanted(floor, target_snr, list(named or outputs), method)
+    for name in (name for name in named if name not in outputs):
+        raise unknown("output", name, outputs)
+    fix = "Nothing was written. Add samples like the exam's to --data, or ask for more with --target-snr."
+    return read_standard(options, job.original, min_snr, target_snr, named)._replace(fix=fix)
 
 
 def with_given_encodings(job: Job, path: StrPath) -> Job:

@@ -24,6 +24,7 @@ from qdqsel.runtime.cpu import CpuSession, open_on_cpu
 from qdqsel.runtime.feeds import Feed, State, stream
 from qdqsel.verify.measures import SILENCE
 from qdqsel.verify.quality import compared
+from qdqsel.verify.rows import aligned, row_sets
 
 Dials = Mapping[Unit, float]  # 1 is the unit's whole error; one that is absent has none
 _OUTWEIGHS = 2  # times. Less is covered by the margin that the search leaves
@@ -35,7 +36,7 @@ class Simulation:
     """Each Q → DQ becomes x + dial · (DQ(Q(x)) - x), and each 8-bit weight an input that is fed rounded or exact."""
 
     def __init__(self, plan: Plan, feeds: Sequence[Feed], state: State, goals: Sequence[Goal]) -> None:
-        self._feeds, self._state, self._goals = feeds, state, goals
+        self._feeds, self._state, self._goals, self._row_sets = feeds, state, goals, row_sets(plan.flat.graph)
         self._editor = Editor(plan.encoded(showing=[goal.section.output for goal in goals]))
         self._dials: dict[Unit, ir.Value] = {}
         self._weights: dict[str, tuple[Unit, np.ndarray, np.ndarray]] = {}
@@ -139,7 +140,7 @@ class Simulation:
 
     def _errors(self, dials: Dials) -> Iterator[np.ndarray]:
         """The error of each goal's section, scaled so that the goal allows a power of 1."""
-        results = self._results(dials)
+        results = [aligned(self._row_sets, *pair)[0] for pair in zip(self._truth, self._results(dials))]
         for goal in self._goals:
             truth, got = compared(goal.section, self._truth, results)
             scale = math.sqrt(10 ** (goal.decibels / 10) / max(float(truth @ truth), SILENCE))

@@ -5,29 +5,38 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.exam.metrics import Score
+from qdqsel.exam.standard import Standard
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.htp.costs import work_of
 from qdqsel.pipeline.job import Job
+from qdqsel.progress import log
 from qdqsel.quantization.calibration import METHODS
-from qdqsel.quantization.goals import Goal, Shortfall, Tally, Wanted, goals_for, tallied, worst_of
+from qdqsel.quantization.goals import Goal, Shortfall, goals_for, worst_of
 from qdqsel.runtime.cpu import open_on_cpu, run_on_cpu, watch
-from qdqsel.runtime.feeds import Feed, stream
+from qdqsel.runtime.feeds import Feed, Run, stream
 from qdqsel.samples.splitting import MOST_JUDGED
 from qdqsel.verify.bench import FloatAnswers
 from qdqsel.verify.gates import GateResults
-from qdqsel.verify.measures import SILENCE
-from qdqsel.verify.outputs import outputs_of
+from qdqsel.verify.outputs import Kind, outputs_of
+from qdqsel.verify.quality import FLOOR_DB, Figures, Tally, counted, equal_values, real_figures, tallies_of
+from qdqsel.verify.rows import aligned, row_sets
 from qdqsel.verify.screening import most_extreme
 
 _SEEN_WORK = 0.5  # of one pass over calibration samples, in the seconds of `Work`
 _FEWEST_SEEN = 4
 _FEW_RUNS = 8  # for which it is not worth holding the weights in float
+_MOST_SCORED = 200  # samples, for a metric of ours
+_SPARE = 3  # decibels over the floor that are sought on the CPU, since the exam's worst sample may be worse than ours
+_ABOVE_SUSPICION = 10  # decibels over the floor, with which no fault of the HTP is worth a search
+_METRIC_STEP = 3  # decibels that are sought at a time, at least, while a metric is short
 
 
 class Accuracy(NamedTuple):
@@ -35,101 +44,137 @@ class Accuracy(NamedTuple):
 
     goals: Sequence[Goal]
     tallies: Sequence[Tally]  # on the tuning samples, by goal
-    on_calibration: Shortfall | None = None  # the worst there, if those are other samples
+    seen: Sequence[Tally] = ()  # on calibration's, if those are others
     place: str = "CPU"
+    failed_score: Score | None = None  # if the metric drops too far
 
-    @property
-    def shortfalls(self) -> list[Shortfall]:
-        return list(map(Tally.shortfall, self.tallies, self.goals))
+    def _worst(self, tallies: Sequence[Tally], spare: float) -> Shortfall | None:
+        return worst_of(goal.shortfall(tally, spare) for goal, tally in zip(self.goals, tallies))
 
     @property
     def on_tuning(self) -> Shortfall | None:
-        return worst_of(self.shortfalls)
+        return self._worst(self.tallies, _SPARE if self.place == "CPU" else 0)
 
     @property
-    def worst(self) -> Shortfall | None:
-        return worst_of([self.on_tuning, self.on_calibration])
+    def on_calibration(self) -> Shortfall | None:
+        return self._worst(self.seen, _SPARE if self.place == "CPU" else 0)
 
     @property
     def missing(self) -> float:
-        """Decibels. Negative if every goal is met."""
-        return self.worst.missing if self.worst else -math.inf
+        """The decibels that are still sought. Negative if there are none."""
+        worst = worst_of([self.on_tuning, self.on_calibration])
+        return max(worst.missing if worst else -math.inf, _METRIC_STEP if self.failed_score else -math.inf)
+
+    @property
+    def unmet(self) -> Shortfall | None:
+        """The goal that it misses by most, with nothing to spare."""
+        worst = worst_of([self._worst(self.tallies, 0), self._worst(self.seen, 0)])
+        return worst if worst and worst.missing > 0 else None
 
     @property
     def snr_db(self) -> float | None:
-        """The SNR of the section that is furthest from its goal."""
-        return self.worst.reached if self.worst else None
+        """The SNR that falls short, or else the poorest section's."""
+        return self.unmet.reached if self.unmet else min((each.snr_db for each in self.tallies), default=None)
 
 
 class Tuning:
-    """Holds the goals, and the float model's answers to the tuning samples and to some of calibration's."""
+    """Holds the goals, and the float model's answers to the tuning samples and to the most telling of calibration's."""
 
-    def __init__(self, job: Job, flat: ir.Model, wanted: Wanted) -> None:
+    def __init__(self, job: Job, flat: ir.Model, standard: Standard, method: str) -> None:
         assert job.samples is not None
-        self.job, self.wanted, self._flat = job, wanted, flat
+        self.job, self.standard, self._flat, self._row_sets = job, standard, flat, row_sets(job.prepared.graph)
         self.outputs = {name: each for name, each in outputs_of(flat).items() if name != TRIP_LIMIT_HIT}
         self.hidden = [output.source for output in self.outputs.values() if output.source]
-        affordable = max(int(_SEEN_WORK / work_of(flat).on_cpu), _FEWEST_SEEN) if job.tuning else MOST_JUDGED
-        self._seen = job.samples.pick(min(affordable, MOST_JUDGED), bool(job.state))
+        room = min(max(int(_SEEN_WORK / work_of(flat).on_cpu), _FEWEST_SEEN), MOST_JUDGED)
+        self._seen = (
+            job.samples.pick(room, consecutive=True) if job.state else most_extreme(job.samples, room, job.truth)
+        )
         self.seen_truth = self._truth(self._seen)
-        self.feeds = list(job.tuning) or self._seen
-        self.truth = self._truth(self.feeds) if job.tuning else self.seen_truth
-        self.goals = goals_for(self.outputs.values(), self.seen_truth, wanted)
+        self.feeds = job.tuning.pick(MOST_JUDGED, bool(job.state)) if job.tuning else self._seen
+        self._right = self._truth(self.feeds) if job.tuning else self.seen_truth
+        self._holds_on_seen = job.tuning is not None and not METHODS[method]  # or outliers are lost on purpose
+        self.goals = goals_for(self.outputs.values(), self.seen_truth, standard)
 
     def _truth(self, feeds: Sequence[Feed]) -> list[Feed]:
         """The user's own model's outputs, and the tensors behind its labels."""
         truth = run_on_cpu(self.job.truth, feeds, self.job.state)
-        if self.job.buckets:
-            truth = list(map(self.job.buckets.blanked, feeds, truth))
         behind = watch(self._flat, self.hidden, feeds, self.job.state) if self.hidden else truth
         return [{name: seen[name] for name in self.hidden} | answer for answer, seen in zip(truth, behind)]
 
+    def _figures(self, goals: Sequence[Goal], truth: Feed, got: Feed) -> list[Figures]:
+        got, rows_found = aligned(self._row_sets, truth, got)
+
+        def choices(goal: Goal) -> np.ndarray:
+            name = goal.name
+            if self.standard.floor is None or (name not in rows_found and self.outputs[name].kind is not Kind.LABELS):
+                return np.zeros(0)
+            return rows_found[name] if name in rows_found else equal_values(name, truth, got)
+
+        return [(*real_figures(goal.section, truth, got), *counted(choices(goal))) for goal in goals]
+
+    def _tallies(self, goals: Sequence[Goal], truth: Iterable[Feed], got: Iterable[Feed]) -> list[Tally]:
+        return tallies_of(self._figures(goals, right, mine) for right, mine in zip(truth, got))
+
     def measure(self, model: ir.Model, calibrated: bool) -> Accuracy:
         """Run a model on the CPU. If it was `calibrated`, it must hold on those samples too."""
-        goals, state = (
-            [goal for goal in self.goals if calibrated or goal.section.output in self.outputs],
-            self.job.state,
-        )
-        clips = METHODS[self.wanted.method] > 0  # outliers among the calibration samples are lost on purpose
-        with open_on_cpu(model, many_runs=len(self.feeds) > _FEW_RUNS) as run:
-            accuracy = Accuracy(goals, tallied(goals, self.truth, stream(run, self.feeds, state)))
-            if not (calibrated and self.job.tuning) or clips:
-                return accuracy
-            seen = Accuracy(goals, tallied(goals, self.seen_truth, stream(run, self._seen, state)))
-        return accuracy._replace(on_calibration=seen.on_tuning)
+        goals, state = [goal for goal in self.goals if calibrated or not goal.output], self.job.state
+        with open_on_cpu(model, many_runs=len(self.feeds) > _FEW_RUNS or bool(self.standard.metric)) as run:
+            tallies = self._tallies(goals, self._right, stream(run, self.feeds, state))
+            checks_seen = calibrated and self._holds_on_seen
+            seen = self._tallies(goals, self.seen_truth, stream(run, self._seen, state)) if checks_seen else []
+            return Accuracy(goals, tallies, seen, failed_score=self._failed_score(run))
 
-    @functools.cached_property
-    def _extremes(self) -> list[tuple[Feed, Feed]]:
-        """The calibration samples with the largest and least values, and the answers to them."""
-        job = self.job
-        assert job.samples is not None
-        bench = job.bench()
-        feeds = most_extreme(job.samples, min(bench.sample_count, bench.affordable(self._flat)), job.truth)
-        return list(zip(feeds, self._truth(feeds)))
+    def _failed_score(self, run: Run) -> Score | None:
+        job, metric = self.job, self.standard.metric
+        if metric is None:
+            return None
+        sets = [each.mapped(job.buckets.cut) if job.buckets else each for each in (job.tuning, job.samples) if each]
+        with ExitStack() as stack:
+            tail = stack.enter_context(open_on_cpu(job.tail)) if job.tail else None
+            right = stack.enter_context(open_on_cpu(job.truth))
+            whole = [functools.partial(self._whole, each, tail) for each in (run, right)]
+            score = metric.score(whole[0], whole[1], itertools.islice(itertools.chain(*sets), _MOST_SCORED), job.state)
+        log.debug("The metric is %.4g, and was %.4g", score.after, score.before)
+        return None if metric.allows(score) else score
+
+    def _whole(self, head: Run, tail: Run | None, feed: Feed) -> Feed:
+        """Answer as the user's whole model would: at any length, and with what follows the static head."""
+
+        def run(given: Feed) -> Feed:
+            handed = given | head(given)
+            return handed | tail(handed) if tail else handed
+
+        if buckets := self.job.buckets:
+            buckets.bucket_for(feed)
+            return buckets.answer(feed, buckets.sizes[-1], run)
+        return run(feed)
 
     def for_gates(self, accuracy: Accuracy) -> FloatAnswers:
         """What the HTP is to run: in turn, the tuning samples that came out worst and the most extreme of the rest."""
-        pairs = list(zip(self.feeds, self.truth))
+        pairs = list(zip(self.feeds, self._right))
         if not self.job.state:  # a stream keeps its order
-            noise = sum(
-                (each.noise / max(each.noise.sum(), SILENCE) for each in accuracy.tallies), np.zeros(len(pairs))
-            )
-            worst_first = [pairs[n] for n in np.argsort(-noise, kind="stable")]
-            others = self._extremes if self.job.tuning else []
+            margins = [tally.sample_db - goal.decibels for goal, tally in zip(accuracy.goals, accuracy.tallies)]
+            worst_first = [pairs[n] for n in np.argsort(np.min(margins, 0), kind="stable")] if margins else pairs
+            others = zip(self._seen, self.seen_truth) if self.job.tuning else ()
             pairs = [pair for both in itertools.zip_longest(worst_first, others) for pair in both if pair]
         answers = [{name: truth[name] for name in self.outputs} for _, truth in pairs]
-        return FloatAnswers([feed for feed, _ in pairs], answers, self.wanted.enough_db)
+        floor = FLOOR_DB if self.standard.floor is None else self.standard.floor
+        return FloatAnswers(
+            [feed for feed, _ in pairs], answers, max(floor + _ABOVE_SUSPICION, self.standard.target or 0)
+        )
 
     def on_htp(self, on_cpu: Accuracy, gates: GateResults) -> Accuracy:
-        """The accuracy with the HTP's answers. A sample that it did not run gets the noise that it added elsewhere."""
-        number = {id(feed): n for n, feed in enumerate(self.feeds)}
-        ran = {number[id(feed)]: got for feed, got in zip(gates.feeds, gates.outcome.outputs) if id(feed) in number}
-        known = [
-            (goal, tally) for goal, tally in zip(on_cpu.goals, on_cpu.tallies) if goal.section.output in self.outputs
-        ]
-        goals, rows, tallies = [goal for goal, _ in known], list(ran), []
-        for (_, cpu), htp in zip(known, tallied(goals, [self.truth[n] for n in rows], ran.values())):
-            noise = cpu.noise + max(float(np.mean(htp.noise - cpu.noise[rows])), 0)
-            noise[rows] = htp.noise
-            tallies.append(cpu._replace(noise=noise))
-        return Accuracy(goals, tallies, place=gates.outcome.place)
+        """The accuracy with the HTP's answers, for the goals that are of outputs."""
+        shown = [n for n, goal in enumerate(on_cpu.goals) if not goal.output]
+        goals, answers = [on_cpu.goals[n] for n in shown], dict(zip(map(id, gates.feeds), gates.outcome.outputs))
+
+        def merged(tallies: Sequence[Tally], feeds: Sequence[Feed], truth: Sequence[Feed]) -> list[Tally]:
+            rows = [n for n, feed in enumerate(feeds) if id(feed) in answers]
+            there = self._tallies(goals, [truth[n] for n in rows], [answers[id(feeds[n])] for n in rows])
+            return [tallies[n].with_htp(rows, each) for n, each in zip(shown, there)] if tallies else []
+
+        tallies, seen = (
+            merged(on_cpu.tallies, self.feeds, self._right),
+            merged(on_cpu.seen, self._seen, self.seen_truth),
+        )
+        return Accuracy(goals, tallies, seen, gates.outcome.place)

@@ -39,8 +39,7 @@ def _narrow_products(plan: Plan) -> dict[ir.Node, Encoding]:
 
 
 def _inputs(job: Job, plan: Plan, nodes: Sequence[ir.Node]) -> Iterator[tuple[ir.Node, np.ndarray]]:
-    assert job.samples is not None
-    feeds = job.samples.pick(_MOST_SAMPLES, bool(job.state))
+    feeds = job.for_ranges.pick(_MOST_SAMPLES, bool(job.state))
     for seen in watch(plan.flat, {operand(node).name or "" for node in nodes}, feeds, job.state):
         yield from ((node, as_rows(node, seen[operand(node).name or ""], _ROWS)) for node in nodes)
 

@@ -11,7 +11,8 @@ import jinja2
 
 from qdqsel.report import speed
 from qdqsel.report.findings import Finding, ReportData
-from qdqsel.report.wording import count, sweep_verdict, tally, topics, verdict
+from qdqsel.report.result import AccuracyRow
+from qdqsel.report.wording import count, metric_figures, sweep_verdict, tally, topics, verdict
 
 Strip = tuple[str, str, list[dict[str, Any]]]  # a name, a caption and coloured blocks
 _MOST_PLOTTED_DB = 80
@@ -138,11 +139,11 @@ def sweep_page(rows: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
-def candidates_page(report: ReportData, target_db: float) -> str:
+def candidates_page(report: ReportData, target_db: float | None) -> str:
     rows = report.result["candidates"]
     shown = [row for row in rows if row["snr_db"] is not None and row["estimated_us"] is not None]
     slowest = 1.25 * max((row["estimated_us"] for row in shown), default=0) or 1
-    top = 10 * math.ceil(min(max([target_db, *(row["snr_db"] for row in shown)]), _MOST_PLOTTED_DB) / 10 + 0.5)
+    top = 10 * math.ceil(min(max([target_db or 0, *(row["snr_db"] for row in shown)]), _MOST_PLOTTED_DB) / 10 + 0.5)
 
     def height(decibels: float) -> float:
         return round(100 * (1 - min(max(decibels / top, 0), 1)), 2)
@@ -158,11 +159,13 @@ def candidates_page(report: ReportData, target_db: float) -> str:
     ]
     scatter = {
         "points": points,
-        "target": height(target_db),
+        "target": target_db and height(target_db),
         "rows": [(height(level), f"{level} dB") for level in range(0, top + 1, 10)],
         "columns": [(share, f"{slowest * share / 100:,.0f} µs") for share in range(0, 101, 25)],
     }
-    subtitle = f"{speed.latency_heading(report.result, report.arch)}. SNR is of the worst output, on held-out samples."
+    subtitle = (
+        f"{speed.latency_heading(report.result, report.arch)}. SNR is of the worst output, on the tuning samples."
+    )
     table = list(map(speed.candidate_cells, rows))
     return _page(verdict(report), table, title=f"{report.model} on {report.arch}", subtitle=subtitle, scatter=scatter)
 
@@ -177,3 +180,25 @@ def profile_page(report: ReportData) -> str:
     ]
     title, subtitle = f"{report.model} on {report.arch}", speed.profile_caption(profile)
     return _page((speed.profile_headline(profile), True), table, title=title, subtitle=subtitle, bars=bars)
+
+
+def exam_page(report: ReportData) -> str:
+    def cells(row: AccuracyRow) -> dict[str, object]:
+        forms = {
+            "snr_db": ("all samples", "{:.1f} dB"),
+            "median_snr_db": ("median", "{:.1f} dB"),
+            "worst_snr_db": ("worst", "{:.1f} dB"),
+            "worst_sample": ("worst sample", "{}"),
+            "cosine": ("cosine", "{:.4f}"),
+            "agreement": ("agree", "{:.1%}"),
+        }
+        figures = {
+            title: "" if row.get(key) is None else form.format(row.get(key)) for key, (title, form) in forms.items()
+        }
+        return {"output": row["part"], **figures}
+
+    result = report.result
+    notes = [f"{result.metric['name']}: {metric_figures(result.metric)}."] if result.metric else []
+    subtitle = " ".join([f"Against {result.reference}, on {result.measured_on}.", *notes, *report.warnings])
+    title = f"{result.compared} against {report.model}, on {report.arch}"
+    return _page(verdict(report), list(map(cells, result.accuracy or ())), title=title, subtitle=subtitle)

@@ -20,9 +20,21 @@ class AccuracyRow(TypedDict):
 
     output: str
     part: str
-    snr_db: float | None
+    snr_db: float | None  # over all samples
+    median_snr_db: float | None
+    worst_snr_db: float | None
+    worst_sample: int | None
     cosine: float | None
     agreement: float | None
+    as_given_snr_db: NotRequired[float | None]  # against a file that rounds at run time, with that rounding
+
+
+class MetricRow(TypedDict):
+    name: str
+    before: float
+    after: float
+    measured_on: str
+    calls: int
 
 
 class CandidateRow(Latency):
@@ -66,6 +78,10 @@ class Result(dict[str, Any]):
     snr_on: str | None
     accuracy: list[AccuracyRow] | None
     measured_on: str | None
+    reference: str | None  # what the exam compared with
+    same_shapes: float | None  # the share of samples, where the outputs' shapes depend on data
+    metric: MetricRow | None
+    compared: str | None  # the result that `compare` was given
     weight_edits: list[str] | None
 
     estimated_us: int | None

@@ -18,7 +18,7 @@ from qdqsel.errors import printable
 from qdqsel.policy.reasons import MEASURED, SEEN, asks_for_action
 from qdqsel.report import speed
 from qdqsel.report.findings import ReportData
-from qdqsel.report.wording import Topic, count, figures, some, sweep_verdict, tally, topics, verdict
+from qdqsel.report.wording import Topic, count, figures, metric_figures, some, sweep_verdict, tally, topics, verdict
 
 _TOPICS, _ROWS = 12, 30  # what fits a screen or two; --json has all
 _WIDTH = 110  # when the output is not a terminal
@@ -79,8 +79,16 @@ def _outcome(report: ReportData) -> Iterator[RenderableType]:
     result = report.result
     if result.get("accuracy"):
         yield Text()
-        yield plain(f"Against the float model, on {result['measured_on']}", "bold")
+        yield plain(f"Exam against {result.reference}, on {result.measured_on}", "bold")
         yield _columns(*((each["part"], figures(each)) for each in result["accuracy"][:_ROWS]), styles=())
+    if result.same_shapes is not None:
+        yield _columns(("shapes", f"equal on {result.same_shapes:.0%} of the samples"), styles=())
+    if result.metric:
+        yield _columns((result.metric["name"], metric_figures(result.metric)), styles=())
+    if report.compared:
+        yield from (Text(), plain(f"The stock provider's answers, on {report.compared}", "bold"))
+        rows = [(each["name"], f"error {each['error']:.2%} of its range", figures(each), "") for each in report.outputs]
+        yield _columns(*rows[:_ROWS], styles=())
     yield from _speed(report)
     for warning in report.warnings:
         yield plain(f"Warning: {warning}", "yellow")
@@ -123,6 +131,8 @@ def render(report: ReportData) -> Iterator[RenderableType]:
         ("stock", f"{tally(summary['stock'])} (from {report.evidence})"),
         ("plan", tally(summary["after"])),
     ]
+    if report.result.compared:
+        lines[1:] = [("result", report.result.compared)]
     if not report.result and not report.gates:
         lines.append(("values", f"compared on {report.compared}" if report.compared else "not compared"))
     yield _columns(*lines, *([("wrote", report.result["path"])] if "path" in report.result else []))

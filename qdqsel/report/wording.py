@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from qdqsel.policy.reasons import SILENT_FAULTS, Reason
 from qdqsel.report.findings import Finding, ReportData
+from qdqsel.report.result import MetricRow, Result
 
 _WHERE = {"integer": "in integers", "float": "in float", "cpu": "on the CPU", "fails": "failing to load"}
 _SEVERITY = ("fails", "cpu", "float", "integer")
@@ -32,9 +33,42 @@ def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def figures(score: Mapping[str, Any]) -> str:
-    forms = {"snr_db": "{:.1f} dB", "cosine": "cosine {:.4f}", "agreement": "{:.1%} agree"}
-    return ", ".join(form.format(score[key]) for key, form in forms.items() if score[key] is not None)
+def figures(row: Mapping[str, Any]) -> str:
+    forms = {
+        "median_snr_db": "median {:.1f} dB",
+        "worst_snr_db": "worst {:.1f} dB",
+        "as_given_snr_db": "{:.1f} dB against your file with its rounding",
+        "agreement": "{:.1%} agree",
+    }
+    return ", ".join(form.format(row[key]) for key, form in forms.items() if row.get(key) is not None)
+
+
+def metric_figures(metric: MetricRow) -> str:
+    calls = count(metric["calls"], "call")
+    return f"{metric['before']:.4g} → {metric['after']:.4g}, on {metric['measured_on']}; {calls} in all"
+
+
+def _exam_figure(result: Result) -> str:
+    """What a headline says of the exam."""
+    if metric := result.metric:
+        return f"{metric['name']} {metric['before']:.4g} → {metric['after']:.4g}"
+    rows = result.accuracy or []
+    if worst := [row["worst_snr_db"] for row in rows if row["worst_snr_db"] is not None]:
+        return f"{min(worst):.1f} dB on the worst sample"
+    return f"{min((row['agreement'] for row in rows if row['agreement'] is not None), default=1):.1%} agree"
+
+
+def _verified(report: ReportData) -> tuple[str, bool]:
+    result = report.result
+    partitions, place, ops = result["partitions"], result["ran_on"], result["integer_ops"] + result["float_ops"]
+    parts = [_exam_figure(result)] if result.accuracy else []
+    parts += [count(partitions, "HTP partition"), count(result["cpu_nodes"], "CPU node")]
+    parts += [f"{result['integer_ops']:,} of {ops:,} ops in integers"] if ops else []
+    if partitions != 1:
+        return f"Right on the {place}, but {'split up' if partitions else 'not on the HTP'}: {', '.join(parts)}.", False
+    but = f", with {count(len(report.warnings), 'warning')}" if report.warnings else ""
+    word = "Verified" if result.accuracy else "Passed the gates"  # only the exam verifies
+    return f"{word} on the {place}{but}: {', '.join(parts)}.", not (result["cpu_nodes"] or but)
 
 
 def tally(counts: Mapping[str, int]) -> str:
@@ -44,25 +78,21 @@ def tally(counts: Mapping[str, int]) -> str:
 def verdict(report: ReportData) -> tuple[str, bool]:
     """One sentence, and whether it is good news."""
     summary, result = report.summary, report.result
+    if report.refused and result.accuracy:
+        return f"Refused by the exam: {_exam_figure(result)}.", False
     if report.refused or any(not gate.passed for gate in report.gates):
         return "Refused: the result could not be shown right.", False
     if "partitions" in result:
-        parts = [count(result["partitions"], "HTP partition"), count(result["cpu_nodes"], "CPU node")]
-        parts.append(f"{result['integer_ops']:,} of {result['integer_ops'] + result['float_ops']:,} ops in integers")
-        partitions, place = result["partitions"], result["ran_on"]
-        if partitions != 1:
-            return (
-                f"Right on the {place}, but {'split up' if partitions else 'not on the HTP'}: {', '.join(parts)}.",
-                False,
-            )
-        but = f", with {count(len(report.warnings), 'warning')}" if report.warnings else ""
-        return f"Verified on the {place}{but}: {', '.join(parts)}.", not (result["cpu_nodes"] or but)
+        return _verified(report)
+    if result.compared:
+        return f"Right on the CPU, but not run on the HTP: {_exam_figure(result)}.", False
     if result:
         return "Written, but not verified.", False
     if summary["stock"]["fails"]:
         return "The stock provider cannot load this model.", False
     if wrong := summary["silently_wrong"]:
-        return f"The stock provider can give wrong answers, with no warning, in {count(wrong, 'group')}.", False
+        gives = "gives" if report.compared else "can give"
+        return f"The stock provider {gives} wrong answers, with no warning, in {count(wrong, 'group')}.", False
     if summary["stock"]["cpu"] or summary["stock"]["float"]:
         off = {where: summary["stock"][where] for where in ("cpu", "float")}
         return f"Of {count(summary['groups'], 'group')}, the stock provider leaves {tally(off)}.", False

@@ -48,6 +48,7 @@ class Question(NamedTuple):
     timed: bool = False  # on a device, measure the latency
     context: Path | None = None  # compile to this path, and run the feeds on what is loaded back from there
     sharing: Sequence[tuple[Path, ir.Model]] = ()  # compile these too, into one binary with one copy of equal weights
+    binaries: Sequence[Path] = ()  # those that the model names, if it is a compiled one
     seconds: float | None = None  # once the feeds have taken this long, leave the rest out
 
 
@@ -83,6 +84,9 @@ def _pose(folder: Path, model: ir.Model, question: Question) -> _Job:
     if provider.is_installed():  # a runner may take the job elsewhere
         provider.warn_if_untested()
     tags, sharing = write_tagged(model, folder / "model.onnx"), enumerate(question.sharing)
+    for binary in question.binaries:
+        shutil.copyfile(binary, folder / binary.name)
+    draws = any(node.op in RANDOM for node in tags.nodes)  # a session that has run would go on with other numbers
     job: dict[str, object] = {
         "soc_model": question.soc_model,
         "estimate": question.estimate,
@@ -94,7 +98,7 @@ def _pose(folder: Path, model: ir.Model, question: Question) -> _Job:
     }
     key = fingerprint([job, *map(sha256, sorted(folder.iterdir()))])
     job |= {
-        "key": "" if question.context else key,
+        "key": "" if question.context or draws else key,
         "samples": len(question.feeds),
         "state": dict(question.state),
         "seconds": question.seconds,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -18,6 +19,8 @@ from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.feeds import Feed, State, stream
 from qdqsel.runtime.runnable import runnable
 from qdqsel.runtime.tags import Tags, write_tagged
+
+_Key = TypeVar("_Key")
 
 
 class CpuError(QdqselError):
@@ -84,3 +87,20 @@ def watch(
     shown = [name for name in names if name in made]
     with open_on_cpu(showing(model, shown, only and bool(shown) and not state)) as run:
         yield from stream(lambda feed: feed | run(feed), feeds, state)
+
+
+@contextmanager
+def open_as_needed(model_for: Callable[[_Key], ir.Model], most: int) -> Iterator[Callable[[_Key], CpuSession]]:
+    """Open a session for each key when it is first asked for, and keep the last `most` of them."""
+    opened: dict[_Key, tuple[CpuSession, ExitStack]] = {}
+
+    def session(key: _Key) -> CpuSession:
+        if key not in opened:
+            if len(opened) == most:
+                opened.pop(next(iter(opened)))[1].close()
+            stack = everything.enter_context(ExitStack())
+            opened[key] = stack.enter_context(open_on_cpu(model_for(key))), stack
+        return opened[key][0]
+
+    with ExitStack() as everything:
+        yield session

@@ -10,14 +10,26 @@ import numpy as np
 
 Feed = dict[str, np.ndarray]  # also one sample's outputs
 State = Mapping[str, str]  # an input: the output that feeds it in the next call
+Run = Callable[[Feed], Feed]
 
 
-def stream(run: Callable[[Feed], Feed], feeds: Iterable[Feed], state: State) -> Iterator[Feed]:
+class Padded(Feed):
+    """A sample that was padded to fit a bucket."""
+
+    blank: Callable[[Feed], Feed]  # zeroes what only answers the padding
+
+
+def without_padding(feed: Feed, results: Feed) -> Feed:
+    """The results with zeros in what a session would crop off, so that nothing is judged by it."""
+    return feed.blank(results) if isinstance(feed, Padded) else results
+
+
+def stream(run: Run, feeds: Iterable[Feed], state: State) -> Iterator[Feed]:
     carried: Feed = {}
     for feed in feeds:
         outputs = run({**feed, **carried})
         carried = {name: outputs[source] for name, source in state.items()}
-        yield outputs
+        yield without_padding(feed, outputs)
 
 
 def contents(feeds: Iterable[Feed]) -> Iterator[object]:

@@ -49,7 +49,7 @@ def write_tagged(model: ir.Model, path: Path) -> Tags:
         for node in unseeded:
             node.attributes["seed"] = ir.AttrFloat32("seed", _SEED)
         for number, node in enumerate(nodes):
-            node.name = f"qdqsel{number}n"
+            node.name = node.name if node.op_type == "EPContext" else f"qdqsel{number}n"  # a binary knows it by name
         io.write(model, path, inline_bytes=io.SCRATCH_INLINE_BYTES)
     finally:
         for node, name in zip(nodes, given):

@@ -24,9 +24,10 @@ import numpy as np
 import onnxruntime as ort
 
 from qdqsel.errors import QdqselError, gist
+from qdqsel.files import fingerprint
 from qdqsel.runtime import host, provider
 from qdqsel.runtime.bf16 import run_session
-from qdqsel.runtime.feeds import Feed, load_feed, save_feed, stream
+from qdqsel.runtime.feeds import Feed, contents, load_feed, save_feed, stream
 from qdqsel.runtime.process import DONE, LAST, SAMPLE
 
 _FLOAT_TYPES = {0x216, 0x232}  # QNN's codes for fp16 and fp32
@@ -140,11 +141,12 @@ def _zeros(session: ort.InferenceSession) -> Feed:
 
 
 class _Loaded(NamedTuple):
-    """A compiled model, and what compiling it showed. The last one is kept, so that more samples need no compiling."""
+    """A compiled model, and what compiling it showed. The last one is kept for more samples."""
 
     key: str
     session: ort.InferenceSession
     facts: dict[str, Any]
+    answers: dict[str, Feed]  # by the feed's fingerprint, since the emulator is slow
 
 
 def _load(folder: Path, job: dict[str, Any]) -> _Loaded:
@@ -159,13 +161,20 @@ def _load(folder: Path, job: dict[str, Any]) -> _Loaded:
     facts |= {"kernels": _kernels(folder), "types_unknown": len(_graph_dumps(folder)) < facts["partitions"]}
     if (folder / "profile.csv").exists():
         facts |= _estimate(folder / "profile.csv")
-    return _Loaded(job.get("key", ""), session, facts)
+    return _Loaded(job.get("key", ""), session, facts, {})
 
 
 def _run(session: ort.InferenceSession, feed: Feed) -> Feed:
     given = {each.name: feed[each.name] for each in session.get_inputs()}
     with _by_the_backend():
         return run_session(session, given)
+
+
+def _answer(loaded: _Loaded, feed: Feed) -> Feed:
+    key = fingerprint(contents([{each.name: feed[each.name] for each in loaded.session.get_inputs()}]))
+    if key not in loaded.answers or not loaded.key:
+        loaded.answers[key] = _run(loaded.session, feed)
+    return loaded.answers[key]
 
 
 def _measured_us(session: ort.InferenceSession, feed: Feed) -> int:
@@ -182,25 +191,29 @@ class _Worker:
         self._say = say
         self._loaded: _Loaded | None = None
 
-    def _session(self, folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> ort.InferenceSession:
-        if not (self._loaded and self._loaded.key and self._loaded.key == job.get("key")):
-            self._loaded = None  # its memory goes first
-            self._loaded = _load(folder, job)
-        outcome |= self._loaded.facts
+    def _open(self, folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> _Loaded:
+        if self._loaded and self._loaded.key and self._loaded.key == job.get("key"):
+            loaded = self._loaded
+        else:
+            self._loaded = None  # first, since the backend keeps one chip's settings for all its sessions
+            loaded = self._loaded = _load(folder, job)
+        outcome |= loaded.facts
         if not job["context"]:
-            return self._loaded.session
+            return loaded
         _deliver_context(Path(job["context"]).parent)
         if job["samples"]:
+            del loaded
             self._loaded = None
-            self._loaded = _Loaded("", _open(Path(_near(job["context"])), job, {}, {}), {})
-        return self._loaded.session
+            loaded = _Loaded("", _open(Path(_near(job["context"])), job, {}, {}), {}, {})
+        return loaded
 
     def _work(self, folder: Path, job: dict[str, Any], outcome: dict[str, Any]) -> None:
         outcome.update(versions=provider.versions(), on_device=provider.has_npu(), chip=host.description())
-        session = self._session(folder, job, outcome)
+        loaded = self._open(folder, job, outcome)
+        session = loaded.session
         feeds = (load_feed(folder / f"in-{n}.npz") for n in range(job["samples"]))
         began = time.perf_counter()
-        for n, result in enumerate(stream(functools.partial(_run, session), feeds, job["state"])):
+        for n, result in enumerate(stream(functools.partial(_answer, loaded), feeds, job["state"])):
             save_feed(folder / f"out-{n}.npz", result)
             self._say(SAMPLE)
             next_ends = (time.perf_counter() - began) / (n + 1) * (n + 2)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,13 @@ class Samples:
         part, whole, kept = copy.copy(self), self, set(chosen)  # `whole` keeps any spooled files alive
         part._read, part._count = lambda: (each for n, each in enumerate(whole._read()) if n in kept), len(kept)
         return part
+
+    def extended(self, feeds: Sequence[Feed]) -> Samples:
+        """The samples, and then these."""
+        more, own = copy.copy(self), self
+        more._read = lambda: itertools.chain(own._read(), (("a shortened sample", feed) for feed in feeds))
+        more._count += len(feeds)
+        return more
 
     def pick(self, count: int, consecutive: bool = False) -> list[Feed]:
         """Up to `count` samples, spread evenly unless they must follow each other."""

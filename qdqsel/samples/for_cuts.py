@@ -13,8 +13,10 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.errors import QdqselError
 from qdqsel.graph.values import fed_inputs
+from qdqsel.htp.ports import usage_of
 from qdqsel.runtime.cpu import watch
 from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.ports import Ports, laid_out, quantized
 from qdqsel.samples.checked import Samples, UnfitSample, as_feeds, from_caller
 
 
@@ -40,7 +42,18 @@ class SampleReader:
         return self._for_part(self._computed(self.whole, given))
 
     def _for_part(self, source: Any) -> Samples:
-        return Samples(source, self.model, self.ignored, self.state, self.ragged)
+        """A model with integer or channels-last ports also takes the samples of the model that it was made from."""
+        if not (ports := usage_of(self.model.metadata_props).io):
+            return self._for(self.model, source)
+        again = _rewindable(source)
+        try:
+            return self._for(self.model, again())
+        except QdqselError:
+            plain = self._for(_with_plain_inputs(self.model, ports), again())
+        return self._for(self.model, (quantized(laid_out(feed, ports), ports) for feed in plain))
+
+    def _for(self, model: ir.Model, source: Any) -> Samples:
+        return Samples(source, model, self.ignored, self.state, self.ragged)
 
     def _computed(self, whole: ir.Model, given: Samples) -> Iterator[Feed]:
         inputs = {value.name or "": value for value in fed_inputs(self.model.graph)}
@@ -81,3 +94,13 @@ def _windows(feed: Feed, inputs: Mapping[str, ir.Value]) -> Iterator[Feed]:
             ]
             for name, array in feed.items()
         }
+
+
+def _with_plain_inputs(model: ir.Model, ports: Ports) -> ir.Model:
+    """A copy that only serves to read samples by: its inputs are floats, and channels-first."""
+    copy = model.clone()
+    for value in (value for value in copy.graph.inputs if value.name in ports):
+        port, shape = ports[value.name or ""], list(value.shape or ())
+        value.type = ir.TensorType(ir.DataType.FLOAT) if "scale" in port else value.type
+        value.shape = ir.Shape([shape[0], shape[-1], *shape[1:-1]] if "layout" in port else shape)
+    return copy

@@ -2,18 +2,71 @@
 
 from __future__ import annotations
 
+import statistics
+from typing import NamedTuple
+
 import numpy as np
 
+from qdqsel.runtime.feeds import Feed
 from qdqsel.samples.checked import Samples
 
-_ONE_IN = 5  # samples is set aside, which leaves calibration most of the range
-FEWEST_TO_SPLIT = 3  # with fewer, calibration needs them all
 MOST_JUDGED = 32  # enough to know an SNR to within a decibel
+ENOUGH_TO_EXAMINE = 3
+_ONE_IN = 5  # samples is set aside, which leaves calibration most of the range
+_FEWEST_TO_SPLIT = 3  # with fewer, calibration needs them all
+_MOST_COMPARED, _VALUES_COMPARED = 256, 4096
+_FEWEST_FOR_LIKENESS = 256  # values. Fewer can be alike by chance
+_ALIKE = 0.9  # the correlation of two samples, or their share of equal ids
 
 
-def split(samples: Samples, is_stream: bool) -> tuple[Samples, Samples]:
-    """The rest, and a fifth. A stream gives its end. Others are spread evenly, since files are often sorted by kind."""
+class Sets(NamedTuple):
+    calibration: Samples
+    tuning: Samples | None  # None where samples are so few that it shares calibration's
+    exam: Samples | None
+
+
+def three_sets(samples: Samples, validation: Samples | None, is_stream: bool) -> Sets:
+    """Give the exam the `validation` samples or else a fifth, and tuning a fifth of the rest."""
+    exam = validation
+    if exam is None and len(samples) >= _FEWEST_TO_SPLIT:
+        least = ENOUGH_TO_EXAMINE if len(samples) >= 4 * ENOUGH_TO_EXAMINE else 1
+        samples, exam = _split(samples, max(len(samples) // _ONE_IN, least), is_stream)
+    if len(samples) < _FEWEST_TO_SPLIT:
+        return Sets(samples, None, exam)
+    return Sets(*_split(samples, max(round(len(samples) / _ONE_IN), 1), is_stream), exam)
+
+
+def _split(samples: Samples, held: int, is_stream: bool) -> tuple[Samples, Samples]:
+    """The rest, and those held. A stream gives its end. Others are spread evenly, as files may be sorted by kind."""
     total = len(samples)
-    held = min(max(total // _ONE_IN, 1), MOST_JUDGED)
     numbers = range(total - held, total) if is_stream else ((np.arange(held) + 0.5) * total / held).astype(int).tolist()
     return samples.subset(set(range(total)).difference(numbers)), samples.subset(numbers)
+
+
+def are_near_copies(exam: Samples, others: Samples) -> bool:
+    """Whether each of the exam's samples is nearly one of the others, as frames of one video are."""
+    numbers = np.linspace(0, len(others) - 1, _MOST_COMPARED).astype(int).tolist()
+    known = list(map(_glimpse, others.subset(numbers)))
+    return all(
+        any(all(map(_is_like, glimpse, other)) for other in known) for glimpse in map(_glimpse, exam.pick(MOST_JUDGED))
+    )
+
+
+def _glimpse(feed: Feed) -> list[np.ndarray]:
+    """Some values of each input, from the same places in any sample of its shape."""
+    rng = np.random.default_rng(0)
+    return [
+        x.ravel()[rng.integers(x.size, size=_VALUES_COMPARED)] if x.size > _VALUES_COMPARED else x.ravel()
+        for x in feed.values()
+    ]
+
+
+def _is_like(one: np.ndarray, other: np.ndarray) -> bool:
+    if one.shape != other.shape or np.array_equal(one, other):
+        return one.shape == other.shape
+    if one.dtype.kind != "f" and one.dtype.itemsize > 2:  # ids, of which the most frequent is padding
+        telling = (one != statistics.mode(one)) | (other != statistics.mode(other))
+        return bool(np.mean(one[telling] == other[telling]) > _ALIKE) if telling.any() else False
+    first, second = (np.nan_to_num(each.astype(float), neginf=0) for each in (one, other))
+    apart = 1 - _ALIKE if one.size >= _FEWEST_FOR_LIKENESS else (1 - _ALIKE) ** 3
+    return bool(np.square(first - second).mean() < 2 * apart * first.var())

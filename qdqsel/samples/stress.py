@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Stress(NamedTuple):
     name: str  # completes "wrong on ..."
     feed: Feed
     allowed: bool  # the model's own encodings and types say that such an input can come
+    right_up_to: int = 0  # on the ladder of sizes: the rung below
 
 
 def _input_encoding(value: ir.Value) -> Encoding | None:
@@ -87,8 +89,9 @@ def stress_samples(model: ir.Model, usual: Sequence[Feed], ladder: bool, seed: i
         found.append(varied("a row that is masked throughout", rows, lambda name, _: _masked(base[name]), True))
     whole = (name for name, value in inputs.items() if base[name].dtype.kind in "iu" and name not in masks)
     growing = unbounded + [name for name in whole if integer_range(inputs[name]) is None]
-    for size in LADDER if ladder and growing else ():
-        found.append(varied(f"inputs as large as {size:,}", growing, functools.partial(grown, size), False))
+    for below, size in itertools.pairwise([1, *LADDER]) if ladder and growing else ():
+        rung = varied(f"inputs as large as {size:,}", growing, functools.partial(grown, size), False)
+        found.append(rung._replace(right_up_to=below))
     return found
 
 

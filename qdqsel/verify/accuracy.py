@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import Encoding, carried_encoding, encoding_of
-from qdqsel.graph.ops import QUANTIZE
-from qdqsel.graph.values import made_by
 from qdqsel.runtime.cpu import CpuError, run_on_cpu
 from qdqsel.runtime.feeds import Feed, State, joined
 from qdqsel.verify import references
 from qdqsel.verify.measures import MOST_DB, cosine, snr_db, span_of
-from qdqsel.verify.outputs import Kind, Section, outputs_of
+from qdqsel.verify.outputs import Kind, Section, output_encoding, outputs_of
+from qdqsel.verify.quality import FLOOR_DB
+from qdqsel.verify.rows import aligned, row_sets
 
 NOISE_FACTOR = 2  # two runs that round apart differ by √2 times the noise of one
 CLEARLY_OFF = 5  # times the tolerance: for values inside the graph, whose steps can be coarse, and odd inputs
 _PEAK_FACTOR = 4  # on the worst element, so that a few wrong ones cannot hide in a mean
 _FEWEST_STEPS = 8  # over an output's range, for one of them to count as rounding
 _FLIPS = 0.02  # the share of labels that rounding may flip in any case, since near ties are that common
+_ROWS_FOUND = 0.8
 _AS_GOOD_AS_INFINITE = 6e4  # the HTP has no infinity, and gives the end of its range for one
 _MOST_IN_FP16 = 10_000  # nodes. The copy in fp16 has six times as many, and would take minutes to load
 _NUDGES = [(sign, seed) for seed in (None, 1, 2) for sign in (1, -1)]
@@ -58,12 +58,6 @@ def _shapes(results: Sequence[Feed], name: str) -> list[object]:
     return [len(each) if isinstance(each, list) else (np.shape(each), np.asarray(each).dtype) for each in values]
 
 
-def _encoding(output: ir.Value) -> Encoding | None:
-    quantize = made_by(output, QUANTIZE)
-    encoding = encoding_of(quantize) if quantize else carried_encoding(output)
-    return encoding if encoding and encoding.per_tensor else None
-
-
 @dataclass
 class Judge:
     """Holds a model's answers on some samples, and judges other answers by them."""
@@ -80,8 +74,8 @@ class Judge:
 
     def __post_init__(self) -> None:
         self._flat = self.flat_model or self.model
-        self.encodings = {value.name: _encoding(value) for value in self.model.graph.outputs}
-        self.outputs = outputs_of(self._flat)
+        self.encodings = {value.name: output_encoding(value) for value in self.model.graph.outputs}
+        self.outputs, self._row_sets = outputs_of(self._flat), row_sets(self._flat.graph)
         self.expected = self.answers or run_on_cpu(self.model, self.feeds, self.state)
 
     def _try(self, model: ir.Model | None, feeds: Sequence[Feed] = ()) -> list[Feed] | None:
@@ -93,8 +87,14 @@ class Judge:
 
     def _if_alike(self, results: Sequence[Feed]) -> list[Feed] | None:
         results = [expected | result for expected, result in zip(self.expected, results)]  # it may lack an added output
+        results = list(map(self._in_order, self.expected, results))
         alike = all(_shapes(results, name) == _shapes(self.expected, name) for name in self.expected[0])
         return results if alike else None
+
+    def _in_order(self, expected: Feed, got: Feed) -> Feed:
+        """An answer with the rows that a TopK chose in the expected order, if it has nearly all of them."""
+        ordered, found = aligned(self._row_sets, expected, got)
+        return ordered if all(each.mean() >= _ROWS_FOUND for each in found.values()) else got
 
     @functools.cached_property
     def truth(self) -> Sequence[Feed]:
@@ -135,6 +135,7 @@ class Judge:
     ) -> list[OutputError]:
         """Judge the answers to some of the samples, from `start` on. `tolerance` may differ by output."""
         rows, spans = slice(start, start + len(got)), least_spans or {}
+        got = list(map(self._in_order, self.expected[rows], got))
         with np.errstate(all="ignore"):
             return [
                 _Comparison(self, name, rows, tolerance[name] if isinstance(tolerance, Mapping) else tolerance).of(
@@ -212,7 +213,9 @@ class _Comparison(NamedTuple):
             result.note = "within one step of its encoding"
         elif _within_noise(off, own):
             result.note = "within twice its own quantization noise"
-        elif _within_noise(off, own + self._other_noise()[where]):
+        elif (result.snr_db >= FLOOR_DB or self.judge.neighbours) and _within_noise(
+            off, own + self._other_noise()[where]
+        ):
             result.note = "within twice its own fp16 noise"
         else:
             ties = self._ties(allowed)[where]

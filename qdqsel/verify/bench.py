@@ -15,11 +15,11 @@ from qdqsel import limits
 from qdqsel.errors import GateError
 from qdqsel.graph import io
 from qdqsel.htp.costs import work_of
-from qdqsel.htp.ports import PortChanges, as_shipped, usage_of
+from qdqsel.htp.ports import PortChanges, added_ports, as_shipped
 from qdqsel.policy.settings import Settings
 from qdqsel.runtime import host
 from qdqsel.runtime.backend import Backend, Question
-from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.feeds import Feed, State, without_padding
 from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.runtime.ports import dequantized, laid_out, quantized
 from qdqsel.samples.checked import Samples
@@ -121,11 +121,11 @@ class Bench:
 
     def run_shipped(self, model: ir.Model, feeds: Sequence[Feed]) -> HtpRun:
         """Run the whole result as it will be shipped: with its ports, its state, and from its context."""
-        model = as_shipped(model, self.ports, self.provider_options, self.state)
-        ports = usage_of(model.metadata_props).io if any(self.ports) else {}
+        plain, model = model, as_shipped(model, self.ports, self.provider_options, self.state)
+        ports = added_ports(model, plain) if any(self.ports) else {}
         given = [quantized(laid_out(feed, ports), ports) for feed in feeds]
         run = self._ask(model, Question(self.settings.target.soc_model, given, self.state, context=self.context))
-        run.outputs = [dequantized(each, ports) for each in run.outputs]
+        run.outputs = [without_padding(feed, dequantized(each, ports)) for feed, each in zip(feeds, run.outputs)]
         return run
 
     def _ask(self, model: ir.Model, question: Question) -> HtpRun:

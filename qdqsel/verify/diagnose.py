@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,20 +99,44 @@ def _faulty_segments(
     """All segments run side by side, each on the inputs that the CPU gives it. A second run cuts at other places."""
     for offset in (0, SEGMENT // 2):
         segments = [groups[max(start, 0) : start + SEGMENT] for start in range(-offset, len(groups), SEGMENT)]
-        apart = sever(model, [[node for group in segment for node in group.members()] for segment in segments])
-        seen = watch(model, apart.sources.values(), feeds, {})
-        inputs = [
-            feed | {name: values[source] for name, source in apart.sources.items()} for feed, values in zip(feeds, seen)
-        ]
-        bench.budget.check()
-        outcome = bench.run(apart.model, inputs)
-        if outcome.failure:  # the provider does not take some tensor as an input or output
+        failing = _failing_side_by_side(bench, model, segments, feeds, tolerance)
+        if failing is None:
             return [groups]
-        errors = Judge(apart.model, inputs).compare(outcome.outputs, tolerance)
-        failing = sorted((each for each in errors if not each.passed), key=lambda each: -each.error)
         if failing:
-            return [segments[n] for n in dict.fromkeys(apart.segment_of[each.name] for each in failing)]
+            return [segments[n] for n in failing]
     return []
+
+
+def wrong_alone(
+    bench: Bench, model: ir.Model, names: Container[str], feeds: Sequence[Feed], tolerance: float
+) -> set[str]:
+    """Those of the named groups that go wrong by themselves, on the inputs that the CPU gives them."""
+    runs = itertools.groupby(groups_of(model), lambda group: group.node.name if group.node.name in names else None)
+    segments = [list(groups) for _, groups in runs]
+    if not any(each[0].node.name in names for each in segments):
+        return set()
+    failing = (
+        segments[n][0].node.name or "" for n in _failing_side_by_side(bench, model, segments, feeds, tolerance) or ()
+    )
+    return {name for name in failing if name in names}
+
+
+def _failing_side_by_side(
+    bench: Bench, model: ir.Model, segments: Sequence[Sequence[Group]], feeds: Sequence[Feed], tolerance: float
+) -> list[int] | None:
+    """The segments that fail, the worst first. None if the provider does not take some tensor as an input or output."""
+    apart = sever(model, [[node for group in segment for node in group.members()] for segment in segments])
+    seen = watch(model, apart.sources.values(), feeds, {})
+    inputs = [
+        feed | {name: values[source] for name, source in apart.sources.items()} for feed, values in zip(feeds, seen)
+    ]
+    bench.budget.check()
+    outcome = bench.run(apart.model, inputs)
+    if outcome.failure:
+        return None
+    errors = Judge(apart.model, inputs).compare(outcome.outputs, tolerance)
+    failing = sorted((each for each in errors if not each.passed), key=lambda each: -each.error)
+    return list(dict.fromkeys(apart.segment_of[each.name] for each in failing))
 
 
 def _shortest(bench: Bench, model: ir.Model, groups: Sequence[Group], feeds: Sequence[Feed], tolerance: float) -> Fault:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.graph.encodings import Encoding, carried_encoding, encoding_of
 from qdqsel.graph.ops import MOVERS, ORDERINGS, QDQ, QUANTIZE, RESHAPES, names
 from qdqsel.graph.values import (
     attribute,
@@ -21,17 +22,19 @@ from qdqsel.graph.values import (
     shape_of,
     static_shape,
 )
+from qdqsel.patterns.indices import is_index_arithmetic
 
 UNLIKE = 8  # a section this much smaller than the largest would have only 32 steps of a u8 encoding that they share
 _DEEPEST = 16  # nodes between an output and the tensors that it joins
 _KEEP_ELEMENTS = RESHAPES | QDQ | {"Cast"}
 _DECIDING = ORDERINGS | names("ArgMax ArgMin TopK")
+_NARROW = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT16, ir.DataType.INT16)
 
 
 class Kind(Enum):
     REAL = auto()
     LABELS = auto()  # integers or flags chosen by comparing computed reals: judged by agreement
-    IMAGE = auto()  # computed reals cast to integers: judged by steps
+    IMAGE = auto()  # computed reals cast to narrow integers, as pixels and sound are: judged by steps
     EXACT = auto()  # anything else
 
 
@@ -55,10 +58,21 @@ class Output:
         self.name = value.name or ""
         self.kind, self.source = _kind(value)  # `source` is the real tensor behind labels or an image
         self.is_scores = self.kind is Kind.REAL and _looks_like_scores(value)
+        self.encoding = output_encoding(value)
         self.pieces: list[ir.Value] = []  # the tensors that it joins
         self.joins: dict[ir.Node, range] = {}  # the nodes on the way, with the pieces that each holds
         joined = self.kind is Kind.REAL and made_by(behind(value, _KEEP_ELEMENTS | {"Transpose"}), "Concat")
         self._piece_of = self._trace(value, _DEEPEST).ravel() if joined and static_shape(value) else None
+
+    def as_reals(self, array: np.ndarray) -> np.ndarray:
+        """Quantized integers as the reals that they stand for."""
+        return self.encoding.dequantize(array) if self.encoding and array.dtype.kind in "iu" else array
+
+    def section_like(self, section: Section) -> Section:
+        """A section that was found at another size of the model."""
+        if section.where is None or self._piece_of is None:
+            return section._replace(where=None)
+        return section._replace(where=np.isin(self._piece_of, list(section.members)))
 
     def _trace(self, value: ir.Value, depth: int) -> np.ndarray:
         """For each element, the number of the piece that it comes from."""
@@ -129,7 +143,9 @@ def _kind(output: ir.Value) -> tuple[Kind, str]:
         node = value.producer()
         reals = [each for each in node.inputs if each and is_float(each) and is_computed(each)] if node else []
         if node and reals and (node.op_type in _DECIDING or node.op_type == "Cast"):
-            is_image = node.op_type == "Cast" and value.dtype != ir.DataType.BOOL
+            if node.op_type == "Cast" and is_index_arithmetic(reals[0]):
+                break
+            is_image = node.op_type == "Cast" and value.dtype in _NARROW
             return Kind.IMAGE if is_image else Kind.LABELS, reals[0].name or ""
         fresh = [each for each in node.inputs if each and each not in seen and not is_float(each)] if node else []
         queue += fresh
@@ -142,3 +158,9 @@ def _looks_like_scores(value: ir.Value) -> bool:
     squash = made_by(behind(value, _KEEP_ELEMENTS), "Softmax", "LogSoftmax")
     over_last = squash is not None and attribute(squash, "axis", -1) in (-1, rank_of(squash.outputs[0]) - 1)
     return over_last or "logit" in (value.name or "").lower()
+
+
+def output_encoding(output: ir.Value) -> Encoding | None:
+    quantize = made_by(output, QUANTIZE)
+    encoding = encoding_of(quantize) if quantize else carried_encoding(output)
+    return encoding if encoding and encoding.per_tensor else None

@@ -1,26 +1,78 @@
-"""Does the model still do its job? Each section of each output, against the float model's."""
+"""How near each section of each output comes to its truth, sample by sample."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from qdqsel.runtime.feeds import Feed, joined
-from qdqsel.verify.measures import cosine, snr_db
+from qdqsel.verify.measures import SILENCE, decibels
 from qdqsel.verify.outputs import Kind, Output, Section
 
 FLOOR_DB = 20.0  # the noise is then a tenth of the signal. Below it, a model counts as ruined
-LEAST_AGREEMENT = 0.95
+_QUIET = 0.5  # of the usual power. A sample with less is measured against the usual one
+_LEAST_STEPS = 16  # an output that its own encoding gives fewer is quiet in every sample
+_SILENT_SIZE = 1e-4  # what an output of nothing but zeros is measured against
 
 
-class Score(NamedTuple):
-    output: str
-    part: str  # the section's name
-    snr_db: float | None = None
-    cosine: float | None = None
-    agreement: float | None = None  # of labels; of the top class; or of an image's values, to within a step
+Figures = tuple[float, ...]  # one sample's entries of a Tally
+
+
+class Tally(NamedTuple):
+    """The sums that one section's figures come from. Each field has an entry for each sample."""
+
+    signal: np.ndarray  # the truth's energy
+    noise: np.ndarray
+    energy: np.ndarray  # the answer's
+    size: np.ndarray  # in elements
+    agreeing: np.ndarray  # of `choices`
+    choices: np.ndarray  # labels, top classes, rows or pixels
+
+    @property
+    def snr_db(self) -> float:
+        """Over all samples together."""
+        signal = self.signal.sum() or self.size.sum() * _SILENT_SIZE**2
+        return decibels(self.noise.sum() / max(signal, SILENCE))
+
+    @property
+    def sample_db(self) -> np.ndarray:
+        """Each sample's SNR. A quiet answer has the noise of any other, and is no fault."""
+        size = np.maximum(self.size, 1)
+        powers = np.sort(self.signal / size)
+        usual = powers[: -1 if len(powers) > 3 else None].mean()  # one loud sample must not make all others quiet
+        usual = usual or powers[-1] or _SILENT_SIZE**2
+        signal = np.where(self.signal < _QUIET * usual * size, usual * size, self.signal)
+        return np.array(list(map(decibels, self.noise / signal)))
+
+    @property
+    def worst_db(self) -> float:
+        return min(float(self.sample_db.min()), self.snr_db)
+
+    @property
+    def cosine(self) -> float:
+        signal, noise, energy = (float(each.sum()) for each in self[:3])
+        if not (signal and energy and math.isfinite(noise)):
+            return float(not noise)
+        return float(np.clip((signal + energy - noise) / 2 / math.sqrt(signal * energy), -1, 1))
+
+    @property
+    def agreement(self) -> float | None:
+        return float(self.agreeing.sum() / self.choices.sum()) if self.choices.any() else None
+
+    def with_htp(self, rows: Sequence[int], htp: Tally) -> Tally:
+        """With the HTP's figures for the samples that it ran. The others gain the noise that it added to those."""
+        added = np.median(np.nan_to_num(htp.noise - self.noise[list(rows)]) / np.maximum(htp.size, 1)).clip(min=0)
+        figures = np.array(self._replace(noise=self.noise + added * self.size, energy=self.energy + added * self.size))
+        figures[:, list(rows)] = htp
+        return Tally(*figures)
+
+
+def tallies_of(figures: Iterable[Sequence[Figures]]) -> list[Tally]:
+    """From each sample's figures for each section."""
+    return [Tally(*np.array(column, float).T) for column in zip(*figures)]
 
 
 def sections_of(outputs: Iterable[Output], truth: Sequence[Feed]) -> list[Section]:
@@ -28,42 +80,58 @@ def sections_of(outputs: Iterable[Output], truth: Sequence[Feed]) -> list[Sectio
 
 
 def compared(section: Section, truth: Sequence[Feed], got: Sequence[Feed]) -> tuple[np.ndarray, np.ndarray]:
-    """The section's numbers on both sides, where the truth is finite: a logit of -inf need only stay far down."""
+    """The section's numbers on both sides, where the truth is finite. An infinite one need only stay beyond them."""
     right, mine = (joined(side, section.output) for side in (truth, got))
     if right.shape != mine.shape:
         return np.ones(1), np.full(1, np.inf)
     right, mine = section.of(right).astype(float), section.of(mine).astype(float)
-    return right[np.isfinite(right)], mine[np.isfinite(right)]
+    finite = np.isfinite(right)
+    if not finite.all():
+        ends = np.clip(right, right[finite].min(initial=0), right[finite].max(initial=0))
+        inside = np.isinf(right) & ((mine - ends) * np.sign(right) < 0)
+        return ends[finite | inside], mine[finite | inside]
+    return right, mine
 
 
-def score(output: Output, section: Section, truth: Sequence[Feed], got: Sequence[Feed]) -> Score:
-    """One section's figures, on as many samples as `got` has."""
-    truth = truth[: len(got)]
-    right, mine = compared(section, truth, got)
+def real_figures(section: Section, truth: Feed, got: Feed) -> Figures:
+    """The first four entries of a tally, for one sample."""
+    right, mine = compared(section, [truth], [got])
+    with np.errstate(all="ignore"):
+        noise, energy = (
+            float(np.nan_to_num(each @ each, nan=math.inf, posinf=math.inf)) for each in (right - mine, mine)
+        )
+    return float(right @ right), noise, energy, right.size
+
+
+def counted(flags: np.ndarray) -> Figures:
+    """The last two entries of a tally."""
+    return float(flags.sum()), flags.size
+
+
+def equal_values(name: str, truth: Feed, got: Feed) -> np.ndarray:
+    right, mine = joined([truth], name), joined([got], name)
+    return right == mine if right.shape == mine.shape else np.zeros(max(right.size, mine.size), bool)
+
+
+def figures_of(output: Output, section: Section, truth: Feed, got: Feed) -> Figures:
+    """One sample's figures, as suits the output's kind."""
+    name = output.name
     if output.kind in (Kind.LABELS, Kind.EXACT):
-        return Score(section.output, section.name, agreement=_share(right == mine))
-    figures = Score(section.output, section.name, snr_db(right, mine), cosine(right, mine))
+        return 0, 0, 0, 0, *counted(equal_values(name, truth, got))
+    right, mine = output.as_reals(truth[name]), output.as_reals(got[name])
+    if not isinstance(right, list) and np.shape(right) != np.shape(mine):
+        return 1, math.inf, 0, 1, 0, 0
+    signal, noise, energy, size = real_figures(section, {name: right}, {name: mine})
+    if output.encoding and signal < (least := size * (_LEAST_STEPS * output.encoding.step) ** 2):
+        signal, energy = least, energy + least - signal
+    return signal, noise, energy, size, *counted(_same_choices(output, section, right, mine))
+
+
+def _same_choices(output: Output, section: Section, truth: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """Whether each pixel is within a step, or each row of scores has the same top class."""
     if output.kind is Kind.IMAGE:
-        return figures._replace(agreement=_share(abs(right - mine) <= 1))
-    shape = np.shape(truth[0][section.output])
-    if (
-        section.where is None
-        and (output.is_scores or len(shape) == 2)
-        and shape
-        and shape[-1] > 1
-        and np.isfinite(mine).all()
-    ):
-        agree = [_same_top(one[section.output], other[section.output]) for one, other in zip(truth, got)]
-        return figures._replace(agreement=_share(np.concatenate(agree)))
-    return figures
-
-
-def _same_top(truth: np.ndarray, got: np.ndarray) -> np.ndarray:
-    """Whether each row has the same top choice. NaN in the truth marks padding, which takes no part."""
-    padding = np.isnan(truth)
-    tops = (np.where(padding, -np.inf, side).argmax(-1) for side in (truth, got))
-    return np.ravel(np.equal(*tops))[~padding.all(-1).ravel()]
-
-
-def _share(flags: np.ndarray) -> float:
-    return float(flags.mean()) if flags.size else 1.0
+        return abs(truth.astype(float) - got) <= 1
+    rank = 0 if isinstance(truth, list) else truth.ndim
+    if section.where is None and rank and (output.is_scores or rank == 2) and truth.shape[-1] > 1:
+        return np.equal(truth.argmax(-1), got.argmax(-1))
+    return np.zeros(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -22,10 +23,14 @@ def most_extreme(samples: Samples, count: int, original: ir.Model, result: ir.Mo
     with open_on_cpu(original) as before, open_on_cpu(result) if result else nullcontext() as after:
         feeds = progress.track(samples, "Running every sample on the CPU", len(samples))
         changed, inputs, outputs = np.array([_figures(feed, before(feed), after) for feed in feeds]).T
-    rankings = np.argsort([-changed, -inputs, -outputs, inputs, outputs][0 if result else 1 :], kind="stable")
-    chosen = list(dict.fromkeys(rankings.T.ravel().tolist()))[:count]
+    chosen = in_turn([-changed, -inputs, -outputs, inputs, outputs][0 if result else 1 :], count)
     found = {n: feed for n, feed in enumerate(samples) if n in chosen}
     return [found[n] for n in chosen]
+
+
+def in_turn(rankings: Sequence[np.ndarray], count: int) -> list[int]:
+    """The numbers of the lowest in each ranking, then of the second lowest, and so on."""
+    return list(dict.fromkeys(np.argsort(rankings, kind="stable").T.ravel().tolist()))[:count]
 
 
 def _figures(feed: Feed, expected: Feed, result: CpuSession | None) -> tuple[float, float, float]:
