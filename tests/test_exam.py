@@ -206,7 +206,7 @@ def test_a_file_that_rounds_at_run_time_gets_both_figures(d, tmp_path):
 def test_validation_shapes_nothing(d, tmp_path):
     model = from_text("h = MatMul(x, w)  y = Tanh(h)", {"x": d(), "w": d.weight(8, 8)}).model
     feeds, figures = [{"x": d()} for _ in range(20)], []
-    for name, size in (("a", 1), ("b", 1.3)):
+    for name, size in (("a", 1), ("b", 1.6)):
         report = qdqsel.quantize(
             model,
             tmp_path / name,
@@ -232,7 +232,7 @@ def test_the_exam_refuses_what_tuning_could_not_know_and_warns_under_the_target(
         model,
         tmp_path / "o",
         data=feeds,
-        validation=[{"x": 1.12 * d()} for _ in range(3)],
+        validation=[{"x": 1.4 * d()} for _ in range(3)],
         activations="u8",
         target_snr=40,
     )

@@ -222,7 +222,7 @@ def test_the_target_is_for_every_output_unless_one_is_named(d, out):
 
 def test_the_figure_is_from_samples_that_shaped_nothing(d, out):
     model, feeds = from_text("y = Abs(x)", {"x": d()}).model, [{"x": d()} for _ in range(10)]
-    louder = [{"x": 1.3 * d()} for _ in range(3)]
+    louder = [{"x": 1.7 * d()} for _ in range(3)]
     result = qdqsel.quantize(model, out, data=feeds, validation=louder, activations="u8", min_snr=0).result
     truth, got = (
         np.array([each["y"] for each in side]) for side in (on_cpu(model, louder), on_htp(out, louder).outputs)
@@ -230,7 +230,7 @@ def test_the_figure_is_from_samples_that_shaped_nothing(d, out):
     (row,) = result.accuracy
     assert row["snr_db"] == pytest.approx(10 * np.log10(np.sum(truth**2) / np.sum((truth - got) ** 2)), abs=0.01)
     assert (row["snr_db"] < 25, result["measured_on"]) == (True, "3 held-out samples, on the emulator")
-    feeds[2]["x"] *= 1.3  # one of the two that are held back
+    feeds[2]["x"] *= 1.7  # one of the two that are held back
     assert qdqsel.quantize(model, out, data=feeds, activations="u8", min_snr=0).result.accuracy[0]["snr_db"] < 30
     assert "none can be held back" in qdqsel.quantize(model, out, data=feeds[:2], verify=False).warnings[0]
 

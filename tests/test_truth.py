@@ -1,5 +1,7 @@
 """Does "Verified" mean right? The gates try to break a result, and leave a healthy model alone."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -38,7 +40,8 @@ def test_a_float_model_that_fails_at_some_size_gets_a_warning_with_the_size_and_
     report = lowered(from_text(text, {"x": d()} | given).model, verify=True).report
     (warning,) = report.warnings
     assert size in warning and repr(node) in warning and "emulator with onnxruntime-qnn" in warning
-    assert str(report).startswith("Verified on the emulator, with 1 warning")
+    assert str(report).startswith("Passed the gates on the emulator, with 1 warning")
+    assert size == "zeros" or re.search(r"right up to a size of 10*\..*--data settles it", warning)
 
 
 @pytest.mark.parametrize("ending", ["Relu(c)", "Softmax(c)", "LayerNormalization(c, k)", "Gelu(c)"])

@@ -13,7 +13,7 @@ from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.dialect import JUDGED_AS_IMPORTED, Dialect
 from qdqsel.graph.excerpts import showing
-from qdqsel.graph.values import fed_inputs, is_constant, reads, static_shape
+from qdqsel.graph.values import fed_inputs, is_constant, reads, static_shape, walk
 from qdqsel.policy.tail import tail_of
 from qdqsel.runtime.cpu import CpuError, open_as_needed, open_on_cpu, run_on_cpu
 from qdqsel.runtime.feeds import Feed, Run
@@ -32,7 +32,9 @@ class Reference:
         self._known = {_shapes(prepared): prepared} if prepared else {}
         self.prepared = prepared or self._prepared_at(self._shapes_of(first))
         graph, dialects = self.prepared.graph, DIALECTS.get(self.prepared) or frozenset()
-        self.rounds_at_run_time = Dialect.DYNAMIC in dialects
+        self.rounds_at_run_time = Dialect.DYNAMIC in dialects and any(
+            node.op_type.startswith("DynamicQuantize") for node in walk(model.graph)
+        )
         self.runs_as_it_is = not dialects & JUDGED_AS_IMPORTED or _can_run(model, first)
         self.stand_in = _UNROUNDED if self.rounds_at_run_time else "" if self.runs_as_it_is else _IMPORTED
         self.unshaped = [value.name or "" for value in graph.outputs if static_shape(value) is None]

@@ -47,6 +47,11 @@ def _accuracy_warnings(job: Job, verdict: GateResults) -> Iterator[str]:
     if job.budget.cut_short:
         cause = "The backend hung" if job.budget.seconds is None else "--gate-seconds ran out"
         yield f"{cause}, so the gates did less than they would have. Another machine may give another result."
+    if verdict.spread and not verdict.against_float:
+        yield (
+            f"The result has {verdict.snr_db:.0f} dB{verdict.outcome.seen}, which is outside the tolerance. "
+            "No one op is at fault: the HTP's rounding adds up over the model. Check that this is enough."
+        )
     for broken in verdict.breaks[:1]:
         node = verdict.broken_at
         seen = ", on the CPU" if broken.gate == ON_CPU else verdict.outcome.seen

@@ -88,9 +88,8 @@ class Improver(NamedTuple):
         """Promote until the simulation meets the goals. Where it did already, aim higher by what is really missing."""
         with progress.step("Searching for the largest sources of error"), self._search(recipe) as search:
             now = search.margin_db
-            aim = (
-                _FIRST_MARGIN if now < min(_FIRST_MARGIN, 1 - missing) else now + min(missing, _LARGEST_RAISE) + margin
-            )
+            foreseen = now < 1 - missing
+            aim = max(_FIRST_MARGIN, now + (0 if foreseen and now < 0 else min(missing, _LARGEST_RAISE) + margin))
             log.debug("The simulation of %s has %.1f dB to spare, and aims for %.1f", recipe, now, aim)
             promotions = search.reach(aim)
         return None if promotions == recipe.promotions else replace(recipe, promotions=promotions)

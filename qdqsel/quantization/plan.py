@@ -27,6 +27,7 @@ from qdqsel.htp.weights import INT8_WEIGHTS, INT16_WEIGHTS, gains_by_wide
 from qdqsel.policy.decision import FLOAT
 
 HEADROOM = 1.5  # over the calibrated range: 16 bits can spare 0.6 of one for unseen data, and 8 bits cannot
+_SMALL, _SMALL_HEADROOM = 128, 1.25  # in a tensor of so few values, one that is cut off ruins a sample
 _SUMS_PER_BYTE = 256  # the multiplications that the HTP does while memory delivers one byte, roughly
 _LEAST_COST = 20_000  # bytes that take as long as any op does to start
 WEIGHTS, TENSOR = "weights", "tensor"
@@ -133,8 +134,12 @@ class Plan:
             for node in value.consumers()
             if node in plan and plan[node].activations != U16
         }
+        small = {
+            value.name for node in plan for value in (*node.inputs, *node.outputs) if value and size_of(value) < _SMALL
+        }
+        room = dict.fromkeys(narrow, 1.0) | dict.fromkeys(narrow & small, _SMALL_HEADROOM)
         ranges = {
-            name: seen if name in narrow else seen._replace(interval=seen.interval.widen(self.headroom))
+            name: seen._replace(interval=seen.interval.widen(room.get(name, self.headroom)))
             for name, seen in self.ranges.items()
         }
         table = choose(plan, ranges)[0]

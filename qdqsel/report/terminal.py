@@ -87,7 +87,7 @@ def _outcome(report: ReportData) -> Iterator[RenderableType]:
         yield _columns((result.metric["name"], metric_figures(result.metric)), styles=())
     if report.compared:
         yield from (Text(), plain(f"The stock provider's answers, on {report.compared}", "bold"))
-        rows = [(each["name"], f"error {each['error']:.2%} of its range", figures(each), "") for each in report.outputs]
+        rows = [(each["name"], f"{figures(each)}, error {each['error']:.2%}") for each in report.outputs]
         yield _columns(*rows[:_ROWS], styles=())
     yield from _speed(report)
     for warning in report.warnings:
@@ -110,7 +110,7 @@ def _speed(report: ReportData) -> Iterator[RenderableType]:
             plain(speed.latency_heading(result, report.arch), "bold"),
             _columns(*speed.latency_rows(result)),
         )
-    if result.get("provider_options"):
+    if result.provider_options and not report.refused:
         yield from (Text(), plain("To run it in plain ONNX Runtime", "bold"))
         ports = (
             (name, ", ".join(f"{key} {value}" for key, value in port.items())) for name, port in result["io"].items()

@@ -58,6 +58,7 @@ class GateResults:
     broken_at: str | None = None  # the user's node at which the first of the breaks begins
     coverage: str = ""  # which samples the HTP ran
     against_float: bool = False  # the errors are against the float model that this one was quantized from
+    spread: bool = False  # the last gate passed only because no op is at fault
 
     @property
     def failed(self) -> Gate | None:
@@ -88,7 +89,7 @@ class GateResults:
             each.note, each.excused = (each.note, each.excused) if each.passed else (note, True)
             each.passed = True
         progress.note(f"That is accepted, since {note}.")
-        self.gates[-1] = Gate(ON_HTP, True, f"{describe(self.errors)}, {self.coverage}")
+        self.gates[-1], self.spread = Gate(ON_HTP, True, f"{describe(self.errors)}, {self.coverage}"), True
 
     def failing_on(self, broken: Break) -> GateResults:
         """These results, as if that sample had been an ordinary one."""

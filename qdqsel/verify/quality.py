@@ -14,7 +14,7 @@ from qdqsel.verify.outputs import Kind, Output, Section
 
 FLOOR_DB = 20.0  # the noise is then a tenth of the signal. Below it, a model counts as ruined
 _QUIET = 0.5  # of the usual power. A sample with less is measured against the usual one
-_LEAST_STEPS = 16  # an output that its own encoding gives fewer is quiet in every sample
+_SILENT_STEPS, _USUAL_SHARE = 2, 1 / 16  # an answer this near zero is measured against this share of its encoding
 _SILENT_SIZE = 1e-4  # what an output of nothing but zeros is measured against
 
 
@@ -122,8 +122,9 @@ def figures_of(output: Output, section: Section, truth: Feed, got: Feed) -> Figu
     if not isinstance(right, list) and np.shape(right) != np.shape(mine):
         return 1, math.inf, 0, 1, 0, 0
     signal, noise, energy, size = real_figures(section, {name: right}, {name: mine})
-    if output.encoding and signal < (least := size * (_LEAST_STEPS * output.encoding.step) ** 2):
-        signal, energy = least, energy + least - signal
+    if (encoding := output.encoding) and signal < size * (_SILENT_STEPS * encoding.step) ** 2:
+        usual = size * (_USUAL_SHARE * (encoding.interval.high - encoding.interval.low)) ** 2
+        signal, energy = usual, energy + usual - signal
     return signal, noise, energy, size, *counted(_same_choices(output, section, right, mine))
 
 
