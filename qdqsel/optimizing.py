@@ -9,6 +9,7 @@ from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import QuantizeOptions
 from qdqsel.pipeline.delivery import deliver
+from qdqsel.quantization.candidate_folder import check_candidate_folder, write_candidates
 from qdqsel.quantization.choosing import Chooser
 from qdqsel.quantization.recipe import plain_recipes
 from qdqsel.quantization.request import open_with_samples, standard_for
@@ -26,6 +27,7 @@ def optimize(
     *,
     target_snr: float | None = None,
     html: StrPath | None = None,
+    keep_candidates: StrPath | None = None,
     **options: Unpack[QuantizeOptions],
 ) -> Report:
     """Write the model that the compiler estimates fastest, of those that meet a target.
@@ -35,6 +37,7 @@ def optimize(
         output: The file to write, or the folder if there are buckets.
         target_snr: The decibels that the outputs must have, in tuning. The default is 30, unless there is a metric.
         html: Also write the candidates as a page, to this file.
+        keep_candidates: Also write every candidate, unverified, to this folder. With buckets, the largest size of each.
         **options: Those of `QuantizeOptions`. `data` is required.
 
     Raises:
@@ -45,10 +48,12 @@ def optimize(
     page = check_output(html, path, *job.sources) if html else None
     target = _TARGET_DB if target_snr is None and options.get("metric") is None else target_snr
     standard = standard_for(job, options, None, target)
+    folder = check_candidate_folder(keep_candidates, path, job.sources) if keep_candidates else None
     with Backend() as backend:
-        report = deliver(
-            job, Chooser(plain_recipes(job.settings.target), standard, backend), path, backend, standard
-        ).report
+        chooser = Chooser(plain_recipes(job.settings.target), standard, backend)
+        report = deliver(job, chooser, path, backend, standard).report
+    if folder:
+        write_candidates(folder, job, report.result["candidates"], chooser.raced)
     if page:
         write_text(page, candidates_page(report, target))
     return report

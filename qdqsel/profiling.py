@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -32,9 +34,10 @@ from qdqsel.report.printable import Report
 from qdqsel.runtime import host
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.htp_run import HtpRun
-from qdqsel.verify.diagnose import groups_of, with_conversions
+from qdqsel.verify.diagnose import groups_of, likeness, with_conversions
 
 _STRETCHES = 12
+_COSTLY = 3  # ops that are named in each
 _LEEWAY = 0.4  # of a stretch, by which a cut may move to a place where little crosses it
 
 
@@ -65,7 +68,13 @@ def profile(model: ModelSource, *, html: StrPath | None = None, **options: Unpac
         if host.has_npu()
         else f"estimated by the compiler for {job.settings.target.costs.arch}"
     )
-    report.result.profile = {"source": source, "whole": _figures(job, whole), "stretches": rows}
+    overstated = sum(row["us"] or 0 for row in rows) / max(whole.estimated_us or 0, 1) - 1
+    report.result.profile = {
+        "source": source,
+        "whole": _figures(job, whole),
+        "overstated": overstated,
+        "stretches": rows,
+    }
     if page:
         write_text(page, profile_page(report))
     return report
@@ -80,14 +89,24 @@ def _profiled(
         raise QdqselError(NO_ESTIMATES)
     if whole.estimated_us is None:
         raise GateError(f"The model cannot be timed: {whole.failure or 'nothing runs on the HTP'}. Run `qdqsel audit`.")
-    rows = []
+    rows, alone = [], dict[tuple[object, ...], int]()
     for stretch in progress.track(stretches, "Timing each stretch", len(stretches)):
         piece = excerpt(model, with_conversions(stretch))
         nodes = list(dict.fromkeys(lineage(group.node).origin for group in stretch))
         ops = Counter(group.op for group in stretch if group.op not in RESHAPES)
         figures = _figures(job, _timed(job, model, piece, backend))
-        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **figures})
+        for group in (group for group in stretch if group.op in ops and likeness(group) not in alone):
+            alone[likeness(group)] = (
+                _timed(job, model, excerpt(model, with_conversions([group])), backend).estimated_us or 0
+            )
+        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **figures, "costly": _costly(stretch, alone)})
     return whole, rows
+
+
+def _costly(stretch: Sequence[Group], alone: Mapping[tuple[object, ...], int]) -> list[dict[str, Any]]:
+    """The ops that take longest when each is timed alone, which also counts moving its data in and out."""
+    timed = [{"node": lineage(each.node).origin, "op": each.op, "us": alone.get(likeness(each), 0)} for each in stretch]
+    return heapq.nlargest(_COSTLY, filter(operator.itemgetter("us"), timed), operator.itemgetter("us"))
 
 
 def _stretches(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:

@@ -68,7 +68,8 @@ class Table:
         facts, estimate = self.facts[recipe.name], Future()
         time = facts.us * (facts.in_mode_3 if recipe.mode == "3" else 1) * (facts.by_head if recipe.by_head else 1)
         estimate.set_result(HtpRun(estimated_us=time, partitions=1, on_cpu=Counter(Relu=facts.cpu_nodes)))
-        return Cost(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), find_target(), estimate)
+        table = SimpleNamespace(estimate=lambda *_: estimate)
+        return Cost(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), find_target(), {}, table)
 
     def prove(self, recipe):
         self.proven.append(recipe.name)
@@ -88,7 +89,7 @@ class Table:
         self.searched.append(recipe.name)
         return replace(recipe, promotions=(PROMOTION,)) if f"{recipe.name}, mixed" in self.facts else None
 
-    def refusal(self, recipe, found, report):
+    def refusal(self, recipe, found, report, _raced):
         return qdqsel.GateError(f"{recipe.name} came nearest")
 
 

@@ -8,7 +8,20 @@ import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, parse, plan_of, real, typed, worst_error
+from support import (
+    assert_on_htp,
+    codes,
+    forget_rules,
+    lowered,
+    on_cpu,
+    on_htp,
+    ops,
+    parse,
+    plan_of,
+    real,
+    typed,
+    worst_error,
+)
 
 import qdqsel
 from qdqsel.builders.registry import BUILDERS
@@ -427,3 +440,20 @@ def test_weights_that_16_bits_would_spoil_are_not_widened(d):
     job = open_job(typed(single_op("Conv", MAP, weight, dilations=[3, 3]), "u16").model, {})
     model = rewrite(job.prepared, job.settings, Attempt(refinements={"weights-rounded-again"})).model
     assert ir.DataType.INT16 not in {value.dtype for value in model.graph.initializers.values()}
+
+
+@pytest.mark.parametrize("taps", [3, 5])
+def test_a_strided_depthwise_kernel_on_negative_inputs_is_mended(taps, tmp_path, monkeypatch):
+    d = Draw(0, 1)
+    weight = Fixed(d(672, 1, taps, taps) * d(672, 1, 1, 1, low=0.01, high=1))
+    model, feeds = single_op(
+        "Conv", d(1, 672, 10, 10), weight, d.weight(672), group=672, strides=[2, 2], pads=[taps // 2] * 4
+    )
+
+    def error():
+        qdqsel.quantize(model, path := tmp_path / "o.onnx", data=feeds, verify=False)
+        return worst_error(on_htp(path, feeds).outputs, on_cpu(path, feeds))
+
+    assert error() < 2e-4
+    forget_rules(monkeypatch, "Conv")
+    assert error() > 0.1

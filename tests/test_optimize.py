@@ -1,7 +1,6 @@
 """`optimize`, `profile`, latency in reports, and integer or channels-last ports."""
 
 import json
-from concurrent.futures import Future
 
 import numpy as np
 import onnx
@@ -13,8 +12,7 @@ from support import FLOAT_MODEL, SAMPLES, V73, cli, needs_estimates, on_cpu, wor
 import qdqsel
 from qdqsel.htp.ports import MODE
 from qdqsel.htp.targets import Target, find_target
-from qdqsel.pipeline.latency import Cost
-from qdqsel.runtime.htp_run import HtpRun
+from qdqsel.report import html
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import from_text
 
@@ -100,14 +98,43 @@ def test_a_target_that_nothing_meets_writes_nothing(tmp_path):
     done = cli("optimize", FLOAT_MODEL, "-o", tmp_path / "o.onnx", "--data", SAMPLES, "--target-snr", "150")
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert "out of reach" in done.stderr
+    assert "`qdqsel" not in done.stderr + done.stdout  # it has tried all that another command could
 
 
-def test_an_uncosted_op_is_never_a_gain():
-    model, costs = ir.from_proto(onnx.shape_inference.infer_shapes(CNN)), []
-    for run in (HtpRun(estimated_us=100, uncosted_ops=3), HtpRun(estimated_us=110)):
-        costs.append(Cost(model, find_target(), estimate := Future()))
-        estimate.set_result(run)
-    assert costs[0].rank > costs[1].rank
+@needs_estimates
+def test_an_uncosted_op_is_named_and_charged_by_its_own_size(tmp_path):
+    d = Draw(0, 1)
+    text = "a = GlobalAveragePool(x)  b = Conv(a, w)  gate = HardSigmoid(b)  c = Mul(x, gate)  d = Conv(c, w)  y = HardSwish(d)"
+    model, feeds = from_text(text, {"x": d(1, 72, 40, 40), "w": d.weight(72, 72, 1, 1)})
+    report = qdqsel.quantize(model, tmp_path / "o.onnx", data=feeds, gate_samples=1)
+    result = report.result
+    assert (result.uncosted, result.charged_us - result.estimated_us) == ({"HardSigmoid": 1}, 1)  # the map takes 11
+    assert f"{result.charged_us:,} µs (1 charged for 1 HardSigmoid)" in str(report)
+
+
+def test_candidates_are_kept_for_a_device_and_for_compare(tmp_path):
+    folder = tmp_path / "kept"
+    folder.mkdir()
+    (folder / "u8.onnx").write_text("mine")
+    with pytest.raises(qdqsel.QdqselError, match="did not write it"):
+        qdqsel.optimize(CNN, tmp_path / "o.onnx", data=FEEDS, keep_candidates=folder)
+    (folder / "u8.onnx").rename(folder / "notes.txt")
+    for _ in range(2):
+        report = qdqsel.optimize(
+            CNN, tmp_path / "o.onnx", data=FEEDS, target_snr=20, gate_samples=1, keep_candidates=folder
+        )
+    rows = json.loads((folder / "candidates.json").read_text("utf-8"))["candidates"]
+    assert (rows, (folder / "notes.txt").read_text()) == (report.result.candidates, "mine")
+    files = {row["name"]: folder / row["file"] for row in rows}
+    found = {name: qdqsel.compare(CNN, files[name], data=FEEDS, gate_samples=1).result for name in ("fp16", "u16")}
+    assert (found["fp16"].integer_ops, found["u16"].float_ops) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("largest", "ticks"), [(1154, (200, 1200)), (6, (1, 6)), (7, (2, 8)), (29_000, (5000, 30_000))]
+)
+def test_the_plot_has_round_ticks(largest, ticks):
+    assert html._round_ticks(largest) == range(0, ticks[1] + 1, ticks[0])
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +197,9 @@ def test_the_profile_finds_the_layer_that_takes_the_time(tmp_path):
     profile = json.loads(done.stdout)["result"]["profile"]
     slowest = max(profile["stretches"], key=lambda row: row["us"])
     assert ("deep" in slowest["nodes"], profile["source"]) == (True, "estimated by the compiler for v73")
+    assert slowest["costly"][0]["node"] == "deep"
+    total = sum(row["us"] for row in profile["stretches"])
+    assert profile["overstated"] == pytest.approx(total / profile["whole"]["us"] - 1)
     assert slowest["read_bytes"] == pytest.approx(256 * 256 * 9 * 2, rel=0.25)
     assert 0 < profile["whole"]["floor_us"] < profile["whole"]["us"]
     assert "deep" in (tmp_path / "p.html").read_text("utf-8")

@@ -29,7 +29,7 @@ SIGNATURES = {
     "install": "",
     "lower": "model output verify reproducer options",
     "quantize": "model output activations calibration target_snr verify min_snr encodings weights options",
-    "optimize": "model output target_snr html options",
+    "optimize": "model output target_snr html keep_candidates options",
     "profile": "model html options",
     "register": "session_options options",
     "sweep": "models out k on jobs timeout dask executor options",

@@ -156,3 +156,14 @@ def test_attention_by_head_gives_the_same_numbers(d, kind):
     assert "diverged" not in codes(split.report)
     assert split.report.result["float_ops"] == 0 or kind == "float"
     assert worst_error(on_cpu(split.model, feeds), on_cpu(whole.model, feeds)) < 1e-4
+
+
+def test_an_instance_norm_takes_over_a_scale_and_a_shift():
+    d = Draw(0, 1)
+    given = {"x": d(1, 4, 30), "g": d.weight(4), "b": d.weight(4), "s": d.weight(4, 1), "t": d.weight(4, 1)}
+    model, feeds = from_text("n = InstanceNormalization(x, g, b)  m = Mul(n, s)  y = Add(m, t)", given)
+    result = lowered(model).model
+    assert (ops(result), worst_error(on_cpu(result, feeds), on_cpu(model, feeds)) < 1e-6) == (
+        ["InstanceNormalization"],
+        True,
+    )

@@ -20,9 +20,9 @@ def silu(*shape):
     return typed(from_text("s = Sigmoid(x)  y = Mul(x, s)", {"x": d(*shape)}), "u16")
 
 
-def depthwise(channels, kernel, kind="u8", stride=2):
+def depthwise(channels, kernel, kind="u8", stride=2, low=-2):
     weight = d.weight(channels, 1, kernel, kernel)
-    return typed(single_op("Conv", d(1, channels, 20, 20), weight, group=channels, strides=[stride] * 2), kind)
+    return typed(single_op("Conv", d(1, channels, 20, 20, low=low), weight, group=channels, strides=[stride] * 2), kind)
 
 
 def pool(channels, size=8, kernel=3, axes=2, **form):
@@ -71,6 +71,15 @@ SIDES = {
         [silu(8, 32, 4), silu(21, 9, 4), silu(8, 8, 4), silu(4, 9, 32)],
     ),
     "u16_silu_input": ([silu(2, 2, 2)], [silu(2, 2)]),
+    "is_depthwise_off_zero_at_stride_2": (
+        [depthwise(8, 3, "u16"), depthwise(2, 5, "u16")],
+        [
+            depthwise(8, 2, "u16"),
+            depthwise(8, 3),
+            depthwise(8, 3, "u16", 1),
+            depthwise(8, 3, "u16", low=0),
+        ],
+    ),
     "is_small_depthwise_at_stride_2": (
         [depthwise(4, 2), depthwise(2, 2), depthwise(4, 8, "u16"), depthwise(1, 8)],
         [

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import on_cpu, worst_error
+from support import on_cpu, on_htp, worst_error
 
 import qdqsel
 from qdqsel.graph.matrices import as_matrices, as_rows, as_weight
@@ -137,3 +137,15 @@ def test_u8_and_u16_share_one_edit_of_the_weights(d):
 
     np.testing.assert_array_equal(weights("u8", "int8", edits), weights("u16", "int8", edits))
     assert (weights("u8", "int8", edits) != weights("u8")).any()
+
+
+def test_a_depthwise_convolution_has_no_offset_on_the_htp(tmp_path):
+    """One large channel makes the input's steps coarse, so that the low byte of a sum shows in the others."""
+    d = Draw(0, 1)
+    x = d(1, 64, 24, 24, low=-0.3, high=1) * np.float32([300, *[1] * 63]).reshape(-1, 1, 1)
+    weight = d(64, 1, 3, 3) * np.float32([0.01, *[1] * 63]).reshape(-1, 1, 1, 1)
+    model, feeds = single_op("Conv", x, Fixed(weight), d.weight(64), group=64)
+    qdqsel.quantize(model, tmp_path / "o.onnx", data=feeds, verify=False)
+    error = on_htp(tmp_path / "o.onnx", feeds).outputs[0]["out0"] - on_cpu(model, feeds)[0]["out0"]
+    input_step = 1.5 * np.ptp(x) / 65535
+    assert np.sqrt(np.mean(error[0, 1:].mean((1, 2)) ** 2)) < 1.5 * input_step * abs(weight).max()

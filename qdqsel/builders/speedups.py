@@ -15,7 +15,7 @@ from qdqsel.graph.encodings import carried_encoding, constant
 from qdqsel.graph.ops import RESHAPES
 from qdqsel.graph.values import attributes, input_at, operand, shape_of
 from qdqsel.patterns.chains import Link, is_rounded
-from qdqsel.patterns.slow_forms import Affine, Shuffle, scaled_weight
+from qdqsel.patterns.slow_forms import CHANNELS_FIRST, Affine, Shuffle, scaled_weight
 
 
 def _again(link: Link, inputs: Sequence[Term | None]) -> Term:
@@ -46,7 +46,11 @@ def into_weights(e: Emitter, *_: Term, matched: Affine) -> Term:
         weight = e.const(scaled)
         CARRIED_ENCODING.set(weight.value, encoding)
     shape = shape_of(node.outputs[0])
-    row = (0 if bias is None else bias * factor) + shift + np.zeros(shape[1 if node.op_type == "Conv" else -1], x.dtype)
+    row = (
+        (0 if bias is None else bias * factor)
+        + shift
+        + np.zeros(shape[1 if node.op_type in CHANNELS_FIRST else -1], x.dtype)
+    )
     if node.op_type != "MatMul":
         return _through(links, x.apply(node.op_type, weight, row, **attributes(node)))
     return _through(links, x.reshape(-1, x.shape[-1]).apply("Gemm", weight, row).reshape(*shape))

@@ -130,12 +130,16 @@ def optimize(
     model: Model,
     output: Output,
     target_snr: Annotated[float | None, typer.Option(metavar="DB", help="The least SNR (default 30).")] = None,
+    keep_candidates: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Also write every candidate here.")
+    ] = None,
     html: Html = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Write the fastest of fp16, u16, u8 and mixed precision that meets --target-snr."""
-    _report(lambda: qdqsel.optimize(model, output, target_snr=target_snr, html=html, **options), as_json)
+    options |= {"target_snr": target_snr, "html": html, "keep_candidates": keep_candidates}
+    _report(lambda: qdqsel.optimize(model, output, **options), as_json)
 
 
 @app.command()

@@ -110,7 +110,9 @@ class _Chooser:
         whole = whole or (seen is not None and seen.whole)
         if whole and dtype.kind == "u" and (exact := Encoding.dyadic(interval, dtype)).step <= 1:
             return exact
-        return activations.covering(interval, dtype)
+        encoding = activations.covering(interval, dtype)
+        feeds_short_sums = dtype == U16 and any(map(weights.is_depthwise, value.consumers()))
+        return weights.with_round_zero_point(encoding) if feeds_short_sums else encoding
 
     def _weight(self, node: ir.Node, x: Encoding, precision: Precision) -> Encoding:
         weight, bias, dtype = operand(node, 1), constant(input_at(node, 2)), precision.activations

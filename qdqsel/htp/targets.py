@@ -28,9 +28,10 @@ class Costs(NamedTuple):
     arch: str
     soc_model: int
     bytes_per_us: int  # the best rate at which it reckons that weights are read
+    sums_per_us: int  # the multiplications of a u16 Conv in 1-D, which is its slowest product
 
 
-_V73_COSTS, _V81_COSTS = Costs("v73", 52, 44_000), Costs("v81", 72, 66_000)
+_V73_COSTS, _V81_COSTS = Costs("v73", 52, 44_000, 250_000), Costs("v81", 72, 66_000, 500_000)
 
 
 ARCHS = [*dict.fromkeys(chip.arch for chip in CHIPS), "emulator"]  # the last sets no chip, and so runs floats at fp32

@@ -11,13 +11,14 @@ import onnx_ir as ir
 
 from qdqsel.graph.encodings import I4, I8, I16, I32, U8, U16, Encoding, interval_of
 from qdqsel.graph.ops import PRODUCTS
-from qdqsel.graph.values import attribute, operand, rank_of, shape_of
+from qdqsel.graph.values import attribute, operand, rank_of, shape_of, static_shape
 from qdqsel.htp.activations import I16_TOP, covering, is_symmetric
 from qdqsel.htp.kernels import MAX_RANK
 
 _BIAS_STEPS = 2.0**30  # half of what int32 holds, which leaves the accumulator room
 _FINEST_CHANNEL = 2.0**-12  # of the coarsest channel's scale: the HTP rescales every channel by one shared exponent
 _DROPPED_STEPS = 0.8  # of the input, times the largest weight, whatever the length of the sum
+SUM_STEP = 256  # beside u16, the HTP drops the low byte of a sum, of its bias, and of its zero point's share
 _WIDE_DILATION, _WIDE_REACH = 2, 8  # the most for which the kernel for 16-bit weights is right
 _KEPT_OF_PEAK = (1, 0.85, 0.7, 0.55)
 FREE_TO_WIDEN = 200_000  # weights. Up to here, the compiler estimates 16 bits to be as fast as 8
@@ -139,6 +140,30 @@ def norm_bias_encoding(activations: Encoding, weight: Encoding, bias: np.ndarray
 
 def takes_bias(encoding: Encoding) -> bool:
     return encoding.dtype == I32
+
+
+def is_depthwise(node: ir.Node) -> bool:
+    """Whether each sum is over one channel. It is then so short that its low byte matters."""
+    return (
+        node.op_type == "Conv"
+        and attribute(node, "group", 1) > 1
+        and static_shape(operand(node, 1)) is not None
+        and shape_of(operand(node, 1))[1] == 1
+    )
+
+
+def without_low_byte(bias: np.ndarray, encoding: Encoding) -> np.ndarray:
+    """A bias that the HTP keeps. It leans up, since the sum is rounded down, and is a little off any tie."""
+    step = encoding.scale.astype(float) * SUM_STEP
+    whole = np.rint(bias / step + 0.25)
+    return ((whole + np.sign(whole) / 32) * step).astype(bias.dtype)
+
+
+def with_round_zero_point(encoding: Encoding) -> Encoding:
+    """A u16 encoding that is a little wider, so that its zero point has no low byte."""
+    (low, high), top = encoding.interval, np.iinfo(U16).max
+    zero_point = min(-(-encoding.zero_point.item() // SUM_STEP), top // SUM_STEP) * SUM_STEP
+    return Encoding.of(max(-low / zero_point, high / (top - zero_point)), zero_point, U16) if zero_point else encoding
 
 
 def accumulator_noise(activations: Encoding, weight: np.ndarray) -> float:

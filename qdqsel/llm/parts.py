@@ -116,7 +116,7 @@ class PartWriter:
         job = open_job(model, self.options | {"data": [feed]})
         if graph not in self._modes:
             trial, target = chained([each.models[graph] for each in blocks[:_TRIAL_BLOCKS]]), job.settings.target
-            self._modes[graph] = fastest_mode(lambda mode: Cost.of(trial, target, {MODE: mode}, self.backend))
+            self._modes[graph] = fastest_mode(lambda mode: Cost(trial, target, {MODE: mode}, self.backend))
         job = job.varied(settings=replace(job.settings, stage=ENCODED), provider_options={MODE: self._modes[graph]})
         floats = FloatAnswers(job.feeds(), [answer] if len(answer) == len(model.graph.outputs) else [], FLOOR_DB)
         make = lowering(self.backend if self.verify else None, floats=floats)

@@ -32,7 +32,8 @@ from qdqsel.patterns.formulas import with_number
 _LARGEST_SHIFT = 1e3  # beyond it, a constant is a mask, which no bias can hold
 _DIGITS = 1e-4  # to which an exporter writes a constant such as 1/6
 _ON_SCORES = ("Add", "Mul", "Div", "Where")
-_AFFINE = ("Conv", "Gemm", "MatMul", "LayerNormalization")
+_AFFINE = ("Conv", "Gemm", "MatMul", "LayerNormalization", "InstanceNormalization")
+CHANNELS_FIRST = ("Conv", "InstanceNormalization")
 
 
 class Affine(NamedTuple):
@@ -61,7 +62,7 @@ def unchanged_operand(node: ir.Node) -> ir.Value | None:
 
 def _has_own_weight(node: ir.Node) -> bool:
     weight, bias = operand(node, 1), input_at(node, 2)
-    ranks = {"Conv": range(3, 6), "LayerNormalization": (1,)}.get(node.op_type, (2,))
+    ranks = {"Conv": range(3, 6), "LayerNormalization": (1,), "InstanceNormalization": (1,)}.get(node.op_type, (2,))
     plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1 and not any(map(is_used, node.outputs[1:]))
     row = bias is None or (is_constant(bias) and rank_of(bias) <= 1)
     return plain and row and is_constant(weight) and rank_of(weight) in ranks and rank_of(node.outputs[0]) > 1
@@ -86,7 +87,7 @@ def _by_channel(c: np.ndarray, x: ir.Value, weighted: ir.Node, links: list[Link]
     """The constant as one number for each channel, if that is how it lines up with x."""
     if c.size == 1:
         return c.reshape(())
-    axis = 1 if weighted.op_type == "Conv" else -1
+    axis = 1 if weighted.op_type in CHANNELS_FIRST else -1
     channels, moved = shape_of(weighted.outputs[0])[axis], any(link.node.op_type not in RESHAPES for link in links)
     lined_up = c.size == channels == shape_of(x)[axis] == ((1,) * (rank_of(x) - c.ndim) + c.shape)[axis]
     return c.ravel() if lined_up and not moved and not (links and axis == 1) else None

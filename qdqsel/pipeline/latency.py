@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -12,14 +13,15 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.graph import io
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
-from qdqsel.graph.values import is_constant, op_of, size_of, walk
+from qdqsel.graph.values import op_of, walk
 from qdqsel.htp.costs import work_of
 from qdqsel.htp.ports import MODES
 from qdqsel.htp.targets import Target
 from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import rewrite
-from qdqsel.report.result import Latency
+from qdqsel.pipeline.uncosted import Uncosted, find_uncosted
+from qdqsel.report.result import Estimate, Latency
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.htp_run import HtpRun
 
@@ -32,16 +34,21 @@ _WORTH_WARNING_US = 100  # a faster model's time goes to the call itself, whatev
 class Cost:
     """What a model takes on the HTP. The compiler works on it in the background until a figure is read."""
 
-    def __init__(self, model: ir.Model, target: Target, estimate: Future[HtpRun]) -> None:
+    def __init__(self, model: ir.Model, target: Target, options: Mapping[str, str], backend: Backend) -> None:
         is_float = not any(op_of(node) == DEQUANTIZE for node in walk(model.graph))
         self.weight_bytes = io.weight_bytes(model) // (2 if is_float else 1)  # the HTP holds floats in fp16
-        sizes = (size_of(value) for node in model.graph for value in node.outputs if not is_constant(value))
-        self._copy_us = 2 * 2 * max(sizes, default=0) / target.costs.bytes_per_us  # read and written, in 16 bits
-        self._estimate = estimate
+        self._estimate, self._target, self._backend = backend.estimate(model, target, options), target, backend
+        self._model = [model]  # only until its uncosted ops are known, since it holds a copy of the weights
 
-    @classmethod
-    def of(cls, model: ir.Model, target: Target, options: Mapping[str, str], backend: Backend) -> Cost:
-        return cls(model, target, backend.estimate(model, target, options))
+    @functools.cached_property
+    def uncosted(self) -> Uncosted:
+        model, total = self._model.pop(), self.run.uncosted_ops
+        return find_uncosted(model, total, self._target, self._backend) if total else Uncosted()
+
+    @property
+    def latency(self) -> Latency:
+        charged = None if self.charged_us == math.inf else int(self.charged_us)
+        return {**estimate_of(self.run), "uncosted": dict(self.uncosted.ops), "charged_us": charged}
 
     @property
     def run(self) -> HtpRun:
@@ -49,11 +56,9 @@ class Cost:
 
     @property
     def charged_us(self) -> float:
-        """The estimate, with each uncosted op charged as a copy of the largest value. Infinite if there is none."""
-        run = self.run
-        return (
-            math.inf if run.failure or run.estimated_us is None else run.estimated_us + run.uncosted_ops * self._copy_us
-        )
+        """The estimate, with each uncosted op charged as a like op of its size. Infinite if there is none."""
+        run, charge = self.run, self.uncosted.us
+        return math.inf if run.failure or run.estimated_us is None else run.estimated_us + charge
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -72,7 +77,7 @@ def fastest_mode(cost_in: Callable[[str], Cost]) -> str:
 
 
 def cost_of(lowered: Lowered, backend: Backend) -> Cost:
-    return Cost.of(lowered.shipped, lowered.job.settings.target, lowered.job.provider_options, backend)
+    return Cost(lowered.shipped, lowered.job.settings.target, lowered.job.provider_options, backend)
 
 
 def start_untouched_estimate(job: Job, backend: Backend) -> Future[HtpRun]:
@@ -84,17 +89,18 @@ def start_untouched_estimate(job: Job, backend: Backend) -> Future[HtpRun]:
 def add_latency(lowered: Lowered, untouched: Future[HtpRun], backend: Backend) -> int | None:
     """Add the latencies of the result and of the user's own model to the report, and return the former."""
     with progress.step("Estimating the latency"):
-        before, after = untouched.result(), cost_of(lowered, backend).run
+        before, after = untouched.result(), cost_of(lowered, backend)
+        figures = after.latency
     report, result = lowered.report, lowered.report.result
-    result.estimated_us, result.uncosted_ops = after.estimated_us, after.uncosted_ops
-    result.estimated_for = "device" if after.on_device else lowered.job.settings.target.costs.arch
-    result.before = {**latency_of(before), "cpu_nodes": before.on_cpu.total()}
-    for name, run in (("Your model", before), ("The result", after)):
+    result.update(figures)
+    result.estimated_for = "device" if after.run.on_device else lowered.job.settings.target.costs.arch
+    result.before = {**estimate_of(before), "cpu_nodes": before.on_cpu.total()}
+    for name, run in (("Your model", before), ("The result", after.run)):
         report.warnings += [f"{name} has no estimate, since {run.failure}."] if run.cut_short else []
-    return after.estimated_us
+    return after.run.estimated_us
 
 
-def latency_of(run: HtpRun) -> Latency:
+def estimate_of(run: HtpRun) -> Estimate:
     return {"estimated_us": run.estimated_us, "uncosted_ops": run.uncosted_ops}
 
 
@@ -103,11 +109,11 @@ def add_fp16_latency(job: Job, quantized: Lowered, backend: Backend) -> None:
     target, report = job.settings.target, quantized.report
     if not target.fp16 or job.float_model is not None or any(op_of(node) == QUANTIZE for node in job.prepared.graph):
         return
-    fp16 = Cost.of(rewrite(job.prepared, job.settings).model, target, job.provider_options, backend)
+    fp16 = Cost(rewrite(job.prepared, job.settings).model, target, job.provider_options, backend)
     ours = cost_of(quantized, backend)
-    report.result.fp16 = latency_of(fp16.run)
+    report.result.fp16 = fp16.latency
     if _WORTH_WARNING_US < ours.charged_us < math.inf and all(map(operator.le, fp16.rank, ours.rank)):
         report.warnings.append(
-            f"fp16 would be as fast: {fp16.run.estimated_us:,} µs against {ours.run.estimated_us:,}"
+            f"fp16 would be as fast: {fp16.charged_us:,.0f} µs against {ours.charged_us:,.0f}"
             f"{'' if ours.run.on_device else ', by estimate'}. Use `qdqsel lower`, or let `qdqsel optimize` choose."
         )

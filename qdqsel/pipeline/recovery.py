@@ -10,6 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.errors import QdqselError
+from qdqsel.graph.annotations import IN_ROWS
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.values import bodies
@@ -62,6 +63,8 @@ def recover(
     if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
         return Recovery(replace(attempt, refinements=attempt.refinements | fresh))
     culprits = _culprits(job, bench, rewritten, verdict)
+    if rewritten.in_rows and (gate.name != gates.ON_HTP or any(map(IN_ROWS.get, culprits))):
+        return Recovery(replace(attempt, unfolded=True))
     if not culprits and verdict.could_be_spread():
         return Recovery(replace(attempt, error_is_spread=True))
     if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:

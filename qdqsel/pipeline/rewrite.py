@@ -13,7 +13,7 @@ from qdqsel import limits
 from qdqsel.builders import build
 from qdqsel.errors import InternalError, gist
 from qdqsel.frontend.dialects.half import quantize_inputs_directly, store_in_fp16
-from qdqsel.graph.annotations import DIALECTS, HAS_USERS_NAME
+from qdqsel.graph.annotations import DIALECTS, HAS_USERS_NAME, IN_ROWS
 from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.editing import Editor, detach, remove_dead, return_constants_to_bodies
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
@@ -29,8 +29,10 @@ from qdqsel.htp.kernels import MAX_RANK
 from qdqsel.htp.pinning import PINNED, pin
 from qdqsel.htp.precision import Precision, precision_for
 from qdqsel.htp.table import apply
+from qdqsel.pipeline.folding import fold_signals
 from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
+from qdqsel.policy.folding import IN_ROWS_DETAIL
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt, Settings
 from qdqsel.policy.speedups import FASTER
@@ -48,6 +50,10 @@ class Rewritten:
     expected: dict[ir.Node, str] = field(default_factory=dict)  # where each op of the result should run
 
     drops_roundings: bool = False  # quantized groups were merged for speed, so a value between them no longer saturates
+
+    @property
+    def in_rows(self) -> bool:
+        return any(map(IN_ROWS.get, self.model.graph))
 
     def allowances(self, prepared: ir.Model, tolerance: float) -> dict[str, float]:
         """Each output's tolerance: the user's, or more after a group that took a path with a looser bound."""
@@ -73,7 +79,7 @@ def rewrite(
     for _ in range(limits.ROUNDS):
         driver.start_round()
         driver.visit(editor.model.graph)
-        if not driver.built:
+        if not driver.built and not driver.fold_signals():
             keep_qdq_off_high_ranks(editor)
             quantize_inputs_directly(editor)
             driver.pin_cheap_partitions()
@@ -104,6 +110,7 @@ class _Driver:
         self.settings, self.attempt = settings, replace(attempt, failed=self.failed)
         self.built: set[str] = set()
         self.planned: dict[ir.Node, Precision] = {}
+        self.may_fold = not (settings.stage.quantizing or attempt.unfolded)
 
     def start_round(self) -> None:
         self.built, self.planned, self.result.expected = set(), {}, {}
@@ -132,6 +139,13 @@ class _Driver:
                 self._note(node, self._carry_out(group))
         if self.built:
             simplify(self.editor)
+
+    def fold_signals(self) -> bool:
+        """Put long signals in rows, once all else is built. Says whether there were any."""
+        replaced, self.may_fold = fold_signals(self.editor, self.settings.target) if self.may_fold else [], False
+        for node in replaced:
+            self.set_back(node, REWRITTEN, [reason(FASTER, detail=IN_ROWS_DETAIL)])
+        return bool(replaced)
 
     def pin_cheap_partitions(self) -> None:
         names = self.attempt.not_worth_a_partition

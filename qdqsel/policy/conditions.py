@@ -320,6 +320,14 @@ def is_small_depthwise_at_stride_2(group: Group) -> bool:
     return depthwise and group.quantized and (tiny or max(kernel) >= 8)
 
 
+def is_depthwise_off_zero_at_stride_2(group: Group) -> bool:
+    """Unless the input's zero point is 0, the u16 kernel wraps around in some channels, and is off at the left edge."""
+    channels, (filters, inputs, *kernel), x = group.attribute("group", 1), group.shape(1), group.encoding(0)
+    depthwise = (filters, inputs) == (channels, 1) and channels > 1 and max(kernel) > 2
+    strided = list(group.attribute("strides", ())) == [2, 2]
+    return bool(depthwise and strided and x and x.dtype == U16 and x.zero_point.any())
+
+
 def leaks_after_stride_and_dilation(group: Group) -> bool:
     strided = group.precision == "u16" and is_dilated(group) and max(group.attribute("strides", [1])) > 1
     values = (value for node in moved_on(group.result) for value in node.outputs)

@@ -54,6 +54,8 @@ RULES = (
          detail="it is depthwise, strided and dilated"),
     Rule("Conv", _WRONG, conditions.is_small_depthwise_at_stride_2, WRONG, "unstrided",
          detail="depthwise over up to 4 channels at stride 2, with a kernel of 8 or more, or in u8 of 1 or 2"),
+    Rule("Conv", _WRONG, conditions.is_depthwise_off_zero_at_stride_2, WRONG, "unstrided",
+         detail="in u16, depthwise at stride 2, on an input that can be negative"),
     Rule("Conv", _WRONG, conditions.only_scales_in_u16, WRONG, "as_scaling", scope=QUANTIZED,
          detail="in u16, depthwise and 1 by 1; with a stride and 16-bit weights, it fails to load"),
     Rule("Conv", _LOAD, conditions.leaks_after_stride_and_dilation, FAILS,

@@ -163,8 +163,10 @@ SILENT_FAULTS = names(
 )
 
 
-def asks_for_action(found: Reason) -> bool:
-    """Whether its remedy is still of use to someone who has run `lower`."""
+def asks_for_action(found: Reason, quantized: bool) -> bool:
+    """Whether its remedy is still of use to someone who has run `lower`, or has `quantized` the model."""
+    if quantized and "`qdqsel quantize`" in found.remedy:
+        return False
     return CATALOGUE[found.code].remedy not in (LOWER, _NOTHING, _LOWER_OR_RESHAPE, _NOTHING_BUT_REPORT)
 
 

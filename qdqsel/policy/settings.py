@@ -62,6 +62,7 @@ class Attempt:
     refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
     failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried
     not_worth_a_partition: frozenset[str] = frozenset()  # nodes of the result, which go to the CPU
+    unfolded: bool = False  # a signal in rows went wrong, so all stay as they are
     error_is_spread: bool = False  # a search found no op at fault, so the next attempt need not search again
 
 

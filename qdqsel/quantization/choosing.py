@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from qdqsel.errors import GateError
 from qdqsel.exam.standard import Standard
 from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.latency import NO_ESTIMATES, fastest_mode, latency_of
+from qdqsel.pipeline.latency import NO_ESTIMATES, fastest_mode
 from qdqsel.progress import log
 from qdqsel.quantization.evaluator import Evaluator
 from qdqsel.quantization.recipe import Calibrated, Recipe
@@ -75,7 +76,7 @@ def choose(starts: Sequence[Recipe], evaluator: Evaluator) -> Choice:
         raise nearest.error
     assert nearest.accuracy is not None
     raise evaluator.improver.refusal(
-        nearest.recipe, nearest.accuracy, nearest.lowered.report if nearest.lowered else None
+        nearest.recipe, nearest.accuracy, nearest.lowered.report if nearest.lowered else None, racing
     )
 
 
@@ -139,6 +140,7 @@ class Chooser:
     standard: Standard
     backend: Backend | None
     method: str = "minmax"
+    raced: dict[str, Callable[[], Lowered]] = field(default_factory=dict)  # what makes each candidate again, by name
     _lead: Calibrated | None = None
 
     def __call__(self, job: Job) -> Lowered:
@@ -146,6 +148,9 @@ class Chooser:
         choice = choose(self.starts, evaluator)
         if len(self.starts) > 1:
             _list_candidates(choice, evaluator)
+            self.raced = {
+                each.recipe.name: functools.partial(evaluator.unproven, each.recipe) for each in choice.candidates
+            }
         if self._lead is None and job.buckets:
             self.starts, self._lead = [replace(choice.recipe, edits=choice.recipe.edits or ())], evaluator.calibrated
             self.standard = self.standard._replace(metric=None)  # its feeds need not fit a smaller bucket
@@ -171,7 +176,7 @@ def _row(candidate: Candidate, evaluator: Evaluator) -> CandidateRow:
         "mode": recipe.mode,
         "by_head": recipe.by_head,
         "status": "no smaller" if status == SLOWER and cost.run.lacks_estimate else status,
-        **latency_of(cost.run),
+        **cost.latency,
         "bytes": cost.weight_bytes,
         "snr_db": accuracy.snr_db,
         "measured_on": accuracy.place,

@@ -85,6 +85,11 @@ class Evaluator:
                 self._costs[recipe.structure] = cost_of(lowered, self._backend)
         return self._costs[recipe.structure]
 
+    def unproven(self, recipe: Recipe) -> Lowered:
+        """The recipe's model, without the gates, but with whatever they have shown of the HTP's faults."""
+        attempt = self._learnt.get(recipe.activations, FIRST_ATTEMPT)
+        return lower_unverified(self._built(recipe).compiled_as(recipe), attempt)
+
     def prove(self, recipe: Recipe) -> Proof:
         """Take the recipe's model through the gates. Raises `GateError` if it cannot pass them."""
         if recipe not in self._proofs:
@@ -102,7 +107,7 @@ class Evaluator:
                 self._costs.pop(recipe.structure, None)
             if recipe.activations:
                 describe_quantized(lowered.report, self.calibrated.report, built, self.calibrated.job)
-                lowered.report.result.weight_edits = list(recipe.edits or ())
+            lowered.report.result.weight_edits = list(recipe.edits or ())
             self._record(lowered, accuracy)
             self._proofs[recipe] = Proof(lowered, accuracy)
         return self._proofs[recipe]

@@ -104,16 +104,20 @@ class Improver(NamedTuple):
         with simulation.running():
             yield Search(plan, simulation, recipe.promotions, fp16 and job.settings.target.fp16)
 
-    def refusal(self, recipe: Recipe, found: Accuracy, report: Report | None) -> GateError:
-        """The error for goals that are out of reach. It names what holds the model back."""
+    def refusal(self, recipe: Recipe, found: Accuracy, report: Report | None, raced: bool) -> GateError:
+        """The error for goals that are out of reach. It names what holds the model back.
+
+        If the recipe `raced` others, floats have been tried already.
+        """
+        floats = ", or keep floats with `qdqsel lower`" * (self.calibrated.job.settings.target.fp16 and not raced)
         standard, report = self.tuning.standard, report or self.calibrated.report
-        report.refused, report.result.verified = True, False
+        report.refused, report.result.verified, report.result.weight_edits = True, False, list(recipe.edits or ())
         if found.unmet is None:
             assert found.failed_score and standard.metric
             before, after, _ = found.failed_score
             return GateError(
                 f"The metric {standard.metric.name} is out of reach: it still drops from {before:.4g} to {after:.4g}. "
-                "Nothing was written. Raise --max-drop, or keep floats with `qdqsel lower`.",
+                f"Nothing was written. Raise --max-drop{floats}.",
                 report,
             )
         goal, reached, _ = found.unmet
@@ -123,7 +127,7 @@ class Improver(NamedTuple):
         return GateError(
             f"{what} is out of reach: {reached:.1f} dB was reached, limited by {self._limit(recipe, found)}. "
             f"That is in {goal.section.name!r}. Nothing was written. "
-            f"Lower {'--target-snr' if by_target else '--min-snr'}, or keep floats with `qdqsel lower`.",
+            f"{'Lower --target-snr' if by_target else 'Judge it by --metric' if raced else 'Lower --min-snr'}{floats}.",
             report,
         )
 

@@ -11,19 +11,19 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor
-from qdqsel.graph.encodings import U16, Encoding
+from qdqsel.graph.encodings import I8, U16, Encoding, constant
 from qdqsel.graph.lineage import keep, lineage
 from qdqsel.graph.ops import CLAMPS, MOVERS
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import is_constant, only_consumer, operand, size_of
+from qdqsel.graph.values import input_at, is_constant, only_consumer, operand, size_of
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.costs import multiplications
 from qdqsel.htp.encoder import choose
 from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.table import EncodingTable, Entry, apply
-from qdqsel.htp.weights import INT8_WEIGHTS, INT16_WEIGHTS, gains_by_wide
+from qdqsel.htp.weights import INT8_WEIGHTS, INT16_WEIGHTS, gains_by_wide, is_depthwise, without_low_byte
 from qdqsel.policy.decision import FLOAT
 
 HEADROOM = 1.5  # over the calibrated range: 16 bits can spare 0.6 of one for unseen data, and 8 bits cannot
@@ -149,6 +149,8 @@ class Plan:
                 for slot, array in enumerate((edit.weight, edit.bias), 1):
                     if array is not None:
                         table[operand(node, slot).name or ""].contents[name, slot] = array
+        for node in (node for node in plan if is_depthwise(node) and plan[node].activations == U16):
+            _round_bias(node, table)
         return table
 
     def encoded(self, showing: Iterable[str] = ()) -> ir.Model:
@@ -164,8 +166,9 @@ class Plan:
         return editor.model
 
     def takes_wide(self, unit: Unit) -> bool:
-        """Whether these weights can be promoted to 16 bits."""
-        return self.base.wide_products and all(map(gains_by_wide, self.touching[unit]))
+        """Whether these weights can be promoted to 16 bits. A depthwise sum would lose more than they gain."""
+        nodes = self.touching[unit]
+        return self.base.wide_products and all(map(gains_by_wide, nodes)) and not any(map(is_depthwise, nodes))
 
     def cost(self, unit: Unit) -> float:
         """What a promotion adds to each run, in bytes moved. Arithmetic counts as the bytes that take as long."""
@@ -180,3 +183,13 @@ class Plan:
         values = (value for node in self.touching[unit] for value in (*node.inputs, *node.outputs) if value)
         seen = (self.ranges.get(value.name or "") for value in values)
         return all(each is None or each.interval.reach * HEADROOM < FP16_MAX for each in seen)
+
+
+def _round_bias(node: ir.Node, table: EncodingTable) -> None:
+    """Give a convolution with 8-bit weights the bias that the HTP would compute with, so that the CPU does too."""
+    name, bias = node.name or "", input_at(node, 2)
+    weight = table.get(operand(node, 1).name or "", Entry()).readers.get((name, 1))
+    if bias and is_constant(bias) and weight and weight[-1].dtype == I8:
+        entry = table[bias.name or ""]
+        array = np.asarray(entry.contents.get((name, 2), constant(bias)))
+        entry.contents[name, 2] = without_low_byte(array, entry.readers[name, 2][-1])

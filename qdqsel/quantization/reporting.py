@@ -9,6 +9,7 @@ from qdqsel.graph.lineage import lineage
 from qdqsel.pipeline.job import Job
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
 from qdqsel.policy.reasons import UNQUANTIZED, reason
+from qdqsel.policy.speedups import FASTER
 from qdqsel.quantization.recipe import Built
 from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
@@ -34,6 +35,7 @@ def _as_float_findings(
         row.reasons = tuple(each for each in row.reasons if each.code != "not-quantized")
     for part in quantized:
         row = rows.get(origins.get(part.node, ""), part)
+        row.reasons += tuple(each for each in part.reasons if each.code == FASTER and each not in row.reasons)
         if part.after != INTEGER and part.op != "Cast" and row.after != CPU:
             row.after, row.plan = part.after, max(row.plan, part.plan, DEGRADED, key=PLANS.index)
             kept = (each for each in part.reasons if each.code not in UNQUANTIZED)

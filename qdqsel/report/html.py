@@ -139,10 +139,17 @@ def sweep_page(rows: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
+def _round_ticks(largest: float) -> range:
+    """From zero to the largest figure or just beyond, in at most six steps of 1, 2 or 5 times a power of ten."""
+    steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    step = next(step for step in steps if 6 * step >= largest)
+    return range(0, max(math.ceil(largest / step), 1) * step + 1, step)
+
+
 def candidates_page(report: ReportData, target_db: float | None) -> str:
     rows = report.result["candidates"]
-    shown = [row for row in rows if row["snr_db"] is not None and row["estimated_us"] is not None]
-    slowest = 1.25 * max((row["estimated_us"] for row in shown), default=0) or 1
+    shown = [row for row in rows if row["snr_db"] is not None and row["charged_us"] is not None]
+    ticks = _round_ticks(1.15 * max((row["charged_us"] for row in shown), default=1))
     top = 10 * math.ceil(min(max([target_db or 0, *(row["snr_db"] for row in shown)]), _MOST_PLOTTED_DB) / 10 + 0.5)
 
     def height(decibels: float) -> float:
@@ -150,7 +157,7 @@ def candidates_page(report: ReportData, target_db: float | None) -> str:
 
     points = [
         {
-            "x": round(100 * row["estimated_us"] / slowest, 2),
+            "x": round(100 * row["charged_us"] / ticks[-1], 2),
             "y": height(row["snr_db"]),
             "kind": {"chosen": "integer", "slower": "cpu"}.get(row["status"], "wrong"),
             "label": row["name"],
@@ -161,7 +168,7 @@ def candidates_page(report: ReportData, target_db: float | None) -> str:
         "points": points,
         "target": target_db and height(target_db),
         "rows": [(height(level), f"{level} dB") for level in range(0, top + 1, 10)],
-        "columns": [(share, f"{slowest * share / 100:,.0f} µs") for share in range(0, 101, 25)],
+        "columns": [(round(100 * tick / ticks[-1], 2), f"{tick:,} µs") for tick in ticks],
     }
     subtitle = (
         f"{speed.latency_heading(report.result, report.arch)}. SNR is of the worst output, on the tuning samples."

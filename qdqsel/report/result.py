@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
 
-class Latency(TypedDict):
+class Estimate(TypedDict):
     estimated_us: int | None
     uncosted_ops: int
 
 
-class UntouchedLatency(Latency):
+class Latency(Estimate):
+    uncosted: dict[str, int]  # the ops that the estimate leaves out, by type
+    charged_us: int | None  # the estimate with a charge for each of those, which is what `optimize` compares
+
+
+class UntouchedLatency(Estimate):
     cpu_nodes: int
 
 
@@ -43,6 +48,7 @@ class CandidateRow(Latency):
     by_head: bool
     status: str
     bytes: int
+    file: NotRequired[str]  # in the folder of --keep-candidates
     snr_db: float | None
     measured_on: str
 
@@ -86,6 +92,8 @@ class Result(dict[str, Any]):
 
     estimated_us: int | None
     uncosted_ops: int | None
+    uncosted: dict[str, int] | None
+    charged_us: int | None
     estimated_for: str | None  # an arch, or "device" if the latency was measured
     before: UntouchedLatency | None
     fp16: Latency | None

@@ -16,17 +16,22 @@ def micros(time: int | None, uncosted: int = 0, cpu_nodes: int = 0) -> str:
     return "none" if time is None else " + ".join([f"{time:,} µs", *lacking])
 
 
+def latency(row: Row) -> str:
+    """The figure that decides, and the charge in it for any ops that the compiler does not cost."""
+    if not (row["uncosted_ops"] and row.get("charged_us")):
+        return micros(row["estimated_us"], row["uncosted_ops"], row.get("cpu_nodes", 0))
+    ops = some([f"{number} {op}" for op, number in row["uncosted"].items()]) or count(row["uncosted_ops"], "op")
+    charge = f"{row['charged_us'] - row['estimated_us']:,} charged for {ops}"
+    return f"{micros(row['charged_us'], 0, row.get('cpu_nodes', 0))} ({charge})"
+
+
 def megabytes(size: int) -> str:
     return f"{size / 1e6:,.{1 if size >= 1e5 or not size else 3}f} MB"
 
 
 def latency_rows(result: Row) -> list[tuple[str, str]]:
     stages = {"before": result["before"], "in fp16": result.get("fp16"), "after": result}
-    return [
-        (name, micros(each["estimated_us"], each["uncosted_ops"], each.get("cpu_nodes", 0)))
-        for name, each in stages.items()
-        if each
-    ]
+    return [(name, latency(each)) for name, each in stages.items() if each]
 
 
 def latency_heading(result: Row, arch: str) -> str:
@@ -39,7 +44,7 @@ def latency_heading(result: Row, arch: str) -> str:
 def candidate_cells(row: Row) -> dict[str, str]:
     return {
         "candidate": row["name"] + ", by head" * row["by_head"],
-        "estimate": micros(row["estimated_us"], row["uncosted_ops"]),
+        "estimate": latency(row),
         "mode": row["mode"],
         "weights": megabytes(row["bytes"]),
         "SNR": "" if row["snr_db"] is None else f"{row['snr_db']:.1f} dB, on the {row['measured_on']}",
@@ -57,6 +62,7 @@ def stretch_cells(row: Row, total: int) -> dict[str, str]:
         "read": megabytes(row["read_bytes"]),
         "spilled": megabytes(row["spilled_bytes"]),
         "ops": some([f"{number} {op}" for op, number in row["ops"].items()], 2),
+        "costliest, timed alone": "; ".join("{op} {node}: {us:,} µs".format(**each) for each in row["costly"]),
     }
 
 
@@ -74,7 +80,9 @@ def profile_caption(profile: Row) -> str:
     whole, total = profile["whole"], sum(row["us"] or 0 for row in profile["stretches"])
     return (
         f"It reads {megabytes(whole['read_bytes'])}, which alone takes {micros(whole['floor_us'])}: the floor. "
-        f"It spills {megabytes(whole['spilled_bytes'])}. Timed one by one, its stretches add up to {micros(total)}."
+        f"It spills {megabytes(whole['spilled_bytes'])}. "
+        f"Its stretches add up to {micros(total)}, "
+        f"which {'under' if profile['overstated'] < 0 else 'over'}states the whole by {abs(profile['overstated']):.0%}."
     )
 
 

@@ -18,6 +18,7 @@ from qdqsel.errors import printable
 from qdqsel.policy.reasons import MEASURED, SEEN, asks_for_action
 from qdqsel.report import speed
 from qdqsel.report.findings import ReportData
+from qdqsel.report.result import Result
 from qdqsel.report.wording import Topic, count, figures, metric_figures, some, sweep_verdict, tally, topics, verdict
 
 _TOPICS, _ROWS = 12, 30  # what fits a screen or two; --json has all
@@ -37,7 +38,7 @@ def _columns(*rows: tuple[object, ...], styles: tuple[str, ...] = ("dim",)) -> P
     return Padding.indent(table, 2)
 
 
-def _topic(topic: Topic, advise: bool) -> Iterator[RenderableType]:
+def _topic(topic: Topic, result: Result) -> Iterator[RenderableType]:
     rows = topic.groups
     moves = Counter(f"{row.stock} → {row.plan} ({row.after})" for row in rows)
     heading = plain(topic.reason.code, "bold") + plain(f"  {count(len(rows), 'group')}  {', '.join(moves)}", "cyan")
@@ -45,7 +46,7 @@ def _topic(topic: Topic, advise: bool) -> Iterator[RenderableType]:
     lines = [("why", topic.reason.message), ("nodes", some([row.node for row in rows]))]
     if topic.silently_wrong and topic.reason.evidence == MEASURED:
         lines.insert(1, ("seen", SEEN))
-    if advise or asks_for_action(topic.reason):
+    if not result or asks_for_action(topic.reason, quantized=result.weight_edits is not None):
         lines.append(("fix", topic.reason.remedy))
     yield _columns(*lines)
 
@@ -70,7 +71,7 @@ def _outcome(report: ReportData) -> Iterator[RenderableType]:
         rows = [(each.node, each.op, each.to, f"{each.share:.1%} of the error") for each in report.promotions]
         yield _columns(*rows[:_ROWS], styles=())
     if edits := report.result.get("weight_edits"):
-        yield from (Text(), plain(f"The weights gained by {' and '.join(edits)}."))
+        yield from (Text(), plain(f"The weights gained by: {', '.join(edits)}."))
     if report.gates:
         marks = {True: plain("pass", "green"), False: plain("FAIL", "bold red")}
         yield Text()
@@ -87,8 +88,8 @@ def _outcome(report: ReportData) -> Iterator[RenderableType]:
         yield _columns((result.metric["name"], metric_figures(result.metric)), styles=())
     if report.compared:
         yield from (Text(), plain(f"The stock provider's answers, on {report.compared}", "bold"))
-        rows = [(each["name"], f"{figures(each)}, error {each['error']:.2%}") for each in report.outputs]
-        yield _columns(*rows[:_ROWS], styles=())
+        outputs = [(each["name"], f"{figures(each)}, error {each['error']:.2%}") for each in report.outputs]
+        yield _columns(*outputs[:_ROWS], styles=())
     yield from _speed(report)
     for warning in report.warnings:
         yield plain(f"Warning: {warning}", "yellow")
@@ -139,7 +140,7 @@ def render(report: ReportData) -> Iterator[RenderableType]:
     found = topics(report)
     for topic in found[:_TOPICS]:
         yield Text()
-        yield from _topic(topic, advise=not report.result)
+        yield from _topic(topic, report.result)
     if len(found) > _TOPICS:
         yield Text()
         yield plain(f"{count(len(found) - _TOPICS, 'more reason')}; --json has all.", "dim")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qdqsel.graph.encodings import U8, U16
+from qdqsel.graph.encodings import I8, U8, U16
 from qdqsel.policy.decision import DEGRADED, NATIVE, REWRITTEN
 from qdqsel.sweeps.small_models import Example, Fixed, from_text, single_op, with_qdq
 
@@ -123,6 +123,14 @@ _RECURRENT: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     "rnn": ("RNN", {}, (REWRITTEN,)),
 }
 WIDE_WEIGHTS = "gru-u16-weights"
+FOLDED, UNFOLDED = "signal-folded", "signal-unfolded"  # one model, so that a device can show what rows gain
+
+
+def _signal(d: Draw) -> Example:
+    text = " ".join(f"h{n + 1} = Conv <pads = [3, 3]> (h{n}, w{n})" for n in range(4))
+    channels = 32 * d.n
+    weights = {f"w{n}": d.weight(channels, channels, 7, reach=0.6 / channels**0.5) for n in range(4)}
+    return from_text(text, {"h0": d(1, channels, 2048), **weights}, ["h4"])
 
 
 class Case(NamedTuple):
@@ -139,6 +147,8 @@ class Case(NamedTuple):
 
     def example(self) -> Example:
         def drawn(d: Draw) -> Example:
+            if self.form in (FOLDED, UNFOLDED):
+                return _signal(d)
             if self.op in PATCHED or self.op in IN_FLOAT:
                 return (PATCHED | IN_FLOAT)[self.op](d)
             return recurrent(self.op, d, **_RECURRENT.get(self.form, _RECURRENT["gru"])[1])
@@ -147,7 +157,7 @@ class Case(NamedTuple):
         example = Example(first.model, [each.feeds[0] for each in (first, *others)])
         if self.type not in _TYPES:
             return example
-        return with_qdq(example, _TYPES[self.type], U16 if self.form == WIDE_WEIGHTS else U8)
+        return with_qdq(example, _TYPES[self.type], {WIDE_WEIGHTS: U16, FOLDED: I8, UNFOLDED: I8}.get(self.form, U8))
 
 
 def built_in_cases() -> Iterator[Case]:
@@ -155,6 +165,7 @@ def built_in_cases() -> Iterator[Case]:
         for kind, path, size, seed in itertools.product(_TYPES, paths, SIZES, (0, 1)):
             yield Case(form, op, kind, path, size, seed)
     yield Case(WIDE_WEIGHTS, "GRU", "u16", NATIVE, "small", 0)
+    yield from (Case(form, "Conv", "u16", NATIVE, "large", 0) for form in (FOLDED, UNFOLDED))
     for op in (*PATCHED, *IN_FLOAT):
         for kind, (seed, size) in itertools.product(
             [*_TYPES, "float"] if op in PATCHED else ["float"], enumerate(SIZES)

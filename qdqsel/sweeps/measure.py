@@ -16,14 +16,14 @@ from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
 from qdqsel.policy.decision import DEGRADED, NATIVE
-from qdqsel.policy.settings import Settings
+from qdqsel.policy.settings import Attempt, Settings
 from qdqsel.policy.tolerances import lookup
 from qdqsel.report.findings import finite
 from qdqsel.runtime import host
 from qdqsel.runtime.backend import Question, ask, estimate
 from qdqsel.runtime.feeds import Feed, contents
 from qdqsel.runtime.htp_run import HtpRun
-from qdqsel.sweeps.cases import WIDE_WEIGHTS, Case
+from qdqsel.sweeps.cases import UNFOLDED, WIDE_WEIGHTS, Case
 from qdqsel.sweeps.runners import runner_for
 from qdqsel.verify import gates
 from qdqsel.verify.accuracy import Judge
@@ -84,7 +84,9 @@ def _job(task: Task) -> tuple[Job, list[Feed]]:
     model, feeds = case.example()
     # The path is forced: what is being measured must not be ruled out by an earlier measurement.
     forced = replace(settings, policy=_POLICY_FOR.get(case.path, "auto"), table={}, patch=frozenset({case.op}))
-    return replace(open_job(model, {}), settings=forced), feeds
+    return replace(
+        open_job(model, {}), settings=replace(forced, patch=frozenset()) if case.op == "Conv" else forced
+    ), feeds
 
 
 def _is_unfaithful(task: Task) -> bool:
@@ -97,7 +99,8 @@ def run_task(task: Task) -> Row:
         return task.row(SKIPPED, "With 16-bit weights and no v73 or later chip, the emulator's GRU returns a constant.")
     try:
         job, feeds = _job(task)
-        rewritten = rewrite(job.prepared, job.settings, observer=observer_for(job))
+        attempt = Attempt(unfolded=isinstance(task.case, Case) and task.case.form == UNFOLDED)
+        rewritten = rewrite(job.prepared, job.settings, attempt, observer_for(job))
         runner = runner_for(task.place, task.timeout)
         outcome = ask(rewritten.model, Question(job.settings.target.soc_model, feeds, job.state, timed=True), runner)
         if outcome.failure or (task.place == "local" and not outcome.on_device):

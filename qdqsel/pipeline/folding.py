@@ -1,0 +1,84 @@
+"""Running long signals in rows: policy chooses the ops, and each hands its rows on to the next."""
+
+import functools
+
+import onnx_ir as ir
+
+from qdqsel.builders.folding import folded, in_rows, reshaped, unfolded
+from qdqsel.graph.annotations import IN_ROWS
+from qdqsel.graph.editing import Editor, remove_dead
+from qdqsel.graph.emitter import Emitter, Term, Unbuildable
+from qdqsel.graph.encodings import Encoding, encoding_of
+from qdqsel.graph.group import Group
+from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
+from qdqsel.graph.values import made_by, operand, rank_of, shape_of
+from qdqsel.htp.targets import Target
+from qdqsel.patterns.signals import WINDOWED, signal_inputs, signal_of, stride_of
+from qdqsel.policy.folding import ROWS, row_widths
+from qdqsel.selectors import select
+
+
+def fold_signals(editor: Editor, target: Target) -> list[ir.Node]:
+    """Rewrite the main graph, and return the ops that were replaced."""
+    graph = editor.model.graph
+    if not any(node.op_type in WINDOWED and signal_of(node.outputs[0]) for node in graph):
+        return []
+    groups = list(filter(None, map(select, graph)))
+    widths, rows, replaced = row_widths(groups, target), dict[ir.Value, ir.Value](), []
+    for node in [node for node in graph if node in widths]:
+        group, e = select(node), Emitter(editor, node)
+        assert group is not None
+        try:
+            results = _results(e, group, widths[node], rows)
+        except Unbuildable:
+            e.discard()
+            continue
+        plain = {old: unfolded(new, shape_of(old)) for old, new in results.items()}
+        e.commit()
+        for old, new in plain.items():
+            editor.replace(old, new.value)
+            rows[new.value] = results[old].value
+        for each in e.nodes:
+            IN_ROWS.set(each, True)
+        replaced.append(node)
+    remove_dead(graph)
+    return replaced
+
+
+def _results(e: Emitter, group: Group, width: int, rows: dict[ir.Value, ir.Value]) -> dict[ir.Value, Term]:
+    """Each of the group's results, in rows and in its encoding."""
+    stride = stride_of(group)
+    assert stride is not None
+    signals = {slot: _operand(e, group, slot, int(width * stride), rows) for slot in signal_inputs(group)}
+    results = in_rows(e, group, signals)
+    if clamp := group.activation:
+        results = [results[0].apply(clamp.op_type, *e.terms(clamp.inputs[1:]))]
+    found = {}
+    for port, y in ((port, y) for port, y in zip(group.outputs, results) if port):
+        if len({encoding_of(node) for node in port.boundary}) > 1:
+            raise Unbuildable("its result has several encodings")
+        found[port.value] = y.pinned(port.encoding) if port.encoding else y
+    return found
+
+
+def _operand(e: Emitter, group: Group, slot: int, width: int, rows: dict[ir.Value, ir.Value]) -> Term:
+    """An input in rows of this width: those that an earlier op made, or else new ones."""
+    value, encodings = group.value(slot), list[Encoding]()
+    source = value
+    while (
+        source not in rows
+        and (dequantize := made_by(source, DEQUANTIZE))
+        and (quantize := made_by(operand(dequantize), QUANTIZE))
+    ):
+        if (encoding := encoding_of(dequantize)) is None or encoding != encoding_of(quantize):
+            break
+        source, encodings = operand(quantize), [encoding, *encodings]
+    if source in rows and rows[source].graph and shape_of(rows[source])[3] == width:
+        return functools.reduce(Term.pinned, encodings, e.term(rows[source]))
+    x = e.term(value)
+    shape = (1,) * (rank_of(group.result) - x.rank) + x.shape
+    if x.is_constant:
+        raise Unbuildable("a constant runs along the length")
+    made = folded(x if x.shape == shape else reshaped(x, *shape), ROWS, width)
+    rows.setdefault(value, made.value)
+    return made

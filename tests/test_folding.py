@@ -1,0 +1,176 @@
+"""Long signals in rows. The reference is ONNX Runtime on the model as it was."""
+
+from __future__ import annotations
+
+import re
+from unittest import mock
+
+import onnx
+import onnx_ir as ir
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from support import assert_on_htp, codes, lowered, needs_estimates, on_cpu, typed, worst_error
+
+import qdqsel
+from qdqsel import builders
+from qdqsel.graph.editing import Editor
+from qdqsel.htp.targets import find_target
+from qdqsel.patterns.signals import WINDOWED
+from qdqsel.pipeline.folding import fold_signals
+from qdqsel.pipeline.opening import open_job
+from qdqsel.policy import folding
+from qdqsel.sweeps.cases import Draw
+from qdqsel.sweeps.small_models import Fixed, from_text
+
+d = Draw(0, 1)
+small = st.integers
+
+
+def in_rows(model):
+    return [node.op_type for node in model.graph if node.op_type in WINDOWED and node.outputs[0].shape[2:][:1] == (8,)]
+
+
+@st.composite
+def layers(draw, lift):
+    """One op on 4 channels, as its text and constants. `lift` puts a list for one axis into the model's rank."""
+    kernel, stride, dilation = draw(small(1, 9)), draw(small(1, 4)), draw(st.sampled_from([1, 1, 2, 5, 30]))
+    before, after = (draw(st.one_of(small(0, 4), small(0, 90))) for _ in range(2))
+    group, kind = draw(st.sampled_from([1, 2, 4])), draw(st.sampled_from(KINDS))
+
+    def window(*names, limit=99):
+        values = {"strides": lift([stride]), "dilations": lift([dilation]), "kernel_shape": lift([kernel])}
+        values["pads"] = lift([min(before, limit)], 0) + lift([min(after, limit)], 0)
+        return ", ".join(f"{name} = {values[name]}" for name in ("strides", "kernel_shape", "pads", *names))
+
+    weight, by_channel = d.weight(4, 4 // group, *lift([kernel]), reach=0.5), d.weight(4, *lift([1]))
+    return {
+        "conv": (f"OUT = Conv <group = {group}, {window('dilations')}> (IN, A, B)", weight, d.weight(4)),
+        "transposed": (
+            f"OUT = ConvTranspose <{window(limit=4)}, output_padding = {lift([after % stride], 0)}> (IN, A, B)",
+            d.weight(4, 4, *lift([kernel])),
+            d.weight(4),
+        ),
+        "max": (f"OUT = MaxPool <{window(limit=kernel - 1)}> (IN)",),
+        "mean": (f"OUT = AveragePool <count_include_pad = {group % 2}, {window(limit=kernel - 1)}> (IN)",),
+        "pad": ("OUT = Pad(IN, A)", Fixed([0, 0, *lift([before], 0), 0, 0, *lift([after], 0)])),
+        "crop": (
+            "OUT = Slice(IN, A, B, C)",
+            Fixed(lift([before], 0)),
+            Fixed(lift([-after - 1])),
+            Fixed([2, 3][: len(lift([1]))]),
+        ),
+        "norm": ("OUT = InstanceNormalization(IN, A, B)", d.weight(4), d.weight(4)),
+        "residual": ("OUTa = Sigmoid(IN)  OUTb = Mul(OUTa, A)  OUT = Add(OUTb, IN)", by_channel),
+        "gate": (
+            "OUTa, OUTb = Split <axis = 1, num_outputs = 2> (IN)  OUTc = Mul(OUTa, OUTb)  OUT = Concat <axis = 1> (OUTc, OUTa)",
+        ),
+    }[kind]
+
+
+KINDS = ["conv", "conv", "transposed", "max", "mean", "pad", "crop", "norm", "residual", "gate"]
+LIFTS = [lambda each, _=1: each, lambda each, other=1: [other, *each], lambda each, other=1: [*each, other]]
+
+
+@settings(max_examples=150)
+@given(st.data(), st.sampled_from(LIFTS), small(150, 700), small(1, 2))
+def test_any_stack_gives_the_same_numbers(data, lift, length, batch):
+    text, inputs = "v0 = Conv(x, w)", {"x": d(batch, 4, *lift([length])), "w": d.weight(4, 4, *lift([1]))}
+    stack = data.draw(st.lists(layers(lift), min_size=1, max_size=3))
+    for n, (line, *constants) in enumerate(stack):
+        text += " " + re.sub(r"\b[ABC]\b", rf"\g<0>{n}", line).replace("IN", f"v{n}").replace("OUT", f"v{n + 1}")
+        inputs |= {f"{name}{n}": each for name, each in zip("ABC", constants)}
+    try:
+        model, feeds = typed(from_text(text, inputs, [f"v{len(stack)}"]), "u16")
+    except (qdqsel.QdqselError, onnx.shape_inference.InferenceError):
+        assume(False)  # the signal became too short for a window
+    editor = Editor(open_job(model, {}).prepared)
+    with mock.patch.object(folding, "_gains", lambda *_: True):
+        assume(fold_signals(editor, find_target()))
+    # A few steps, where a sum rounds apart.
+    assert worst_error(on_cpu(editor.model, feeds), on_cpu(model, feeds)) < 3e-4
+
+
+STACK = """a = Conv <pads = [3, 3]> (x, w)  n = InstanceNormalization(a, g, g)  r = LeakyRelu(n)
+    b = Conv <pads = [40, 0], dilations = [20], group = 32> (r, k)  s = Add(b, a)  c = Conv <strides = [2]> (s, w)
+    y = ConvTranspose <strides = [4], pads = [2, 2]> (c, t)"""
+
+
+def stack(length):
+    weights = {
+        "w": d.weight(32, 32, 7, reach=0.1),
+        "k": d.weight(32, 1, 3),
+        "g": d.weight(32),
+        "t": d.weight(32, 2, 8, reach=0.2),
+    }
+    return from_text(STACK, {"x": d(1, 32, length), **weights})
+
+
+@pytest.mark.parametrize(("kind", "length"), [("u16", 1024), ("u16", 1001), ("u8", 1001)])
+def test_a_stack_stays_in_rows_and_is_right_on_the_htp(kind, length):
+    example = typed(stack(length), kind)
+    result = assert_on_htp(example, integer=True, data=example.feeds)
+    assert (in_rows(result.model), "faster-form" in codes(result.report)) == (["Conv"] * 3 + ["ConvTranspose"], True)
+    assert len(lowered(ir.to_proto(result.model)).model.graph) == len(result.model.graph)
+
+
+def test_short_signals_and_floats_stay_as_they_are():
+    assert in_rows(lowered(typed(stack(40), "u16").model).model) == in_rows(lowered(stack(1024).model).model) == []
+
+
+@needs_estimates
+def test_quantizing_folds_and_the_estimate_falls(tmp_path):
+    model = stack(4096).model
+    result = qdqsel.quantize(
+        model, tmp_path / "o.onnx", data=[{"x": d(1, 32, 4096)} for _ in range(4)], gate_samples=1
+    ).result
+    with mock.patch.object(folding, "_SHORTEST", 1 << 30):
+        plain = qdqsel.quantize(
+            model, tmp_path / "p.onnx", data=[{"x": d(1, 32, 4096)} for _ in range(4)], gate_samples=1
+        ).result
+    assert result.estimated_us < 0.75 * plain.estimated_us
+
+
+def test_with_state_and_with_buckets(tmp_path):
+    text = "j = Concat <axis = 2> (past, x)  y = Conv(j, w)  next = Slice(j, from, to, last)"
+    given = {
+        "x": d(1, 32, 600),
+        "past": d(1, 32, 6),
+        "w": d.weight(32, 32, 7, reach=0.1),
+        "from": Fixed([-6]),
+        "to": Fixed([999]),
+        "last": Fixed([2]),
+    }
+    streaming, feeds = from_text(text, given, ["y", "next"]).model, [{"x": d(1, 32, 600)} for _ in range(4)]
+    assert qdqsel.quantize(streaming, tmp_path / "s.onnx", data=feeds, state={"past": "next"}).result.verified
+    causal = from_text("y = Conv <pads = [6, 0]> (x, w)", {name: given[name] for name in "xw"}).model
+    for value in (*causal.graph.input, *causal.graph.output):
+        value.type.tensor_type.shape.dim[2].dim_param = "n"
+    assert qdqsel.quantize(causal, tmp_path / "b", data=feeds, bucket="x:2=700").result.verified
+    assert in_rows(ir.load(tmp_path / "s.onnx")) == in_rows(ir.load(tmp_path / "b" / "700.onnx")) == ["Conv"]
+
+
+def test_rows_that_go_wrong_are_given_up(monkeypatch):
+    monkeypatch.setattr(builders.folding, "_cleared", lambda x, _: x)
+    example = typed(stack(1001), "u16")
+    result = lowered(example.model, verify=True, data=example.feeds)
+    assert (in_rows(result.model), "diverged" in codes(result.report)) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("arch", "channels", "length", "taps", "folds"),
+    [
+        ("v73", 64, 480, 3, True), ("v73", 64, 479, 3, False), ("v81", 64, 1000, 3, True), ("v81", 64, 999, 3, False),
+        ("v73", 16, 1000, 3, True), ("v73", 15, 1000, 3, False), ("v73", 64, 1000, 1, False),
+    ],
+)  # fmt: skip
+def test_rows_are_used_only_where_they_pay(arch, channels, length, taps, folds):
+    given = {"x": d(1, channels, length), "w": d.weight(channels, channels, taps)}
+    model = typed(from_text("y = Conv(x, w)", given), "u16").model
+    assert bool(in_rows(lowered(model, arch=arch).model)) == folds
+
+
+@needs_estimates
+def test_a_sweep_times_one_stack_both_ways(tmp_path):
+    folded, plain = sorted(qdqsel.sweep(out=tmp_path, k="signal-", jobs=1), key=lambda row: row["case"])
+    assert (folded["status"], plain["status"], 2 * folded["latency_us"] < plain["latency_us"]) == ("pass", "pass", True)
