@@ -17,11 +17,14 @@ from qdqsel import progress
 from qdqsel.errors import GateError, QdqselError, public
 from qdqsel.files import StrPath, check_output, write_text
 from qdqsel.frontend.loading import ModelSource
+from qdqsel.graph.editing import Editor
+from qdqsel.graph.encodings import carried_encoding
 from qdqsel.graph.excerpts import excerpt
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ, RESHAPES
-from qdqsel.graph.values import behind, static_shape
+from qdqsel.graph.qdq import insert_qdq
+from qdqsel.graph.values import behind, is_float, rank_of, shape_of, static_shape
 from qdqsel.htp.ports import PortChanges, as_shipped
 from qdqsel.options import Options
 from qdqsel.pipeline.attempts import lower_unverified
@@ -125,11 +128,25 @@ def _stretches(groups: Sequence[Group]) -> Iterator[Sequence[Group]]:
 
 
 def _timed(job: Job, whole: ir.Model, piece: ir.Model, backend: Backend) -> HtpRun:
-    """Time a piece of a model. Its cuts pass integers, as they do inside the whole."""
-    target, changes = job.settings.target, PortChanges(integer=piece is not whole)
+    """Time a piece of a model. Its cuts pass integers, and images channels-last, as they do inside the whole."""
     ends = {value.name or "": value.name or "" for value in (*whole.graph.inputs, *whole.graph.outputs)}
+    has_images = any(node.op_type == "Conv" and rank_of(node.outputs[0]) == 4 for node in whole.graph)
+    ports = [value for value in (*piece.graph.inputs, *piece.graph.outputs) if has_images and value.name not in ends]
+    images = [value for value in ports if is_float(value) and len(static_shape(value) or ()) == 4]
+    for value in (value for value in images if value.producer()):
+        _give_channels_last(Editor(piece), value)
+    changes = PortChanges(piece is not whole, tuple(value.name or "" for value in images if value.is_graph_input()))
     cut = as_shipped(piece, changes, job.provider_options, ends)
-    return backend.estimate(cut, target, job.provider_options).result()
+    return backend.estimate(cut, job.settings.target, job.provider_options).result()
+
+
+def _give_channels_last(editor: Editor, output: ir.Value) -> None:
+    graph, order = editor.model.graph, (0, 2, 3, 1)
+    moved = editor.add("Transpose", [output], graph[-1], after=True, perm=order)
+    moved.shape = ir.Shape([shape_of(output)[axis] for axis in order])
+    graph.outputs[graph.outputs.index(output)] = moved
+    if encoding := carried_encoding(output):
+        insert_qdq(editor, graph[-1], moved, encoding, after=True)
 
 
 def _figures(job: Job, outcome: HtpRun) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qdqsel.builders import (  # noqa: F401  (each module registers its builders)
+    angles,
     any_op,
     attention,
     control,

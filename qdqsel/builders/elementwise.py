@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term
+from qdqsel.graph.ranges import known_range
 from qdqsel.htp.kernels import EXP_FLOOR
 from qdqsel.patterns.masks import MASK_LEVEL
 
@@ -165,6 +166,8 @@ def is_inf(e: Emitter, x: Term, *, detect_negative: int = 1, detect_positive: in
 
     The HTP turns infinity into the end of its range, and does the same to the constants that it is compared with.
     """
+    if known_range(x.value).finite:  # as a quantized value is
+        return x > x
     sides = [x >= math.inf] * detect_positive + [x.apply("LessOrEqual", -math.inf)] * detect_negative
     return functools.reduce(operator.or_, sides) if sides else e.const(np.zeros(x.shape, bool))
 

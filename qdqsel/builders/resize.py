@@ -10,6 +10,7 @@ import numpy as np
 from qdqsel.builders.linear import mix_along
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
+from qdqsel.htp.kernels import MAX_RANK
 
 _ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -86,7 +87,8 @@ def resize(
     else:
         raise Unbuildable("it has neither scales nor sizes")
     outside = np.zeros((), bool)
-    for axis, factor, crop in zip(axes, factors, crops):
+    # At rank 5 the last axis goes first, since the HTP miscomputes an integer MatMul that is reshaped straight to it.
+    for axis, factor, crop in list(zip(axes, factors, crops))[:: -1 if x.rank == MAX_RANK else 1]:
         size = x.shape[axis]
         if factor == 1 and not cropping:
             continue

@@ -18,6 +18,7 @@ from qdqsel.policy.tail import tail_of
 from qdqsel.runtime.cpu import CpuError, open_as_needed, open_on_cpu, run_on_cpu
 from qdqsel.runtime.feeds import Feed, Run
 from qdqsel.runtime.foreign import infer_foreign
+from qdqsel.runtime.kernel_check import kernel_check
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 _UNROUNDED = "your file, without the rounding of its activations at run time"
@@ -51,7 +52,7 @@ class Reference:
             return self._known[shapes]
         copy = self.model.clone()
         set_shapes(copy, dict(shapes))
-        prepared = prepare(copy, infer_foreign).model
+        prepared = prepare(copy, infer_foreign, kernel_check(copy)).model
         self._known = self._known or {shapes: prepared}
         return prepared
 

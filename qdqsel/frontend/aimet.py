@@ -1,8 +1,9 @@
-"""--encodings: AIMET's file, in versions 0.6.1, 1.0.0 and 2.0.0, written into a float model as Q/DQ nodes."""
+"""--encodings: AIMET's file, in versions 0.6.1, 1.0.0, 2.0.0 and 2.1.0, written into a float model as Q/DQ nodes."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import onnx_ir as ir
 from qdqsel.errors import QdqselError, gist, unknown
 from qdqsel.files import StrPath, read_text
 from qdqsel.graph.editing import Editor, all_values, remove_dead
-from qdqsel.graph.encodings import Encoding, integer_limits
+from qdqsel.graph.encodings import I32, Encoding, integer_limits
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import names
 from qdqsel.graph.qdq import qdq_nodes
@@ -39,13 +40,30 @@ def _from_offsets(bits: int, symmetric: bool, scale: Any, offset: Any, is_weight
     return Given(np.array(scale), zero_point, f"uint{bits}")
 
 
+def _check_float(name: str, bits: object) -> None:
+    if str(bits) not in ("16", "32"):
+        raise QdqselError(
+            f"The encoding of {name!r} is a float of {bits} bits, which the HTP lacks. Quantize it to integers."
+        )
+
+
+def _check_whole(name: str, key: str, shifts: Any) -> None:
+    if (np.asarray(shifts, float) % 1).any():
+        raise QdqselError(
+            f"The encoding of {name!r} has a {key} between two steps, and a zero point must be a whole number. "
+            "Quantize it without a zero point shift."
+        )
+
+
 def _version_0(document: Mapping[str, Any]) -> Iterator[tuple[str, Given | None]]:
     for section in ("activation_encodings", "param_encodings"):
         for name, rows in document[section].items():
             if str(rows[0].get("dtype", "int")).lower() != "int":
+                _check_float(name, rows[0].get("bitwidth", 16))
                 yield name, None
                 continue
             scale, offset = ([row[key] for row in rows] for key in ("scale", "offset"))
+            _check_whole(name, "zero_point_shift", [row.get("zero_point_shift", 0) for row in rows])
             symmetric = str(rows[0]["is_symmetric"]).lower() == "true"
             yield name, _from_offsets(int(rows[0]["bitwidth"]), symmetric, scale, offset, section[0] == "p")
 
@@ -53,7 +71,9 @@ def _version_0(document: Mapping[str, Any]) -> Iterator[tuple[str, Given | None]
 def _version_1(document: Mapping[str, Any]) -> Iterator[tuple[str, Given | None]]:
     for section in ("activation_encodings", "param_encodings"):
         for row in document[section]:
+            _check_whole(row["name"], "zero_point_shift", row.get("zero_point_shift") or 0)
             if row["dtype"] != "INT":
+                _check_float(row["name"], row.get("bw", 16))
                 yield row["name"], None
             elif row["enc_type"] not in ("PER_TENSOR", "PER_CHANNEL"):
                 raise QdqselError(f"The encoding of {row['name']!r} is {row['enc_type']}. Export it as version 2.0.0.")
@@ -66,12 +86,17 @@ def _version_1(document: Mapping[str, Any]) -> Iterator[tuple[str, Given | None]
 
 def _version_2(document: Mapping[str, Any]) -> Iterator[tuple[str, Given | None]]:
     for row in document["encodings"]:
-        if "float" in row["output_dtype"]:
+        if bits := re.search(r"float(\d*)", row["output_dtype"]):
+            _check_float(row["name"], bits[1] or 32)
             yield row["name"], None
             continue
         two_level = "y_scale" not in row  # LPBQ: a whole number for each block, times a scale for each channel
         scale = np.multiply(row["per_block_int_scale"], row["per_channel_float_scale"]) if two_level else row["y_scale"]
+        if isinstance(scale, dict):  # the same from 2.1.0 on, as the operands of a DQ
+            blocks = np.array(scale["x"])
+            scale = Encoding.of(scale["x_scale"], 0, I32, scale.get("axis", 0)).dequantize(blocks)
         zero_point = np.array(row.get("y_zero_point") or 0)
+        _check_whole(row["name"], "y_zero_point", zero_point)
         axis = None if row.get("axis") is None else int(row["axis"])
         yield (
             row["name"],
@@ -88,7 +113,9 @@ def _read(path: StrPath) -> dict[str, Given | None]:
         document = json.loads(read_text(path, "encodings file"))
         version = str(document.get("version", "0.6.1"))
         if version.split(".")[0] not in _READERS:
-            raise QdqselError(f"{path} has version {version}. Export AIMET's encodings as 0.6.1, 1.0.0 or 2.0.0.")
+            raise QdqselError(
+                f"{path} has version {version}. Export AIMET's encodings as 0.6.1, 1.0.0, 2.0.0 or 2.1.0."
+            )
         return {str(name): given for name, given in _READERS[version.split(".")[0]](document)}
     except (ValueError, OverflowError, LookupError, TypeError, AttributeError) as error:
         raise QdqselError(

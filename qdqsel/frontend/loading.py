@@ -36,6 +36,11 @@ def load(source: ModelSource, data_folder: StrPath | None = None) -> ir.Model:
     proto = source if isinstance(source, onnx.ModelProto) else parse(source)
     if not proto.HasField("graph") or not proto.graph.output or not proto.opset_import:
         raise QdqselError(f"{label(source)} holds no complete ONNX graph. It may be truncated: export it again.")
+    if any(node.domain == "com.microsoft.nchwc" for node in proto.graph.node):
+        raise QdqselError(
+            f"{label(source)} was saved by ONNX Runtime with its NCHWc ops, which are laid out for one x86 CPU. "
+            "Give the original model, or one saved at an optimization level no higher than ORT_ENABLE_EXTENDED."
+        )
     if proto is source:
         proto = onnx.ModelProto.FromString(proto.SerializeToString())  # tensors share memory with their proto
     _check_size_and_densify(proto)
@@ -66,6 +71,10 @@ def parse(source: StrPath | bytes) -> onnx.ModelProto:
         raise QdqselError(f"{name} is empty. Export or download it again.")
     if raw.startswith(b"version https://git-lfs"):
         raise QdqselError(f"{name} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    if raw[4:8] == b"ORTM":
+        raise QdqselError(
+            f"{name} is in ONNX Runtime's own .ort format. Give the .onnx file that it was converted from."
+        )
     try:
         return onnx.ModelProto.FromString(raw)
     except DecodeError:

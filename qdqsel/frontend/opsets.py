@@ -15,7 +15,7 @@ from qdqsel.errors import QdqselError
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.ops import QDQ, REDUCTIONS
 from qdqsel.graph.simplify import Upgrade
-from qdqsel.graph.values import attribute, input_at, operand, stored, walk
+from qdqsel.graph.values import attribute, input_at, operand, rank_of, stored, walk
 
 OLDEST, WORKING = 7, 21
 
@@ -47,6 +47,14 @@ def _split(editor: Editor, node: ir.Node) -> None:
     _to_inputs("split")(editor, node)
     if input_at(node, 1) is None:
         _set(node, num_outputs=len(node.outputs))
+
+
+def _real_signal(editor: Editor, node: ir.Node) -> None:
+    """Give an STFT's signal its last axis. PyTorch leaves that out, and ONNX Runtime does not mind."""
+    if rank_of(operand(node)) == 2:
+        signal = editor.add("Unsqueeze", [operand(node), editor.constant(np.array([2]))], node)
+        signal.shape = None
+        node.replace_input_with(0, signal)
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
@@ -156,8 +164,8 @@ def outdated_nodes(model: ir.Model) -> dict[ir.Node, Upgrade]:
     model.opset_imports[""] = max(opset, WORKING)
     model.ir_version = max(model.ir_version, 10)
     changed = {op: upgrade for op, (since, upgrade) in _UPGRADES.items() if opset < since}
-    pending = {}
-    for node in walk(model.graph) if changed or "com.microsoft" in model.opset_imports else ():
+    changed["STFT"], pending = _real_signal, {}
+    for node in walk(model.graph):
         if node.domain == "com.microsoft" and node.op_type in QDQ:
             node.domain = ""
         elif not node.domain and node.op_type in changed:

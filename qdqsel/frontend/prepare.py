@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx_ir as ir
 
 from qdqsel.frontend import opsets
-from qdqsel.frontend.dialects import half, import_node, later
+from qdqsel.frontend.dialects import ImportCheck, half, import_node, later
 from qdqsel.frontend.validation import check_node
 from qdqsel.graph.annotations import IS_BODY
 from qdqsel.graph.editing import Editor, all_graphs
@@ -13,10 +15,10 @@ from qdqsel.graph.simplify import Inference, Intake, simplify
 from qdqsel.graph.values import fed_inputs, walk
 
 
-def prepare(model: ir.Model, infer_foreign: Inference | None = None) -> Editor:
+def prepare(model: ir.Model, infer_foreign: Inference | None = None, check_import: ImportCheck | None = None) -> Editor:
     """Import dialects, upgrade the opset, infer shapes and fold constants, checking each node on the way.
 
-    `infer_foreign` gives the results of ops that ONNX does not define.
+    `infer_foreign` gives the results of ops that ONNX does not define. `check_import` refuses a wrong import.
     """
     graph, editor = model.graph, Editor(model)
     fed = fed_inputs(graph)  # old exporters list every weight as an input
@@ -32,7 +34,7 @@ def prepare(model: ir.Model, infer_foreign: Inference | None = None) -> Editor:
         while len(node.outputs) > 1 and not node.outputs[-1].name:
             node.resize_outputs(len(node.outputs) - 1)
     half.widen(editor)
-    simplify(editor, Intake(upgrades, check_node, import_node, infer_foreign))
+    simplify(editor, Intake(upgrades, check_node, functools.partial(import_node, check=check_import), infer_foreign))
     later.step_down(editor)
     used = {node.domain for node in walk(graph)} if len(model.opset_imports) > 1 else {""}
     for domain in model.opset_imports.keys() - used - {""}:

@@ -33,3 +33,8 @@ def attend(q: Term, k: Term, v: Term, scale: float, biases: Sequence[Term] = (),
 def hiding(visible: Term, level: Any) -> Term:
     """The bias that leaves only the visible scores."""
     return visible.e.where(visible, visible.e.const(0, np.float32), level)
+
+
+def sees_any(visible: Term, axis: int = -1) -> Term:
+    """For each row of flags, whether any is set."""
+    return visible.e.where(visible, visible.e.const(1, np.float32), 0).reduce("ReduceMax", [axis]) > 0.5

@@ -11,9 +11,10 @@ class Dialect(StrEnum):
     DYNAMIC = "dynamic quantization"
     BLOCKS = "MatMulNBits"
     FUSED = "ONNX Runtime's fused ops"
+    CLASSICAL = "ai.onnx.ml"
     LATER_OPSET = "an opset later than ONNX Runtime's"
     IDIOM = "a data-dependent form"
 
 
 # Their kernels round in ways of their own, or do not exist, so the imported model is what a result is judged against.
-JUDGED_AS_IMPORTED = frozenset(Dialect) - {Dialect.FUSED, Dialect.IDIOM}
+JUDGED_AS_IMPORTED = frozenset(Dialect) - {Dialect.FUSED, Dialect.CLASSICAL, Dialect.IDIOM}

@@ -14,7 +14,7 @@ from qdqsel import limits
 from qdqsel.errors import QdqselError, gist
 from qdqsel.graph.annotations import CARRIED_ENCODING
 from qdqsel.graph.encodings import Encoding, carried_encoding, constant, encoding_of, integer_limits, scalar
-from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RANDOM, RECURRENT
+from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, MOVERS, QDQ, QUANTIZE, RANDOM, RECURRENT, RMS_OPSET
 from qdqsel.graph.values import attributes, constant_value, is_constant, is_float, made_by, static_shape, stored_tensor
 
 Inputs = Sequence[ir.Value | None]
@@ -98,6 +98,13 @@ def fold(node: ir.Node, inputs: Inputs, results: Sequence[Typed], opset: int) ->
     if len(values) == 1 and is_float(values[0]):
         CARRIED_ENCODING.set(values[0], _encoding_kept(node, inputs, outputs))
     return values
+
+
+def evaluated(node: ir.Node, arrays: Sequence[np.ndarray | None]) -> np.ndarray:
+    """The first result of an op that is the same in every opset that we work in."""
+    compute = _computation(node, RMS_OPSET)
+    assert compute is not None
+    return np.asarray(compute(*arrays)[0])
 
 
 def _deferred(evaluate: Callable[[], list[ir.Tensor]], node: ir.Node) -> Callable[[], ir.Tensor]:

@@ -34,6 +34,7 @@ TAKEN_AS_IT_IS = {
     **dict.fromkeys(names("QLinearConv QLinearMatMul"), "integer"),
     **dict.fromkeys(names("Mul SimplifiedLayerNormalization"), "float"),  # the Mul ends a dynamically quantized product
     "Where": "float",  # it ends a guard against NaN
+    "Add": "float",  # it masks scores
     **{f"com.microsoft.{op}": "float" for op in names("FusedMatMul Gelu MatMulNBits QuickGelu")},
 }
 TAKE_SIGNED = MOVERS | PRODUCTS | names("Add Mul Relu Sigmoid Tanh ReduceMean") | {REQUANTIZE}

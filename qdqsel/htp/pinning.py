@@ -21,13 +21,18 @@ def one_trip(
 ) -> tuple[list[ir.Value], ir.Graph]:
     """The inputs and the body of a Loop whose last outputs are `results`. The nodes must be in no graph.
 
-    All that they read is also carried through the Loop. The provider does not see captured values, and
-    would otherwise try to put what comes before and after in one partition, and then give up on the whole model.
+    What they read at run time is carried through the Loop, and never captured. The provider miscounts the edges of
+    captured values, tries to put what comes before and after in one partition, and then gives up on the whole model.
     """
     inside = {*nodes, None}
     read = dict.fromkeys(value for node in nodes for value in reads(node) if value.producer() not in inside)
+    read = {value: None for value in read if value.const_value is None}
     initial = [editor.constant(np.int64(1)), editor.constant(True), *read]
     arguments = [ir.Value(name=editor.name(f"{stem}/in"), type=value.type, shape=value.shape) for value in initial]
+    inside |= {inner for node in nodes for body in bodies(node) for inner in walk(body)}
+    for value, argument in zip(read, arguments[2:]):
+        for reader, slot in [use for use in value.uses() if use.node in inside]:
+            reader.replace_input_with(slot, argument)
     passed = [editor.node("Identity", [argument], stem) for argument in arguments[1:]]
     for identity, argument in zip(passed, arguments[1:]):
         identity.outputs[0].type, identity.outputs[0].shape = argument.type, argument.shape

@@ -56,6 +56,8 @@ def _constants_fit_8_bits(node: ir.Node) -> bool:
         if slot == 1 and node.op_type in WEIGHTED:
             if carried is None or not weights.takes_weight(node, carried, U8):
                 return False
-        elif array is not None and not weights.operand_encoding(array, carried, U8).holds(array):
+        elif (array is not None and not np.isfinite(array).all()) or (
+            array is not None and not weights.operand_encoding(array, carried, U8).holds(array)
+        ):
             return False
     return True

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from qdqsel.graph.ops import CONTROL_FLOW, PRODUCTS, RANDOM, is_parameter, names
+from qdqsel.graph.ops import CONTROL_FLOW, RANDOM, is_parameter, names
 from qdqsel.graph.values import fed_inputs, is_constant, is_float, is_used, made_by, reads, size_of, static_shape
 
 Cause = ir.Node | ir.Value  # a node whose inputs are static and whose result is not, or an input of the model
@@ -54,6 +54,16 @@ def _parameters(node: ir.Node) -> list[ir.Value]:
     return [value for slot, value in slots if value and is_parameter(node.op_type, slot) and not is_constant(value)]
 
 
+def sets_scales(node: ir.Node, depth: int = 3) -> bool:
+    """Whether the node works towards a Resize's scales, which must be exact."""
+    uses = (
+        use for value in node.outputs if is_float(value) and 0 < size_of(value) <= _FEW_NUMBERS for use in value.uses()
+    )
+    return any(
+        slot == 2 if reader.op_type == "Resize" else depth and sets_scales(reader, depth - 1) for reader, slot in uses
+    )
+
+
 def inputs_to_freeze(nodes: Iterable[ir.Node]) -> list[ir.Value]:
     """The inputs that decide these nodes' shapes, if they are all just settings."""
     queue = [v for node in nodes for v in (reads(node) if node.op_type in _SHAPED_BY_VALUES else _parameters(node))]
@@ -65,16 +75,3 @@ def inputs_to_freeze(nodes: Iterable[ir.Node]) -> list[ir.Value]:
     inputs = [value for value in dict.fromkeys(queue) if value.is_graph_input()]
     drawn = any(made_by(value, *RANDOM) for value in queue)
     return inputs if not drawn and all(size_of(value) <= _FEW_NUMBERS for value in inputs) else []
-
-
-def cut_after(graph: ir.Graph, cause: ir.Node) -> ir.Value | None:
-    """The first tensor after the cause that is all that the rest of the model needs, if that rest has products."""
-    later, needed, found, has_product = set(descendants(graph, cause.outputs)), set(graph.outputs), None, False
-    for node in reversed(graph):
-        if node is cause:
-            break
-        needed = (needed - set(node.outputs)) | {value for value in reads(node) if not is_constant(value)}
-        has_product |= node.op_type in PRODUCTS
-        if len(needed) == 1 and has_product and is_float(only := next(iter(needed))) and only.producer() in later:
-            found = only
-    return found

@@ -10,6 +10,7 @@ from qdqsel.graph.values import is_constant, is_float, op_of, operand
 from qdqsel.patterns.chains import moved_on
 
 MASK_LEVEL = -1e3  # a constant at or below this, on its way to a Softmax, is a mask
+ABSORBING = -1e9  # added to this or less, a score is lost in float32
 _LARGEST_MASK = 4096 * 4096  # a larger constant is a weight, and not worth reading
 _CARRY_FLAGS = MOVERS | QDQ | names("Cast Sub Mul Concat Trilu Where Min Max")
 _CARRY_MASKS = (MOVERS - {"Pad"}) | {"Add", "Where", "Cast", "Concat", "Min"}

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from qdqsel.graph.annotations import IMPORTED_FROM
+from qdqsel.graph.ops import PRODUCTS, RECURRENT
 from qdqsel.graph.values import is_constant, reads
-from qdqsel.patterns.dynamism import Cause, causes, cut_after, depends_on_data, descendants, inputs_to_freeze
+from qdqsel.patterns.dynamism import Cause, causes, depends_on_data, descendants, inputs_to_freeze
+from qdqsel.pipeline.cut_advice import LENGTH, best_cut
 from qdqsel.policy.decision import CPU, FAILS
 from qdqsel.policy.reasons import SILENT_FAULTS, Reason, reason
 from qdqsel.policy.tail import tail_of
@@ -19,13 +21,14 @@ from qdqsel.report.findings import Finding
 _CODE = "dynamic-shape"
 
 
-def with_causes(graph: ir.Graph, rows: Sequence[Finding], has_tail: bool) -> list[Finding]:
+def with_causes(model: ir.Model, rows: Sequence[Finding], has_tail: bool) -> list[Finding]:
     if not any(each.code == _CODE for row in rows for each in row.reasons):
         return list(rows)
+    graph = model.graph
     following, tail = causes(graph), tail_of(graph) if has_tail else set()
     by_data = [node for node, cause in following.items() if cause is node and depends_on_data(node)]
     reasons = {cause: _unknown_shape(cause) for cause in dict.fromkeys(following.values())}
-    reasons |= dict.fromkeys(by_data, _shaped_by_data(graph, by_data, tail)) if by_data else {}
+    reasons |= dict.fromkeys(by_data, _shaped_by_data(model, by_data, tail)) if by_data else {}
     by_name = {node.name: reasons[cause] for node, cause in following.items()}
     on_cpu = {node.name for node in tail}
 
@@ -49,8 +52,8 @@ def _flag(option: str, text: object) -> str:
     return f"--{option} {shlex.quote(str(text))}"
 
 
-def _sizes(value: ir.Value) -> str:
-    return ",".join(str(size) if isinstance(size, int) and size >= 0 else "N" for size in value.shape or ("...",))
+def _sizes(shape: Iterable[object] | None) -> str:
+    return ",".join(str(size) if isinstance(size, int) and size >= 0 else "N" for size in shape or ("...",))
 
 
 def _named(node: ir.Node) -> str:
@@ -62,27 +65,33 @@ def _unknown_shape(cause: Cause) -> Reason:
         return reason(_CODE)._replace(message=f"The shape that {_named(cause)} gives is not known, and must be static.")
     return reason(_CODE)._replace(
         message=f"The input {cause.name!r} has the shape {cause.shape}, and the HTP needs static shapes.",
-        remedy=f"Fix it with {_flag('shape', f'{cause.name}={_sizes(cause)}')} or --data, or use --bucket.",
+        remedy=f"Fix it with {_flag('shape', f'{cause.name}={_sizes(cause.shape)}')} or --data, or use --bucket.",
     )
 
 
-def _shaped_by_data(graph: ir.Graph, roots: Sequence[ir.Node], tail: set[ir.Node]) -> Reason:
+def _shaped_by_data(model: ir.Model, roots: Sequence[ir.Node], tail: set[ir.Node]) -> Reason:
     """All are counted under the first."""
     message = f"From {_named(roots[0])} on, shapes depend on data, and the HTP needs static shapes."
-    return reason(_CODE)._replace(message=message, remedy=_remedy(graph, roots, tail))
+    return reason(_CODE)._replace(message=message, remedy=_remedy(model, roots, tail))
 
 
-def _remedy(graph: ir.Graph, roots: Sequence[ir.Node], tail: set[ir.Node]) -> str:
+def _remedy(model: ir.Model, roots: Sequence[ir.Node], tail: set[ir.Node]) -> str:
     if settings := inputs_to_freeze(roots):
         return f"Make it constant with {' '.join(_flag('freeze', f'{value.name}=VALUE') for value in settings)}."
-    if start := cut_after(graph, roots[0]):
-        flags = f"{_flag('from', start.name)} {_flag('shape', f'{start.name}={_sizes(start)}')}"
-        return f"To put the rest on the HTP too, take it as a model of its own, with {flags}."
+    if cut := best_cut(model, roots):
+        flags = (
+            f"{_flag('from', name)} {_flag('shape', f'{name}={_sizes(shape)}')}" for name, shape in cut.starts.items()
+        )
+        return (
+            f"The part after it holds {cut.share:.0%} of the multiplications, at a length of {LENGTH}. "
+            f"Take it as a model of its own, with {' '.join(flags)}."
+        )
+    graph = model.graph
     later = tail or {*roots, *descendants(graph, (value for node in roots for value in node.outputs))}
     read = (value for node in graph if node in later for value in reads(node))
     ends = [v.name for v in dict.fromkeys(read) if v.producer() and not is_constant(v) and v.producer() not in later]
     if not ends:
         return "Compute it before the model, and pad its result to one shape."
-    return (
-        f"That is fine for post-processing. For the static part alone: {' '.join(_flag('to', name) for name in ends)}."
-    )
+    is_light = not any(node.op_type in PRODUCTS | RECURRENT for node in later)
+    verdict = "That is fine for post-processing." if is_light else "The products after it run on the CPU."
+    return f"{verdict} For the static part alone: {' '.join(_flag('to', name) for name in ends)}."

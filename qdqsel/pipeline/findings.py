@@ -120,4 +120,4 @@ def _merge_imported(rows: Sequence[Finding]) -> list[Finding]:
 
 def in_users_terms(prepared: ir.Model, rows: Sequence[Finding], has_tail: bool) -> list[Finding]:
     """The findings by the user's own nodes, with the causes of dynamic shapes. This is how they are shown."""
-    return _merge_imported(with_causes(prepared.graph, rows, has_tail))
+    return _merge_imported(with_causes(prepared, rows, has_tail))

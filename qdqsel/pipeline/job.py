@@ -22,6 +22,7 @@ from qdqsel.policy.settings import Settings
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.feeds import Feed, State
 from qdqsel.runtime.foreign import infer_foreign
+from qdqsel.runtime.kernel_check import kernel_check
 from qdqsel.samples.checked import Samples
 from qdqsel.samples.for_cuts import SampleReader
 from qdqsel.verify.bench import Bench, Budget, FloatAnswers
@@ -58,7 +59,7 @@ class Job:
     def prepare(self, model: ir.Model) -> ir.Model:
         """Import and simplify a model in place, and mark the nodes that the user wants kept."""
         names = [node.name or "" for node in walk(model.graph)] if any(self.kept.values()) else []
-        prepared = prepare(model, infer_foreign).model
+        prepared = prepare(model, infer_foreign, kernel_check(model)).model
         mark_kept(prepared, names, self.kept)
         return prepared
 

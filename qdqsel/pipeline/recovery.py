@@ -16,12 +16,14 @@ from qdqsel.graph.lineage import lineage
 from qdqsel.graph.values import bodies
 from qdqsel.htp.pinning import PINNED
 from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.large_values import find_large_values
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.by_rules import refinements
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN
 from qdqsel.policy.reasons import reason
-from qdqsel.policy.settings import Attempt, Settings
+from qdqsel.policy.settings import Attempt, LargeValues, Settings
 from qdqsel.progress import log
+from qdqsel.report.wording import some
 from qdqsel.runtime.backend import try_tiny_model
 from qdqsel.selectors import select
 from qdqsel.verify import diagnose, gates
@@ -60,11 +62,18 @@ def recover(
         return Recovery(None, "Check the space and rights of the temporary folder, or set TMPDIR to another.")
     if gate.name == gates.PLACEMENT and not verdict.outcome.partitions:
         _check_backend(job.settings.target.soc_model)
+    if gate.name == gates.ON_HTP and attempt.large is None:
+        feeds = verdict.feeds if job.state else [*verdict.feeds, *verdict.suspects[:1]]
+        attempt = replace(attempt, large=find_large_values(rewritten.model, rewritten.expected, feeds, job.state))
+        if attempt.large and attempt.large.ranges:
+            return Recovery(attempt)
     if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
         return Recovery(replace(attempt, refinements=attempt.refinements | fresh))
     culprits = _culprits(job, bench, rewritten, verdict)
     if rewritten.in_rows and (gate.name != gates.ON_HTP or any(map(IN_ROWS.get, culprits))):
         return Recovery(replace(attempt, unfolded=True))
+    if (large := attempt.large) and any(lineage(node).origin in rewritten.mended for node in culprits):
+        return Recovery(replace(attempt, large=LargeValues(large.ranges if large.rescale else {})))
     if not culprits and verdict.could_be_spread():
         return Recovery(replace(attempt, error_is_spread=True))
     if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
@@ -72,7 +81,8 @@ def recover(
     origins = dict.fromkeys(lineage(node).origin for node in culprits)
     paths = [(origin, rewritten.tried[origin].plan) for origin in origins if origin in rewritten.tried]
     if not paths:
-        return Recovery(None)
+        at_fault = list(origins or dict.fromkeys(origin for origin, _ in attempt.failed))
+        return Recovery(None, f"{_NO_PROGRESS}{f' The fault was traced to {some(at_fault)}.' if at_fault else ''}")
     hint = _REPRODUCER_HINT if reproducer is None else ""
     # What was meant for the CPU can still be pinned there, if it is a construct or the provider took it after all.
     taken = verdict.outcome.partition_of
@@ -84,7 +94,8 @@ def recover(
     }
     if closed:
         log.debug("Closing the paths %s", list(closed))
-        return Recovery(replace(attempt, failed={**attempt.failed, **closed}), _NO_PROGRESS + hint)
+        stuck = f"The fault is at {some([repr(origin) for origin, _ in closed])}, and no path tried has mended it."
+        return Recovery(replace(attempt, failed={**attempt.failed, **closed}), stuck + hint)
     if gate.name == gates.ON_CPU:
         return Recovery(None, f"Every patch for {paths[0][0]!r} would change the model's meaning.{hint}")
     return Recovery(None, f"No patch exists for {paths[0][0]!r}: its last path, the CPU, fails too.{hint}")

@@ -39,7 +39,7 @@ def report_on(job: Job, rewritten: Rewritten, attempt: Attempt, verdict: GateRes
     if verdict.failed is None:
         report.result.verified, report.result.samples = True, len(verdict.feeds)
         add_placement(report.result, verdict.outcome)
-        report.warnings += _accuracy_warnings(job, verdict)
+        report.warnings += [*_accuracy_warnings(job, verdict), *_on_large_values(rewritten)]
     return report
 
 
@@ -73,6 +73,11 @@ def _accuracy_warnings(job: Job, verdict: GateResults) -> Iterator[str]:
                 f"({own_db:.0f} dB on your samples), and the result is no better. "
                 "Quantize the float model with `qdqsel quantize`."
             )
+
+
+def _on_large_values(rewritten: Rewritten) -> Iterator[str]:
+    for why in dict.fromkeys((mended := rewritten.mended).values()):
+        yield f"From {next(name for name in mended if mended[name] == why)!r} on: {why.message}"
 
 
 def import_warnings(job: Job, result: ir.Model) -> Iterator[str]:

@@ -30,6 +30,7 @@ from qdqsel.htp.pinning import PINNED, pin
 from qdqsel.htp.precision import Precision, precision_for
 from qdqsel.htp.table import apply
 from qdqsel.pipeline.folding import fold_signals
+from qdqsel.pipeline.large_values import mend_large_values
 from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.folding import IN_ROWS_DETAIL
@@ -55,6 +56,11 @@ class Rewritten:
     def in_rows(self) -> bool:
         return any(map(IN_ROWS.get, self.model.graph))
 
+    @property
+    def mended(self) -> dict[str, Reason]:
+        """The user's nodes whose values fp16 did not hold, with what was done."""
+        return {name: why for name, each in self.setbacks.items() for _, why in each if why.code == "large-values"}
+
     def allowances(self, prepared: ir.Model, tolerance: float) -> dict[str, float]:
         """Each output's tolerance: the user's, or more after a group that took a path with a looser bound."""
         loose = {name: decision.allowance for name, decision in self.tried.items() if decision.allowance}
@@ -79,7 +85,7 @@ def rewrite(
     for _ in range(limits.ROUNDS):
         driver.start_round()
         driver.visit(editor.model.graph)
-        if not driver.built and not driver.fold_signals():
+        if not (driver.built or driver.mend_large_values() or driver.fold_signals()):
             keep_qdq_off_high_ranks(editor)
             quantize_inputs_directly(editor)
             driver.pin_cheap_partitions()
@@ -110,6 +116,7 @@ class _Driver:
         self.settings, self.attempt = settings, replace(attempt, failed=self.failed)
         self.built: set[str] = set()
         self.planned: dict[ir.Node, Precision] = {}
+        self.large = attempt.large
         self.may_fold = not (settings.stage.quantizing or attempt.unfolded)
 
     def start_round(self) -> None:
@@ -139,6 +146,14 @@ class _Driver:
                 self._note(node, self._carry_out(group))
         if self.built:
             simplify(self.editor)
+
+    def mend_large_values(self) -> bool:
+        """Bring values within fp16, once all else is built. Says whether there were any."""
+        large, self.large = self.large, None
+        mended = mend_large_values(self.editor, self.result.expected, large) if large and large.ranges else {}
+        for node, why in mended.items():
+            self.set_back(node, REWRITTEN, [why])
+        return bool(mended)
 
     def fold_signals(self) -> bool:
         """Put long signals in rows, once all else is built. Says whether there were any."""

@@ -190,7 +190,7 @@ def resize_is_refused(group: Group) -> bool:
     odd_mode = group.attribute("coordinate_transformation_mode") in ("half_pixel_symmetric", "tf_crop_and_resize")
     odd = any(group.attribute(name) for name in ("antialias", "exclude_outside", "axes"))
     same_channels = group.result.shape is not None and group.shape()[:2] == tuple(group.result.shape[:2])
-    return odd or odd_mode or not same_channels or len(group.shape()) not in (3, 4)
+    return odd or odd_mode or not same_channels or len(group.shape()) not in (3, 4, 5)
 
 
 def resize_is_wrong(group: Group) -> bool:
@@ -365,6 +365,11 @@ def silu_in_short_tiles(group: Group) -> ir.Value | None:
 
 def may_be_far_below_zero(group: Group) -> bool:
     return bound_from_graph(group.value()).low < EXP_FLOOR
+
+
+def may_spread_widely(group: Group) -> bool:
+    low, high = bound_from_graph(group.value())
+    return low - high <= 2 * EXP_FLOOR
 
 
 def encoding_to_saturate_at(group: Group) -> Interval | None:

@@ -14,6 +14,7 @@ from qdqsel.graph.values import is_float, only_consumer, rank_of, static_shape
 from qdqsel.htp import weights
 from qdqsel.htp.activations import narrows_second_operand, takes_activation
 from qdqsel.htp.kernels import MAX_RANK, TAKE_SIGNED, TENSOR_TYPES
+from qdqsel.patterns.dynamism import sets_scales
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
 from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Condition, Rule
 
@@ -83,6 +84,7 @@ OBSTACLES = (
     Rule("", "dynamic-shape", is_dynamic, then=LEAVE),
     Rule("", "unsupported-type", has_odd_type, then=LEAVE),
     Rule("", "run-time-parameter", _has_run_time_parameter, then=LEAVE),
+    Rule("", "decides-a-shape", lambda g: sets_scales(g.node), FLOAT, then=LEAVE),
     Rule("", "empty-tensor", lambda g: _is_empty(g) and g.op != "Concat", FAILS, then=LEAVE),
     Rule("", "load-failure", _has_int64_end_at_rank_5, FAILS, then=LEAVE, detail="an int64 input or output of rank 5"),
     Rule("", "ruined-encoding", _has_ruined_encoding, WRONG, then=LEAVE),

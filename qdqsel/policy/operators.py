@@ -10,7 +10,7 @@ from qdqsel.graph.encodings import clamp_bounds
 from qdqsel.graph.ops import BROADCASTING, PRODUCTS, REDUCTIONS, names
 from qdqsel.graph.values import is_float
 from qdqsel.htp.kernels import LACKED_TYPES, STOP_AT_RANK_4
-from qdqsel.patterns import formulas
+from qdqsel.patterns import angles, formulas
 from qdqsel.patterns.masks import mask_slots
 from qdqsel.policy import conditions
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
@@ -119,6 +119,7 @@ RULES = (
     # Sampling and pooling
     Rule("Resize", _FORM, conditions.resize_is_refused,
          detail="antialiasing, cropping, or other axes than the spatial ones"),
+    Rule("Resize", _WRONG, conditions.at_rank_5(conditions.sets("mode", "nearest")), WRONG, detail="trilinear"),
     Rule("Resize", _WRONG, conditions.resize_is_wrong, WRONG, detail="it picks other source pixels in this mode"),
     Rule("Resize", "float-kernel", lambda g: len(g.shape()) == 3 and g.attribute("mode") == "linear", FLOAT,
          scope=QUANTIZED, detail="linear, in 1-D"),
@@ -157,6 +158,8 @@ RULES = (
          detail="in u16, its integers are handed on in another encoding than the model's"),
     Rule("Mul", _WRONG, conditions.silu_in_short_tiles, WRONG, "silu_by_tanh",
          detail="in u16, a SiLU on a map of 9 to 20 rows, or a taller one of up to 8 columns"),
+    Rule("Sin Cos", "large-angle", lambda g: angles.counted_angle(g.value()), WRONG, "reduced_angle",
+         detail="an angle that grows with a position or a timestep"),
     Rule("Exp", _WRONG, conditions.may_be_far_below_zero, WRONG, scope=UNQUANTIZED,
          detail="an input that may be -89 or less gives -131008"),
     Rule("Mish", _WRONG, stock=WRONG, detail="its approximation is off by 1%"),
@@ -190,6 +193,8 @@ RULES = (
          "a u16 input or a u8 output is encoded over less than 0.25"),
     Rule("LogSoftmax", _WRONG, conditions.spans_less_than_one, WRONG,
          detail="a result beyond an encoding narrower than 1 wraps around"),
+    Rule("LogSoftmax", _WRONG, conditions.may_spread_widely, WRONG, scope=UNQUANTIZED,
+         detail="inputs that may lie 160 or more apart"),
     Rule("LogSoftmax", "unsupported-op", on_request=True),
     # Reductions and norms
     Rule("ReduceSum ReduceMean ReduceMax ReduceMin", _FORM, conditions.has_no_axes, builder="identity",

@@ -74,6 +74,8 @@ CATALOGUE = {row.code: row for row in (
            _NOTHING),
     Reason("negative-indices", "The HTP miscomputes {op} if a run-time index is negative."),
     Reason("fp16-overflow", "{detail} can overflow fp16 on the HTP, which gives a finite, wrong answer."),
+    Reason("large-angle", "This {op} takes {detail}. In fp16, an angle of 3,000 is off by up to 1."),
+    Reason("large-values", "{detail}", "Give --data that is as loud and as quiet as your inputs get.", THIS_RUN),
     Reason("extreme-mask", "A mask constant is so large that it overflows fp16 or spoils a range."),
     Reason("false-fusion", "The provider fuses {detail} without checking that it may."),
     Reason("spelled-out", "This is {detail} spelled out, and one fused op is faster and more accurate."),
@@ -158,7 +160,8 @@ UNQUANTIZED = names("not-quantized input-not-quantized output-not-quantized outp
 KEPT = names("kept-in-float kept-on-cpu dynamic-shape decides-a-shape")
 # The codes that, on a group marked as silently wrong, say why it is.
 SILENT_FAULTS = names(
-    "miscomputed negative-indices fp16-overflow extreme-mask false-fusion shared-initializer signed-activation "
+    "large-angle miscomputed negative-indices fp16-overflow "
+    "extreme-mask false-fusion shared-initializer signed-activation "
     "moved-rescale ruined-encoding int64-narrowed gru-state-encoding wrong-answer repeated-randomness padded-output"
 )
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from qdqsel import limits
+from qdqsel.graph.encodings import Interval
 from qdqsel.htp.targets import Target, find_target
 from qdqsel.policy import tolerances
 from qdqsel.policy.reasons import Reason
@@ -55,6 +56,13 @@ class Settings:
         return (self.target, self.policy, self.tolerance, self.max_trips, self.node_budget, self.calibrated, *tables)
 
 
+class LargeValues(NamedTuple):
+    """What the samples showed of a model in which fp16 does not hold every value."""
+
+    ranges: Mapping[str, Interval] = {}  # by value. Empty if there is nothing to mend
+    rescale: bool = False  # or else their stretch runs in u16
+
+
 @dataclass(frozen=True)
 class Attempt:
     """What the gates have shown in earlier tries at a model."""
@@ -63,6 +71,7 @@ class Attempt:
     failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried
     not_worth_a_partition: frozenset[str] = frozenset()  # nodes of the result, which go to the CPU
     unfolded: bool = False  # a signal in rows went wrong, so all stay as they are
+    large: LargeValues | None = None  # None until they have been looked for
     error_is_spread: bool = False  # a search found no op at fault, so the next attempt need not search again
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qdqsel.graph.ops import ORDERINGS, QDQ, names
 from qdqsel.graph.values import is_float, operand
 from qdqsel.htp.costs import multiplications
-from qdqsel.patterns.dynamism import causes, depends_on_data, descendants
+from qdqsel.patterns.dynamism import causes, depends_on_data, descendants, sets_scales
 
 _ROUNDING = names("Ceil Floor Round Cast")
 _LIGHT = 0.25  # of the multiplications: the most that the CPU is given, though the HTP could take them
@@ -22,7 +22,7 @@ def tail_of(graph: ir.Graph) -> set[ir.Node]:
     if not following or not all(map(depends_on_data, following.values())):
         return set()
     allowed = _LIGHT * sum(map(multiplications, graph))
-    deciding = _decisions_behind(graph, roots)
+    deciding = _decisions_behind(graph, roots) | set(filter(sets_scales, graph))
     tail = {*following, *deciding, *descendants(graph, (value for node in deciding for value in node.outputs))}
     lengths = {node for node in deciding if node.op_type in _ROUNDING}
     with_products = tail | _serving_only(graph, lengths, lambda _: True)

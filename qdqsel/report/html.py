@@ -185,6 +185,8 @@ def profile_page(report: ReportData) -> str:
         | {key: round(100 * min((row[key] or 0) / longest, 1), 2) for key in ("us", "floor_us")}
         for row, cells in zip(profile["stretches"], table)
     ]
+    for row, cells in zip(profile["stretches"], table):
+        cells["costliest, timed alone"] = "; ".join("{op} {node}: {us:,} µs".format(**each) for each in row["costly"])
     title, subtitle = f"{report.model} on {report.arch}", speed.profile_caption(profile)
     return _page((speed.profile_headline(profile), True), table, title=title, subtitle=subtitle, bars=bars)
 

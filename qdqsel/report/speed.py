@@ -62,13 +62,18 @@ def stretch_cells(row: Row, total: int) -> dict[str, str]:
         "read": megabytes(row["read_bytes"]),
         "spilled": megabytes(row["spilled_bytes"]),
         "ops": some([f"{number} {op}" for op, number in row["ops"].items()], 2),
-        "costliest, timed alone": "; ".join("{op} {node}: {us:,} µs".format(**each) for each in row["costly"]),
     }
 
 
 def profile_rows(profile: Row) -> list[dict[str, str]]:
     total = sum(row["us"] or 0 for row in profile["stretches"])
     return [stretch_cells(row, total) for row in profile["stretches"]]
+
+
+def costly_rows(profile: Row) -> list[dict[str, str]]:
+    """The costliest ops of all stretches, the worst first."""
+    ops = sorted((each for row in profile["stretches"] for each in row["costly"]), key=lambda each: -each["us"])
+    return [{"costliest ops": each["node"], "op": each["op"], "timed alone": micros(each["us"])} for each in ops]
 
 
 def profile_headline(profile: Row) -> str:

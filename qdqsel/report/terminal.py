@@ -123,6 +123,8 @@ def render(report: ReportData) -> Iterator[RenderableType]:
     if profile := report.result.get("profile"):
         yield from (plain(speed.profile_headline(profile), "bold"), plain(speed.profile_caption(profile)), Text())
         yield _table(speed.profile_rows(profile))
+        if costly := speed.costly_rows(profile):
+            yield from (Text(), _table(costly[:_TOPICS]))
         return
     sentence, good = verdict(report)
     summary = report.summary

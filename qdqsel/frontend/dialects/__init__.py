@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from qdqsel import limits
 from qdqsel.errors import gist
-from qdqsel.frontend.dialects import attention, blocks, dynamic, fused, idioms, later, qoperator  # noqa: F401
+from qdqsel.frontend.dialects import (  # noqa: F401
+    attention,
+    blocks,
+    classical,
+    dynamic,
+    experts,
+    fused,
+    idioms,
+    later,
+    masked_rows,
+    qoperator,
+)
 from qdqsel.frontend.dialects.registry import IMPORTERS
 from qdqsel.graph.annotations import DIALECTS, IMPORTED_FROM, NOT_IMPORTED
+from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.editing import Editor, detach
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.inference import InvalidNode
 from qdqsel.graph.lineage import set_lineage
 from qdqsel.graph.values import is_used, op_of
 
+# Given a node, the nodes that would replace it, their results and its dialect. Raises `Unbuildable` if they differ.
+ImportCheck = Callable[[ir.Node, Sequence[ir.Node], Sequence[ir.Value | None], Dialect], None]
 
-def import_node(editor: Editor, node: ir.Node) -> list[ir.Node] | None:
+
+def import_node(editor: Editor, node: ir.Node, check: ImportCheck | None = None) -> list[ir.Node] | None:
     """Put standard nodes in its place and return them, if the node is of a dialect."""
     for dialect, formula, when in IMPORTERS.get(op_of(node), ()):
         if not (matched := when is None or when(node)):
@@ -26,6 +41,8 @@ def import_node(editor: Editor, node: ir.Node) -> list[ir.Node] | None:
         e = Emitter(editor, node, limits.NODES)
         try:
             results = e.call(formula, e.terms(node.inputs), matched)
+            if check and dialect not in (Dialect.IDIOM, Dialect.LATER_OPSET):  # these are ONNX's own ops
+                check(node, list(e.nodes), [each.value if each else None for each in results], dialect)
         except (Unbuildable, InvalidNode) as refusal:  # ONNX has no rules by which such a node could be checked first
             e.discard()
             NOT_IMPORTED.set(node, gist(refusal))

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from qdqsel.frontend.dialects.registry import contrib, imports, padded, refuse
-from qdqsel.graph.attention import attend, hiding, join_heads, split_heads
+from qdqsel.graph.attention import attend, hiding, join_heads, sees_any, split_heads
 from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Emitter, Term
+from qdqsel.patterns.masks import ABSORBING, MASK_LEVEL
 
 _imports = functools.partial(imports, Dialect.FUSED)
+_LOWEST = float(np.finfo(np.float32).min)
 _FILTER = -1e4  # ONNX Runtime's default for a masked score, which also fits fp16
 
 
@@ -34,12 +37,24 @@ def _padding(mask: Term, batch: int, keys: int) -> Term:
 
 def _attended(
     q: Term, k: Term, v: Term, mask: Term | None, bias: Term | None, *,
-    scale: float = 0, unidirectional: int = 0, mask_filter_value: float = _FILTER,
+    past: int, scale: float = 0, unidirectional: int = 0, mask_filter_value: float = _FILTER,
 ) -> Term:  # fmt: skip
     (batch, _, tokens, size), keys = q.shape, k.shape[2]
-    biases = [hiding(_padding(mask, batch, keys), mask_filter_value)] if mask else []
-    if unidirectional and tokens > 1:
-        biases.append(hiding(q.e.const(np.tri(tokens, keys, keys - tokens, bool)), np.finfo(np.float32).min))
+    earlier = np.tri(tokens, keys, past, bool)
+    earlier[-1] = True  # the kernel lets the last query see every key, even where there are more keys than queries
+    causal, biases = q.e.const(earlier) if unidirectional and tokens > 1 else None, []
+    if mask and mask_filter_value <= MASK_LEVEL:
+        visible = _padding(mask, batch, keys)
+        visible = visible & causal if causal else visible
+        if math.prod(visible.shape[:-1]) > 1:  # one row may be masked throughout, beside others that matter
+            seeing = sees_any(visible)
+            if mask_filter_value <= ABSORBING:  # the kernel's scores are then lost, and it weighs all keys alike
+                q, bias = q.e.where(seeing, q, 0), bias and q.e.where(seeing, bias, 0)
+            visible = visible | (~seeing & causal if causal and mask_filter_value > _LOWEST else ~seeing)
+        biases.append(hiding(visible, mask_filter_value))
+    else:
+        biases += [hiding(_padding(mask, batch, keys), mask_filter_value)] if mask else []
+        biases += [hiding(causal, _LOWEST)] if causal else []
     return join_heads(attend(q, k, v, scale or size**-0.5, [*biases, *filter(None, [bias])]))
 
 
@@ -55,19 +70,23 @@ def packed_attention(
     q, k, v = (split_heads(x @ w.slice(1, *ends) + (bias.slice(0, *ends) if bias else 0), num_heads) for ends in edges)
     if past:
         k, v = e.concat([past.at(0), k], 2), e.concat([past.at(1), v], 2)
-    return [_attended(q, k, v, mask, added, **form), e.stack([k, v]) if e.wants(1) else None]
+    return [
+        _attended(q, k, v, mask, added, past=k.shape[2] - q.shape[2], **form),
+        e.stack([k, v]) if e.wants(1) else None,
+    ]
 
 
 @_imports(*contrib("MultiHeadAttention"))
 def multi_head_attention(e: Emitter, *inputs: Any, num_heads: int, **form: Any) -> list[Term]:
     q, k, v, bias, mask, added, past_k, past_v, past_length, indirection = padded(inputs, 10)
     refuse(packed_inputs=not (k and v), a_shared_buffer=past_length or indirection, its_scores=e.wants(3))
+    refuse(**{"a past and no present, for which the kernel reads the wrong keys": past_k and len(e.node.outputs) < 3})
     width = q.shape[2]
     biases = [bias.slice(0, *ends) if bias else 0 for ends in ((0, width), (width, 2 * width), (2 * width, 1 << 30))]
     q, k, v = (split_heads(x + b, num_heads) if x.rank == 3 else x for x, b in zip((q, k, v), biases))
     if past_k and past_v:
         k, v = e.concat([past_k, k], 2), e.concat([past_v, v], 2)
-    return [_attended(q, k, v, mask, added, **form), k, v]
+    return [_attended(q, k, v, mask, added, past=past_k.shape[2] if past_k else 0, **form), k, v]
 
 
 def _rotated(x: Term, positions: Term, cos: Term, sin: Term, interleaved: int) -> Term:
@@ -89,8 +108,8 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0, scale: float = 1.0, is_packed_batching: int = 0,
 ) -> Term:  # fmt: skip
     refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
-    if rotary_embedding_dim:
-        cos, sin = (table.slice(1, 0, rotary_embedding_dim // 2) for table in (cos, sin))
+    if half := rotary_embedding_dim // 2:  # the kernel takes rows of this width, however wide the cache is
+        cos, sin = (each.reshape(-1).slice(0, 0, len(each.array) * half).reshape(-1, half) for each in (cos, sin))
     heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.rank < 2:  # only the first token's
         positions = positions.reshape(1, 1).cast(np.int32) + np.arange(heads.shape[2])
@@ -133,6 +152,8 @@ def group_query_attention(
     room, last = max(length, past_k.shape[2] if past_k else 0), last.reshape(batch, 1)
     start = e.const(np.zeros((batch, 1)), np.int32) if tokens == length else last - (tokens - 1)  # a prompt is padded
     own = start + np.arange(tokens)
+    if positions and tokens == length:  # in a prompt, the kernel counts on from the very first
+        positions = positions.reshape(1, -1).slice(1, 0, 1).cast(np.int32) + np.arange(tokens)
     if do_rotary:
         q, k = (_rotated(x, positions or own.apply("Max", 0), cos, sin, rotary_interleaved) for x in (q, k))
     k, v = (_cached(past, new, np.arange(room) - start, room) for past, new in ((past_k, k), (past_v, v)))
@@ -140,5 +161,6 @@ def group_query_attention(
     visible = (own >= keys) & (last.reshape(batch, 1, 1, 1) >= keys)
     visible = visible & (own < keys + local_window_size) if local_window_size > 0 else visible
     refuse(a_bias_shorter_than_the_cache=added and added.shape[3] != room)
-    biases = [hiding(visible, np.finfo(np.float32).min), *filter(None, [added])]
-    return [join_heads(attend(q, k, v, scale or size**-0.5, biases, softcap)), k, v]
+    biases = [hiding(visible, _LOWEST), *filter(None, [added])]
+    y = join_heads(attend(q, k, v, scale or size**-0.5, biases, softcap))
+    return [y if local_window_size else y * 0, k, v]  # an empty window sees nothing

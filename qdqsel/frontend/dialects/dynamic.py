@@ -27,10 +27,28 @@ def _operand(x: Term, scale: Term, zero_point: Term | None, axis: int = -1) -> T
     """The real numbers behind dynamically rounded integers, or behind stored ones."""
     rounding = made_by(x.value, _DYNAMIC)
     if rounding is None:
-        refuse(a_scale_for_each_row=scale.size > 1 and (not x.is_constant or scale.size != x.shape[axis]))
-        return real(x, scale, zero_point, axis)
+        by_channel = x.is_constant and _is_along(scale, x, axis) and (not zero_point or _is_along(zero_point, x, axis))
+        refuse(a_scale_or_zero_point_for_each_row=not by_channel and max(scale.size, (zero_point or scale).size) > 1)
+        is_uneven = zero_point and zero_point.size > scale.size
+        return real(x, scale * np.ones(x.shape[axis]) if is_uneven else scale, zero_point, axis)
     refuse(another_tensors_scale=[scale.value, zero_point and zero_point.value] != list(rounding.outputs[1:]))
     return x.e.term(operand(rounding))
+
+
+def _is_along(parameter: Term, weight: Term, axis: int) -> bool:
+    """Whether it is one number, or one for each output channel. A Conv's stand before its positions."""
+    after = (weight.rank - 2) * (axis == 0 and parameter.rank > 1)
+    return parameter.size == 1 or parameter.size == weight.shape[axis] == parameter.shape[-1 - after :][0]
+
+
+def _product(op: str, a: Term, b: Term, scale: Term, zero_point: Term | None, **form: Any) -> Term:
+    """A product by stored integers. A scale for each row or batch cannot go into the weight, and follows instead."""
+    axis = 0 if op == "Conv" else -1
+    if made_by(b.value, _DYNAMIC) or (
+        _is_along(scale, b, axis) and (op != "Conv" or scale.rank != 1 or scale.size == 1)
+    ):
+        return a.apply(op, _operand(b, scale, zero_point, axis), **form)
+    return a.apply(op, _operand(b, a.e.const(1, np.float32), zero_point, axis), **form) * scale
 
 
 def _rescaled_product(node: ir.Node) -> tuple[ir.Node, list[ir.Value]] | None:
@@ -50,8 +68,7 @@ def integer_product(e: Emitter, *_: Term, matched: tuple[ir.Node, list[ir.Value]
     product, scales = matched
     a, b, a_zero, b_zero = padded(e.terms(product.inputs), 4)
     op = product.op_type.removesuffix("Integer")
-    weight = _operand(b, e.term(scales[1]), b_zero, 0 if op == "Conv" else -1)
-    return _operand(a, e.term(scales[0]), a_zero).apply(op, weight, **attributes(product))
+    return _product(op, _operand(a, e.term(scales[0]), a_zero), b, e.term(scales[1]), b_zero, **attributes(product))
 
 
 @_imports(DEQUANTIZE, when=lambda node: made_by(node.inputs[0], _DYNAMIC))
@@ -61,13 +78,14 @@ def round_trip(_: Emitter, x: Term, scale: Term, zero_point: Term | None = None,
 
 @_imports(*contrib("DynamicQuantizeMatMul"))
 def fused_matmul(_: Emitter, a: Term, b: Term, scale: Term, zero: Term | None = None, bias: Term | None = None) -> Term:
-    return a @ _operand(b, scale, zero) + (bias or 0)
+    return _product("MatMul", a, b, scale, zero) + (bias or 0)
 
 
 @_imports(*contrib("MatMulIntegerToFloat"))
 def matmul_to_float(_: Emitter, a: Term, b: Term, a_scale: Term, b_scale: Term, *rest: Any) -> Term:
     a_zero, b_zero, bias = padded(rest, 3)
-    return _operand(a, a_scale, a_zero) @ _operand(b, b_scale, b_zero) + (bias or 0)
+    a_scale, by_row = (a_scale, 1) if a_scale.size == 1 else (a.e.const(1, np.float32), a_scale)
+    return _product("MatMul", _operand(a, a_scale, a_zero), b, b_scale, b_zero) * by_row + (bias or 0)
 
 
 @_imports(*contrib("QAttention"))

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.frontend.dialects.registry import imports, refuse
+from qdqsel.graph.attention import sees_any
 from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import scalar
@@ -120,5 +121,4 @@ def nan_guard(e: Emitter, *_: Term, matched: ir.Value) -> Term:
     assert softmax is not None
     finite = _finite(e.term(operand(softmax)))
     finite = finite.reshape(*[1] * (p.rank - finite.rank), *finite.shape)
-    shown = e.where(finite, e.const(1, p.dtype), 0).reduce("ReduceMax", [attribute(softmax, "axis", -1)])
-    return e.where(shown > 0.5, p, 0)
+    return e.where(sees_any(finite, attribute(softmax, "axis", -1)), p, 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,8 @@ def matmul(_: Emitter, a: Term, a_scale: Term, a_zero: Term, b: Term, b_scale: T
 @_imports(*contrib("QGemm"))
 def gemm(_: Emitter, a: Term, *rest: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Term:
     a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = padded(rest, 8)
+    if c and b_scale.size > 1:  # each column has its own scale, and so its own bias
+        c = c.apply("Expand", np.array([b_scale.size]))
     bias = c and real(c, a_scale * b_scale * alpha, None, -1)
     form = {"alpha": alpha, "transA": transA, "transB": transB}
     y = real(a, a_scale, a_zero).apply("Gemm", real(b, b_scale, b_zero, int(not transB)), bias, **form)
@@ -69,10 +71,21 @@ def binary(e: Emitter, a: Term, *rest: Any) -> Term:
     return _rounded(y, y_scale, y_zero, a)
 
 
+def _with_whole_windows(
+    sizes: Sequence[int], kernel_shape: Sequence[int], strides: Sequence[int] = (), pads: Sequence[int] = (), **_: Any
+) -> dict[str, Any]:
+    """Pads that fill a pool's last windows. The integer kernel divides even those by the full size, unlike ONNX's."""
+    before, after = np.reshape(pads or [0] * 2 * len(sizes), (2, -1))
+    after = after + (np.array(kernel_shape) - sizes - before - after) % (strides or 1)
+    return {"ceil_mode": 0, "pads": [*before.tolist(), *after.tolist()]}
+
+
 @_imports(*contrib("QLinearSigmoid", "QLinearLeakyRelu", "QLinearAveragePool", "QLinearGlobalAveragePool"))
 def unary(e: Emitter, x: Term, *rest: Any, channels_last: int = 0, **form: Any) -> Term:
     x_scale, x_zero, y_scale, y_zero = padded(rest, 4)
     op = e.node.op_type.removeprefix("QLinear")
+    if form.get("ceil_mode") and form.get("count_include_pad"):
+        form |= _with_whole_windows(x.shape[1:-1] if channels_last else x.shape[2:], **form)
     y = _channels_first(real(x, x_scale, x_zero), channels_last, lambda x: x.apply(op, **form))
     return _rounded(y, y_scale, y_zero, x)
 

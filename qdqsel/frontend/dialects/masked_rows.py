@@ -1,0 +1,104 @@
+"""Rows that are masked throughout, as padding makes them beside a window or a causal mask.
+
+Float's lowest value swallows the scores, so such a row weighs all keys alike. The milder mask that the HTP needs would
+not, so the row's scores are set to zero first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.frontend.dialects.registry import imports
+from qdqsel.graph.attention import sees_any
+from qdqsel.graph.dialect import Dialect
+from qdqsel.graph.emitter import Emitter, Term
+from qdqsel.graph.encodings import constant, scalar
+from qdqsel.graph.ops import BROADCASTING, PLAIN_MOVERS, names
+from qdqsel.graph.qdq import real_inputs
+from qdqsel.graph.ranges import known_range
+from qdqsel.graph.values import (
+    attribute,
+    attributes,
+    is_constant,
+    is_float,
+    made_by,
+    only_consumer,
+    op_of,
+    operand,
+    rank_of,
+    shape_of,
+    static_shape,
+)
+from qdqsel.patterns.masks import ABSORBING
+
+_DEPTH = 8  # ops between a mask's constant and the scores
+_BY_ELEMENT = BROADCASTING | names("Not Cast Expand")
+
+
+def _absorbs(value: ir.Value, depth: int = _DEPTH) -> bool:
+    """Whether the value is made with a finite constant that swallows a score."""
+    if is_constant(value):
+        return is_float(value) and -math.inf < known_range(value).low <= ABSORBING
+    node = made_by(value, "Add", "Mul", "Where", "Concat", *PLAIN_MOVERS) if depth else None
+    levels = (each for _, each in real_inputs(node) if node.op_type != "Mul" or is_constant(each)) if node else ()
+    return any(_absorbs(each, depth - 1) for each in levels)
+
+
+def _differs_by_row(value: ir.Value, axes: Sequence[int]) -> bool:
+    """Whether the value may differ along any of these axes, which count from the end."""
+    long = [axis for axis in axes if -axis <= rank_of(value) and shape_of(value)[axis] > 1]
+    if long and (array := constant(value)) is not None:
+        return any((array != array.take([0], axis)).any() for axis in long)
+    node = made_by(value, *_BY_ELEMENT)
+    inputs = node.inputs[: 1 if node.op_type == "Expand" else None] if node else ()
+    return bool(long) and (not node or any(_differs_by_row(each, long) for each in inputs if each))
+
+
+def _mask_slot(add: ir.Node) -> list[int]:
+    softmax = only_consumer(add.outputs[0])
+    if op_of(softmax) != "Softmax" or not softmax or not all(each and static_shape(each) for each in add.inputs):
+        return []
+    if attribute(softmax, "axis", -1) not in (-1, rank_of(add.outputs[0]) - 1):
+        return []
+    masks = [slot for slot in (0, 1) if _absorbs(operand(add, slot))]
+    if len(masks) != 1 or not _differs_by_row(mask := operand(add, masks[0]), range(-rank_of(mask), -1)):
+        return []
+    return masks if (array := constant(mask)) is None or (array.max(-1) <= ABSORBING).any() else []
+
+
+def _visible(mask: Term) -> Term:
+    """Flags for the scores that a mask leaves, from its conditions, so that nothing else reads its levels."""
+    e, node = mask.e, mask.value.producer()
+    if mask.is_constant:
+        return e.const(mask.array > ABSORBING)
+    if node is None or not _absorbs(mask.value):
+        return e.const(True)
+    inputs = [e.term(value) for _, value in real_inputs(node)]
+    if node.op_type == "Mul":
+        return next(each for each in inputs if not each.is_constant) < 0.5
+    parts = list(map(_visible, inputs))
+    if node.op_type in ("Add", "Where"):
+        return parts[0] & parts[1] if node.op_type == "Add" else _either(e.term(operand(node)), *parts)
+    whole = [_spread(part, each.shape) for part, each in zip(parts, inputs)]
+    others = () if node.op_type == "Concat" else e.terms(node.inputs[1:])
+    return e.ops(node.op_type, [*whole, *others], len(node.outputs), **attributes(node))[mask.value.index() or 0]
+
+
+def _either(condition: Term, a: Term, b: Term) -> Term:
+    if {scalar(a.value), scalar(b.value)} == {True, False}:
+        return condition if scalar(a.value) else ~condition
+    return condition.e.where(condition, a, b)
+
+
+def _spread(x: Term, shape: tuple[int, ...]) -> Term:
+    return x if x.shape == shape else x.apply("Expand", np.array(shape))
+
+
+@imports(Dialect.IDIOM, "Add", when=_mask_slot)
+def masked_scores(e: Emitter, *inputs: Term, matched: list[int]) -> Term:
+    mask, scores = inputs[matched[0]], inputs[1 - matched[0]]
+    return e.where(sees_any(_visible(mask)), scores, 0) + mask
