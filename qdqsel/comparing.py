@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from qdqsel.errors import QdqselError, public
 from qdqsel.exam import examine
+from qdqsel.exam.decoding import decoding_exam, without_cache
 from qdqsel.exam.marks import Questions
 from qdqsel.exam.reference import Reference
 from qdqsel.exam.standard import read_standard
@@ -20,6 +21,7 @@ from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.values import fed_inputs, shape_of, static_shape
 from qdqsel.htp.ports import added_ports
 from qdqsel.htp.targets import Target
+from qdqsel.lengths.cache_folders import is_cache_folder, open_cache_folder
 from qdqsel.lengths.folders import open_bucket_folder
 from qdqsel.options import CompareOptions, Options, common
 from qdqsel.pipeline.opening import apply_cuts, check_fed_back, load_model
@@ -61,22 +63,24 @@ def compare(
     reader = apply_cuts(users, given, ragged=True)
     page = None if html is None else check_output(html, model, path, given["data"], *loading.data_files(users))
     written, standard = Written(path, users, _target(path, given), {}), read_standard(options, users, min_snr)
-    if not written.buckets:
+    if not (written.buckets or written.cache):
         _take_fixed_sizes(users, written.largest)
     samples, state = reader.read(given["data"]), given.get("state") or {}
     report = Report(loading.label(model), written.target.arch, [], warnings=list(samples.notes))
     report.result.compared = str(path)
-    if written.buckets:
+    if written.buckets and not written.cache:
         samples = samples.mapped(written.buckets.cut)
     if obstacle := host.obstacle():
         if written.is_compiled:
             host.require_backend()
         report.warnings.append(f"{obstacle} This comparison is on the CPU alone.")
-    reference, questions = (
-        Reference(users, next(iter(samples))),
-        Questions(samples, "sample", state, read_budget(given).samples),
-    )
-    check_fed_back(reference.prepared, state)
+    most = read_budget(given).samples
+    if written.cache:
+        reference, questions = decoding_exam(users, written, samples, "step", most)
+        standard = without_cache(standard, written.cache)
+    else:
+        reference, questions = Reference(users, next(iter(samples))), Questions(samples, "sample", state, most)
+        check_fed_back(reference.prepared, state)
     try:
         with backend_if(not obstacle) as backend:
             report.result.verified = backend is not None
@@ -94,11 +98,9 @@ def _target(path: Path, options: Options) -> Target:
     asked = options.get("arch"), options.get("soc")
     if not path.is_dir() and contexts.manifest_path(path).exists():
         return contexts.check(path, *asked)[0]
-    return (
-        open_bucket_folder(path).target
-        if path.is_dir() and not any(asked) and not host.has_npu()
-        else host.target(*asked)
-    )
+    if not path.is_dir() or any(asked) or host.has_npu():
+        return host.target(*asked)
+    return (open_cache_folder(path) if is_cache_folder(path) else open_bucket_folder(path)).target
 
 
 def _take_fixed_sizes(users: ir.Model, result: ir.Model) -> None:

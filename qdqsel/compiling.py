@@ -19,6 +19,7 @@ from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import Options
 from qdqsel.pipeline.attempts import Lowered, Maker, lowering
+from qdqsel.pipeline.decoding import deliver_decoder
 from qdqsel.pipeline.delivery import finish_report, open_for_writing
 from qdqsel.pipeline.each_size import Bucket, deliver_buckets
 from qdqsel.pipeline.examining import LOWERED, pass_exam
@@ -48,8 +49,8 @@ def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **optio
     """
     host.require_backend()
     job, path = open_for_writing(model, output, options)
-    if job.buckets:
-        return _compiled_buckets(job, path, verify).report
+    if job.buckets or job.decoding:
+        return _compiled_folder(job, path, verify).report
     contexts.check_spelling(Path(path.name), "Choose another name.")
     for each in (contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
         check_output(each, *job.sources)
@@ -61,13 +62,16 @@ def _compiled(job: Job, path: Path, verify: bool) -> Lowered:
         return write_context(job, lowering(backend if verify else None), path, backend, LOWERED if verify else None)
 
 
-def _compiled_buckets(job: Job, folder: Path, verify: bool) -> Lowered:
+def _compiled_folder(job: Job, folder: Path, verify: bool) -> Lowered:
     def write(size: Job, file: Path) -> Bucket:
         return Bucket(write_context(size, lowering(gates), file, backend))
 
+    def write_all(path: Path, standard: Standard | None = None) -> Lowered:
+        return (deliver_buckets(job, write, path, gates, standard) if job.buckets else write(job, path)).lowered
+
     with Backend() as backend:
-        gates = backend if verify else None
-        return deliver_buckets(job, write, folder, gates, LOWERED if verify else None).lowered
+        gates, standard = (backend, LOWERED) if verify else (None, None)
+        return deliver_decoder(job, write_all, folder, gates, standard) if job.decoding else write_all(folder, standard)
 
 
 def write_context(job: Job, make: Maker, path: Path, backend: Backend, standard: Standard | None = None) -> Lowered:

@@ -85,6 +85,9 @@ class Options(ModelOptions, total=False):
         Mapping[str, Sequence[Any]] | Sequence[str] | None,
         Flag("Inputs", "INPUT:AXIS=16,32,64", "One model for each length. OUT is then a folder.", list),
     ]
+    cache_length: Annotated[
+        int | None, Flag("Inputs", "N", "Give a cache that grows this many slots. OUT is then a folder.", int)
+    ]
     pad_value: Annotated[
         float | Mapping[str, float] | None,
         Flag("Inputs", "[NAME=]VALUE", "What buckets pad an input with (default 0).", dict),

@@ -26,8 +26,9 @@ from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.htp.ports import usage_of
 from qdqsel.htp.targets import Target
 from qdqsel.lengths.buckets import Sizes
+from qdqsel.lengths.cache_folders import FIRST_FILE, STEP_FILE, is_cache_folder, open_cache_folder
 from qdqsel.lengths.folders import check_unchanged, model_file, open_bucket_folder
-from qdqsel.lengths.runner import BucketRunner
+from qdqsel.lengths.runner import BucketRunner, CacheRunner
 from qdqsel.options import SessionOptions, common, flags_of
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.delivery import finish_report
@@ -107,7 +108,7 @@ class InferenceSession(ort.InferenceSession):
     """An ONNX Runtime session on the HTP, which lowers its model first and needs no hook.
 
     Args:
-        model: A path, bytes or a `ModelProto`; or the path of a compiled model or of a folder of buckets.
+        model: A path, bytes or a `ModelProto`; or the path of a compiled model or of a folder that qdqsel wrote.
         sess_options: ONNX Runtime's own.
         provider_options: For the QNN provider.
         **options: Those of `SessionOptions`.
@@ -127,8 +128,9 @@ class InferenceSession(ort.InferenceSession):
         provider_options: Mapping[str, str] | None = None,
         **options: Unpack[SessionOptions],
     ) -> InferenceSession:
-        is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
-        return super().__new__(_BucketSession if is_folder else cls)
+        if cls is InferenceSession and isinstance(model, str | os.PathLike) and Path(model).is_dir():
+            return super().__new__(_CacheSession if is_cache_folder(Path(model)) else _BucketSession)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -186,23 +188,61 @@ class _BucketSession(BucketRunner, InferenceSession):
         host.require_backend()
         place = Path(model).absolute()  # buckets are loaded later, perhaps from another working directory
         folder, self.qdqsel_report = open_bucket_folder(place), None
-        if cache := options.get("cache"):
-            options["cache"] = Path(cache).absolute()
-        extra = provider.performance_options(options.pop("performance_mode", None)) | dict(provider_options or {})
-        if not {"arch", "soc"} & options.keys() and not host.has_npu():
-            options.update({"arch": folder.target.arch, "soc": folder.target.soc_model})
-        target = read_settings(common(options, SessionOptions)).target
-        alike = (target.arch, target.fp16) == (folder.target.arch, folder.target.fp16)
-        changed = options.keys() - {"arch", "soc"} or _for_provider(sess_options) or extra.keys() & _SHAPING
+        open_file = _opener(folder.target, sess_options, provider_options, options)
 
         def load(sizes: Sizes) -> InferenceSession:
             check_unchanged(place, folder, sizes)
-            path = place / model_file(sizes)
-            if alike and not changed and not contexts.manifest_path(path).exists():
-                return _as_it_is(path, target, sess_options or ort.SessionOptions(), extra)
-            return InferenceSession(path, sess_options, provider_options=extra, **options)
+            return open_file(place / model_file(sizes))
 
         BucketRunner.__init__(self, folder, load)
+
+
+class _CacheSession(CacheRunner, InferenceSession):
+    """A session on a folder that --cache-length wrote."""
+
+    def __init__(
+        self,
+        model: StrPath,
+        sess_options: ort.SessionOptions | None = None,
+        *,
+        provider_options: Mapping[str, str] | None = None,
+        **options: Unpack[SessionOptions],
+    ) -> None:
+        host.require_backend()
+        place, self.qdqsel_report = Path(model), None
+        folder = open_cache_folder(place)
+        if (place / STEP_FILE).exists():
+            step = _opener(folder.target, sess_options, provider_options, options)(place / STEP_FILE)
+        else:
+            step = _BucketSession(place, sess_options, provider_options=provider_options, **options)
+        first = (place / FIRST_FILE).exists() and ort.InferenceSession(
+            place / FIRST_FILE, providers=["CPUExecutionProvider"]
+        )
+        CacheRunner.__init__(self, folder, step, first or None)
+
+
+def _opener(
+    made_for: Target,
+    sess_options: ort.SessionOptions | None,
+    provider_options: Mapping[str, str] | None,
+    options: SessionOptions,
+) -> Callable[[Path], InferenceSession]:
+    """What opens a folder's models: as they are, unless the options or the chip call for lowering them again."""
+    if cache := options.get("cache"):
+        options["cache"] = Path(cache).absolute()
+    extra = provider.performance_options(options.pop("performance_mode", None)) | dict(provider_options or {})
+    if not {"arch", "soc"} & options.keys() and not host.has_npu():
+        options.update({"arch": made_for.arch, "soc": made_for.soc_model})
+    target = read_settings(common(options, SessionOptions)).target
+    alike = (target.arch, target.fp16) == (made_for.arch, made_for.fp16)
+    changed = options.keys() - {"arch", "soc"} or _for_provider(sess_options) or extra.keys() & _SHAPING
+
+    def open_file(path: Path) -> InferenceSession:
+        if alike and not changed and not contexts.manifest_path(path).exists():
+            return _as_it_is(path, target, sess_options or ort.SessionOptions(), extra)
+        return InferenceSession(path, sess_options, provider_options=extra, **options)
+
+    return open_file
 
 
 def _as_it_is(
@@ -306,8 +346,10 @@ def _lowered(
         )
         path, report = Path(model), None
     else:
-        if given.get("bucket"):
-            raise QdqselError("Buckets are made ahead of time. Pass bucket= to qdqsel.lower, and open its folder.")
+        for name in (name for name in ("bucket", "cache_length") if given.get(name)):
+            raise QdqselError(
+                f"Buckets and caches are made ahead of time. Pass {name}= to qdqsel.lower, and open its folder."
+            )
         job = open_job(model, given, data_folder)
         job = replace(job, provider_options={**job.provider_options, **provider_options})
         for key in job.provider_options.keys() - provider_options.keys() if session_options.has_providers() else ():

@@ -12,6 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, typed, worst_error
 
 import qdqsel
+from qdqsel.frontend.dialects.registry import IMPORTERS
 from qdqsel.pipeline.opening import open_job
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Example, Fixed, from_text
@@ -35,7 +36,7 @@ def node_model(op, *inputs, outputs=(True,), domain=MS, opset=21, **attributes):
         [onnx.ValueInfoProto(name=name) for name in results if name],
         [numpy_helper.from_array(np.asarray(x.value), name) for name, x in given.items() if isinstance(x, Fixed)],
     )
-    imports = [helper.make_opsetid("", opset), helper.make_opsetid(MS, 1)]
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid(domain or MS, 1)]
     return Example(helper.make_model(graph, opset_imports=imports, ir_version=10), [feed])
 
 
@@ -416,3 +417,129 @@ def test_a_table_that_is_looked_up_before_it_is_dequantized_runs_on_the_htp(d, t
 def test_a_mask_of_ends_and_starts_hides_the_keys_outside_them(d):
     ends_and_starts = np.int32([4, 3, 2, 1])
     assert_imported(node_model("Attention", d(2, 4, 8), d.weight(8, 24), d.weight(24), ends_and_starts, num_heads=2))
+
+
+@settings(max_examples=30)
+@given(
+    draws, st.integers(1, 4), st.integers(1, 6), st.sampled_from([-1e4, -1e9, float(np.finfo("f").min), -30.0]), bits
+)
+def test_a_causal_mask_beside_padding_and_more_keys(d, tokens, keys, level, causal):
+    operands = d(2, tokens, 8), d(2, keys, 8), d(2, keys, 8), None, d.rng.integers(0, 2, (2, keys), np.int32)
+    example = node_model("MultiHeadAttention", *operands, num_heads=2, unidirectional=causal, mask_filter_value=level)
+    assert_imported(example, atol=2e-3)  # beside -10,000, the kernel's own scores have three decimals
+
+
+@pytest.mark.parametrize(("window", "before"), [(-1, 0), (-1, 2), (0, 0)])
+def test_group_query_attention_with_positions_or_no_window(d, window, before):
+    operands = d(2, 3, 32), d(2, 3, 16), d(2, 3, 16), d(2, 1, before, 16), d(2, 1, before, 16)
+    operands += (
+        np.int32([before + 2] * 2),
+        Fixed(np.int32(before + 3)),
+        *angles(d, 16, 8),
+        np.int64([[5, 2, 9], [1, 7, 3]]),
+    )
+    batch = slice(1 if before else 2)  # the kernel takes only one sequence that goes on with several tokens
+    operands = [x[batch] if isinstance(x, np.ndarray) else x for x in operands]
+    form = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1, "local_window_size": window}
+    assert_imported(node_model("GroupQueryAttention", *operands, outputs=[True] * 3, **form), 1e-4)
+
+
+def test_partial_rotation_with_a_full_width_cache(d):
+    operands = d(2, 3, 32), d.rng.integers(0, 8, (2, 3)), *angles(d, 8, 8)
+    assert_imported(node_model("RotaryEmbedding", *operands, num_heads=2, rotary_embedding_dim=8))
+
+
+@few
+@given(draws, st.integers(5, 8), bits, bits)
+def test_an_integer_pool_with_a_partial_window(d, size, counts_padding, pad):
+    operands = integers(d, np.uint8, 1, 2, size, 6), *encoding(d, np.uint8), *encoding(d, np.uint8)
+    form = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [pad, 0, 0, 0], "count_include_pad": counts_padding}
+    assert_same_integers(node_model("QLinearAveragePool", *operands, ceil_mode=1, **form))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1), (1, 4), (3, 4)])
+def test_qgemm_broadcasts_its_bias(d, shape):
+    operands = integers(d, np.uint8, 3, 5), *encoding(d, np.uint8), Fixed(integers(d, np.int8, 5, 4))
+    operands += *encoding(d, np.int8, 0.01, (4,)), Fixed(d.rng.integers(-999, 999, shape, np.int32))
+    assert_imported(node_model("QGemm", *operands), 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1), (2, 1, 2)])
+def test_a_scale_for_each_batch(d, shape):
+    operands = integers(d, np.uint8, 2, 2, 3) // 2, Fixed(integers(d, np.int8, 2, 3, 2))
+    scales = Fixed(np.float32(0.1)), Fixed(d(*shape, low=0.1, high=1))
+    assert_imported(node_model("MatMulIntegerToFloat", *operands, *scales), 1e-3)
+
+
+def test_a_scale_for_each_row_follows_the_product(d):
+    text = """q, s, z = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, z)  c = Cast <to = 1> (p)
+        both = Mul(s, rows)  y = Mul(c, both)"""
+    weights = {"w": Fixed(integers(d, np.int8, 8, 4)), "rows": Fixed(d(4, 1, low=0.1, high=1))}
+    example = from_text(text, {"x": on_steps(d, 4, 8), **weights})
+    assert_imported(example, 1e-3, ReferenceEvaluator(example.model).run(None, example.feeds[0]))
+
+
+@few
+@given(draws, st.sampled_from(["relu", "gelu", "silu", "identity", "swiglu"]), st.integers(1, 3), bits, flags)
+def test_a_mixture_of_experts(d, activation, k, normalized, biased):
+    rows = 12 if activation == "swiglu" else 6
+    biases = (d.weight(4, rows), d.weight(4, 8)) if biased else (None, None)
+    operands = d(5, 8), d(5, 4), d.weight(4, rows, 8), biases[0], d.weight(4, 8, 6), biases[1]
+    form = (
+        {"swiglu_fusion": 1, "swiglu_limit": 1.5, "activation_alpha": 1.7, "activation_beta": 1.0} if rows == 12 else {}
+    )
+    form |= {"k": k, "activation_type": activation, "normalize_routing_weights": normalized}
+    assert_imported(node_model("MoE", *operands, **form), 1e-4)
+
+
+@pytest.mark.parametrize(("tokens", "dense"), [(1, False), (16, True)])
+def test_many_idle_experts_stay_on_the_cpu(d, tokens, dense):
+    operands = d(tokens, 128), d(tokens, 64), d.weight(64, 256, 128), None, d.weight(64, 128, 256)
+    assert ("MoE" not in ops(open_job(node_model("MoE", *operands, k=1).model, {}).prepared)) == dense
+
+
+LINEAR = {"coefficients": np.linspace(-1, 2, 15).tolist(), "intercepts": [0.5, -1.0, 0.0]}
+
+
+@pytest.mark.parametrize(
+    ("op", "form"),
+    [
+        ("Scaler", {"offset": [1.0, 2, 3, 4, 5], "scale": [2.0, 1, 3, 1, 2]}),
+        ("Binarizer", {"threshold": 0.5}),
+        *(("Normalizer", {"norm": norm}) for norm in ("MAX", "L1", "L2")),
+        ("LinearRegressor", {**LINEAR, "targets": 3}),
+        *(
+            ("LinearClassifier", {**LINEAR, "classlabels_ints": [7, 3, 5], "post_transform": transform})
+            for transform in ("NONE", "SOFTMAX", "LOGISTIC")
+        ),
+    ],
+)
+def test_classical_models(d, op, form):
+    x = np.concatenate([d(6, 5), np.zeros((1, 5), "f"), d(1, 5, high=-1)])
+    assert_imported(node_model(op, x, domain="ai.onnx.ml", outputs=[True] * (1 + ("Class" in op)), **form))
+
+
+def test_shapes_pass_through_a_classical_op_that_stays(d):
+    example = node_model("Imputer", d(3, 5), domain="ai.onnx.ml", imputed_value_floats=[1.0], replaced_value_float=0.0)
+    assert open_job(example.model, {}).prepared.graph.outputs[0].shape == [3, 5]
+
+
+@pytest.mark.parametrize("op", ["QuickGelu", "QLinearSigmoid", "DynamicQuantizeMatMul"])
+def test_an_import_that_the_kernel_contradicts_is_not_made(d, op, monkeypatch):
+    operands = {
+        "QuickGelu": [d(4, 8)],
+        "QLinearSigmoid": [integers(d, np.uint8, 4, 8), *encoding(d, np.uint8), *encoding(d, np.uint8, 0.005)],
+        "DynamicQuantizeMatMul": [d(4, 8), Fixed(integers(d, np.int8, 8, 4)), *encoding(d, np.int8)],
+    }[op]
+    example, (right,) = node_model(op, *operands), IMPORTERS[f"{MS}.{op}"]
+    assert op not in ops(open_job(example.model, {}).prepared)
+    wrong = right._replace(formula=lambda e, x, *rest: right.formula(e, x.take([1, 0, 3, 2]), *rest))
+    monkeypatch.setitem(IMPORTERS, f"{MS}.{op}", [wrong])
+    (row,) = qdqsel.audit(example.model, static=True).groups
+    assert (row.after, "kernel answers otherwise" in row.reasons[0].message) == ("cpu", True)
+
+
+def test_a_past_without_a_present_stays(d):
+    operands = d(1, 2, 8), d(1, 3, 8), d(1, 3, 8), None, None, None, d(1, 1, 2, 8), d(1, 1, 2, 8)
+    (row,) = qdqsel.audit(node_model("MultiHeadAttention", *operands, num_heads=1).model, static=True).groups
+    assert "a past and no present" in row.reasons[0].message

@@ -1,19 +1,26 @@
 """Each recipe in docs/recipes.md, as it is printed, judged against the public model on the CPU."""
 
+import itertools
+import operator
+import os
 import re
 import runpy
 import shutil
 import subprocess
 import wave
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from support import ROOT
+from support import ROOT, on_htp
 from test_parts import detector
 
+from qdqsel.exam.written import Written
+from qdqsel.htp.targets import find_target
+from qdqsel.pipeline.opening import load_model
 from qdqsel.verify.measures import snr_db
 
 needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng speaks the text")
@@ -32,9 +39,12 @@ def run(tmp_path, monkeypatch):
     lines = [line[:200] for each in paragraphs for line in (each, *re.split(r"(?<=\.) ", each)[1:])]
     Path("sentences.txt").write_text("\n".join(lines), "utf-8")
 
+    monkeypatch.syspath_prepend(tmp_path)
+
     def recipe(title):
         page = (ROOT / "docs" / "recipes.md").read_text("utf-8")
-        Path("recipe.py").write_text(re.search(rf"## {title}.*?```python\n(.*?)```", page, re.DOTALL)[1], "utf-8")
+        for name, heading in (("decoding.py", "Whisper and T5"), ("recipe.py", title)):
+            Path(name).write_text(re.search(rf"## {heading}.*?```python\n(.*?)```", page, re.DOTALL)[1], "utf-8")
         return runpy.run_path("recipe.py")
 
     return recipe
@@ -82,14 +92,60 @@ def test_piper(run):
     assert heard >= 20
 
 
+SENTENCES = (
+    """The weather is nice today. Please open the window. My brother lives in a small town. We are going to the
+station. The children play in the garden. I would like a cup of coffee. This book is very interesting. The train leaves at
+nine. She works in a hospital. The dog is sleeping under the table. They bought a new house last year. Thank you for your
+help. The meeting starts in the morning. He plays football every Sunday. The river is very deep here. I have lost my keys.
+Our teacher speaks three languages. The shop is closed on Monday. It was raining all night. The soup is too hot. We need
+more time. The museum is near the bridge.""".replace("\n", " ")
+    .replace(". ", ".\n")
+    .splitlines()
+)
+
+
+def exported(model, folder):
+    """As the recipe says. QDQSEL_OPTIMUM names the optimum-cli of its own environment."""
+    pytest.importorskip("transformers")
+    if not (command := os.environ.get("QDQSEL_OPTIMUM")):
+        pytest.skip("QDQSEL_OPTIMUM is not set")
+    subprocess.run([command, "export", "onnx", "--model", model, folder], check=True)
+
+
+def assert_same_texts(made, folder, answer, inputs):
+    """One partition, and on the CPU the float model's text for nine of ten inputs that it has not seen."""
+    (step,) = (file for file in Path(folder).glob("*.onnx") if file.name != "first.onnx")
+    placed, plain = on_htp(step, []), made["plain"]
+    assert (placed.partitions, placed.on_cpu) == (1, {})
+    with Written(Path(folder), load_model(made["MODEL"]), find_target(), {}).on_cpu() as run:
+        quantized = SimpleNamespace(get_inputs=plain.get_inputs, get_outputs=plain.get_outputs)
+        quantized.run = lambda _, feed: operator.itemgetter(*(each.name for each in plain.get_outputs()))(run(feed))
+        pairs = [(answer(plain, each), answer(quantized, each)) for each in inputs]
+    print(*pairs, sep="\n")
+    assert (len(pairs), sum(itertools.starmap(operator.eq, pairs)) >= 9) == (10, True)
+
+
+def spoken(sentence):
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", "speech.wav", sentence], check=True)
+    with wave.open("speech.wav") as file:
+        wave_form, rate = np.frombuffer(file.readframes(-1), np.int16) / 32768, file.getframerate()
+    return np.interp(np.arange(64000) * rate / 16000, np.arange(wave_form.size), wave_form, right=0)
+
+
 @pytest.mark.slow
 @needs_espeak
 def test_whisper(run):
-    pytest.importorskip("transformers")
-    subprocess.run(
-        ["espeak-ng", "-v", "en-us", "-s", "140", "-w", "speech.wav", "The weather is nice today."], check=True
-    )
-    with wave.open("speech.wav") as file:
-        wave_form, rate = np.frombuffer(file.readframes(-1), np.int16) / 32768, file.getframerate()
-    np.save("speech.npy", np.interp(np.arange(0, wave_form.size, rate / 16000), np.arange(wave_form.size), wave_form))
-    assert "weather is nice today" in run("Whisper")["text"].lower()
+    exported("openai/whisper-tiny", "whisper")
+    np.save("clips.npy", clips := list(map(spoken, SENTENCES[:9])))
+    made = run("Whisper\n")
+    assert made["text"] == made["transcribe"](made["plain"], clips[0])
+    assert_same_texts(made, "whisper.htp", made["transcribe"], map(spoken, SENTENCES[12:]))
+
+
+@pytest.mark.slow
+def test_t5(run):
+    exported("google-t5/t5-small", "t5")
+    Path("english.txt").write_text("\n".join(SENTENCES[1:12]), "utf-8")
+    made = run("T5\n")
+    assert made["text"] == made["translate"](made["plain"], SENTENCES[0])
+    assert_same_texts(made, "t5.htp", made["translate"], SENTENCES[12:])

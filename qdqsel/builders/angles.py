@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 
 import numpy as np
 
 from qdqsel.builders.integers import truncated
 from qdqsel.builders.registry import builds
-from qdqsel.graph.annotations import CARRIED_ENCODING
 from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.encodings import U16, Encoding, Interval
 from qdqsel.patterns.angles import Angles
@@ -30,13 +28,18 @@ def reduced_angle(e: Emitter, _: Term, *, matched: Angles) -> Term:
     else:
         columns, column_of = np.unique(columns, axis=0, return_inverse=True)
         order = index * len(columns) + column_of.ravel()
-    angles = _small_angles(source, *columns.T)
-    return angles.apply(e.node.op_type).reshape(-1).take(order).reshape(*e.result.shape)
+    y = _within(_small_angles(source, *columns.T).apply(e.node.op_type), 1)
+    return y.reshape(-1).take(order).reshape(*e.result.shape)
+
+
+def _within(x: Term, reach: float) -> Term:
+    """In u16, which is finer than fp16 here. The range is fixed, so that it holds for positions that no sample has."""
+    return x.pinned(Encoding.covering(Interval(-reach, reach), U16))
 
 
 def _small_angles(source: Term, rates: np.ndarray, offsets: np.ndarray) -> Term:
     """A row of angles for each number of the source."""
-    e, is_real = source.e, source.dtype.kind == "f"
+    e, is_real, fastest = source.e, source.dtype.kind == "f", float(abs(rates).max())
     whole = truncated(source) if is_real else source.cast(np.int32)
     rest, shares = whole.clip(-_MIDDLE, _MIDDLE - 1) + _MIDDLE, []
     for place in range(_DIGITS):
@@ -44,10 +47,10 @@ def _small_angles(source: Term, rates: np.ndarray, offsets: np.ndarray) -> Term:
         higher = rest if is_last else rest / _BASE
         digit = rest if is_last else rest - higher * _BASE
         exact = np.outer(np.arange(_BASE) * _BASE**place - _MIDDLE * is_last, rates) + offsets * is_last
-        table = e.const((exact + math.pi) % math.tau - math.pi, np.float32)
-        CARRIED_ENCODING.set(table.value, Encoding.covering(Interval(-math.pi, math.pi), U16))  # 8 bits would not do
-        shares.append(table.take(digit.apply("Max", 0)))
+        table = _within(e.const((exact + math.pi) % math.tau - math.pi, np.float32), math.pi)
+        shares.append(_within(table.take(digit.apply("Max", 0)), math.pi))
         rest = higher
     if is_real:
-        shares.append((source - whole.cast(source.dtype)).unsqueeze(1) * rates)
-    return functools.reduce(operator.add, shares)
+        fraction = _within((source - whole.cast(source.dtype)).unsqueeze(1), 1)
+        shares.append(_within(fraction * _within(e.const(rates, np.float32), fastest), fastest))
+    return functools.reduce(lambda a, b: _within(a + b, _DIGITS * math.pi + fastest * is_real), shares)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from qdqsel.builders.linear import mix_along
+from qdqsel.builders.rank import along
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.htp.kernels import MAX_RANK
@@ -58,6 +61,19 @@ def _weights(sources: np.ndarray, size: int, a: float | None, stretch: float, ex
     return matrix / np.where(totals == 0, 1, totals)
 
 
+def _tap_by_tap(x: Term, axis: int, matrix: np.ndarray) -> Term:
+    """Weighted sums along an axis without a MatMul, which the HTP gets wrong when its result is reshaped to rank 5."""
+    taps = np.argsort(-abs(matrix), 1)[:, : np.count_nonzero(matrix, 1).max()]
+    weights = np.take_along_axis(matrix, taps, 1)
+    return along(
+        x,
+        axis,
+        lambda view: functools.reduce(
+            operator.add, (view.take(tap, 1) * weight[:, None] for tap, weight in zip(taps.T, weights.T))
+        ),
+    )
+
+
 @builds("Resize")
 def resize(
     e: Emitter,
@@ -87,8 +103,7 @@ def resize(
     else:
         raise Unbuildable("it has neither scales nor sizes")
     outside = np.zeros((), bool)
-    # At rank 5 the last axis goes first, since the HTP miscomputes an integer MatMul that is reshaped straight to it.
-    for axis, factor, crop in list(zip(axes, factors, crops))[:: -1 if x.rank == MAX_RANK else 1]:
+    for axis, factor, crop in zip(axes, factors, crops):
         size = x.shape[axis]
         if factor == 1 and not cropping:
             continue
@@ -99,5 +114,6 @@ def resize(
             x = x.take(_ROUNDING[nearest_mode](sources).clip(0, size - 1), axis)
         else:
             a, stretch = cubic_coeff_a if mode == "cubic" else None, max(1 / factor, 1) if antialias else 1
-            x = mix_along(x, axis, _weights(sources, size, a, float(stretch), bool(exclude_outside)))
+            mix = _tap_by_tap if x.rank == MAX_RANK else mix_along
+            x = mix(x, axis, _weights(sources, size, a, float(stretch), bool(exclude_outside)))
     return e.where(e.const(outside), extrapolation_value, x)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +21,13 @@ from qdqsel.graph.values import attribute, fed_inputs, feed_type
 from qdqsel.htp.ports import added_ports, usage_of
 from qdqsel.htp.targets import Target
 from qdqsel.lengths.buckets import Sizes, shapes_of
+from qdqsel.lengths.cache_folders import FIRST_FILE, STEP_FILE, is_cache_folder, open_cache_folder
+from qdqsel.lengths.caches import Cache
 from qdqsel.lengths.folders import model_file, open_bucket_folder
 from qdqsel.runtime import contexts
 from qdqsel.runtime.backend import Backend, Question
-from qdqsel.runtime.cpu import CpuError, open_as_needed
-from qdqsel.runtime.feeds import Feed, Run, State
+from qdqsel.runtime.cpu import CpuError, open_as_needed, open_on_cpu
+from qdqsel.runtime.feeds import Feed, Run, State, stream
 from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.runtime.ports import Ports, dequantized, laid_out, quantized
 
@@ -42,15 +45,18 @@ class _Model(NamedTuple):
 
 
 class Written:
-    """A model, a compiled context or a folder of buckets, which claims to do the job of `users` model."""
+    """A model, a compiled context or a folder, which claims to do the job of `users` model."""
 
     def __init__(self, path: Path, users: ir.Model, target: Target, options: Mapping[str, str]) -> None:
         self._options, self.buckets, self.target = options, None, target
+        self.cache = open_cache_folder(path).cache if is_cache_folder(path) else None
+        self._first = loading.load(path / FIRST_FILE) if self.cache and (path / FIRST_FILE).exists() else None
+        path = path / STEP_FILE if self.cache and (path / STEP_FILE).exists() else path
         files: dict[Sizes, Path] = {(): path}
         if path.is_dir():
             folder = open_bucket_folder(path)
             self.buckets, files = folder.buckets, {sizes: path / model_file(sizes) for sizes in folder.buckets.sizes}
-        self._models = {sizes: _opened(file, users) for sizes, file in files.items()}
+        self._models = {sizes: _opened(file, users, self.cache) for sizes, file in files.items()}
         self.is_compiled = any(node.op_type == "EPContext" for node in self.largest.graph)
         self.runs: list[HtpRun] = []
 
@@ -92,11 +98,22 @@ class Written:
             except CpuError as error:
                 raise GateError(f"The result does not run on the CPU: {error.cause}.") from None
 
-        with open_as_needed(model_at, len(self._models)) as session:
-            yield run
+        with open_as_needed(model_at, len(self._models)) as session, self._decoding(run) as whole:
+            yield whole
+
+    @contextmanager
+    def _decoding(self, step: Run) -> Iterator[Run]:
+        with open_on_cpu(self._first) if self._first else nullcontext() as first:
+            yield functools.partial(self.cache.answer, step=step, first=first) if self.cache else step
 
     def on_htp(self, backend: Backend, feeds: Sequence[Feed], state: State) -> list[Feed]:
         """The HTP's answers. Raises `GateError` if it gives none."""
+        if self.cache is None:
+            return self._steps_on_htp(backend, feeds, state)
+        with self._decoding(lambda feed: self._steps_on_htp(backend, [feed], {})[0]) as run:
+            return list(stream(run, feeds, state))
+
+    def _steps_on_htp(self, backend: Backend, feeds: Sequence[Feed], state: State) -> list[Feed]:
         answers, buckets = dict[int, Feed](), list(map(self._bucket, feeds))
         for sizes in sorted(set(buckets)):
             numbers, (model, _, binaries) = [n for n, each in enumerate(buckets) if each == sizes], self._models[sizes]
@@ -110,11 +127,13 @@ class Written:
         return [answers[n] for n in range(len(feeds))]
 
 
-def _opened(path: Path, users: ir.Model) -> _Model:
+def _opened(path: Path, users: ir.Model, cache: Cache | None) -> _Model:
     if contexts.manifest_path(path).exists():
         contexts.check(path)
     model = loading.load(path)
     inputs, outputs = ({value.name for value in side} for side in (fed_inputs(users.graph), model.graph.outputs))
+    if cache:
+        inputs, outputs = {*inputs, cache.position}, {*outputs, *(cache.start.computed if cache.start else ())}
     for value in (value for value in fed_inputs(model.graph) if value.name not in inputs):
         raise QdqselError(f"The result has an input {value.name!r} that the model lacks. Give the --from that made it.")
     for value in (value for value in users.graph.outputs if value.name not in outputs):

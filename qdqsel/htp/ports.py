@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from qdqsel.errors import QdqselError
 from qdqsel.graph.editing import Editor, remove_dead
-from qdqsel.graph.encodings import Encoding, encoding_of
+from qdqsel.graph.encodings import Encoding, carried_encoding, encoding_of
 from qdqsel.graph.ops import DEQUANTIZE, QDQ, QUANTIZE
 from qdqsel.graph.qdq import insert_qdq
 from qdqsel.graph.values import is_float, made_by, op_of, operand, rank_of, shape_of
@@ -26,6 +26,7 @@ NHWC = "NHWC"
 class PortChanges(NamedTuple):
     integer: bool = False
     nhwc: tuple[str, ...] = ()
+    alike: tuple[tuple[str, str], ...] = ()  # an input and an output that take integers only under one encoding
 
 
 class Usage(NamedTuple):
@@ -127,6 +128,9 @@ def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str]
     editor, ports = Editor(model.clone()), defaultdict[str, dict[str, Any]](dict)
     ports.update({name: dict(port) for name, port in known.io.items()})
     graph, floats = editor.model.graph, {*state, *state.values()}
+    ends = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    for pair in (pair for pair in changes.alike if _input_encoding(ends[pair[0]]) != carried_encoding(ends[pair[1]])):
+        floats.update(pair)
     for value in (value for value in graph.inputs if value.name in changes.nhwc):
         _put_channels_last(editor, value)
         ports[value.name or ""]["layout"] = NHWC

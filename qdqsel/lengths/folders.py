@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,13 +91,14 @@ def bucket_files(folder: Path) -> list[str]:
     ]
 
 
-def check_bucket_folder(folder: Path, buckets: Buckets, *inputs: object) -> None:
-    """Refuse an output folder in which anything but an earlier run's buckets would be replaced."""
+def check_folder(folder: Path, earlier: Collection[str], written: Container[str], *inputs: object) -> None:
+    """Refuse an output folder in which anything but an `earlier` run's files would be replaced."""
     if not folder.exists():
         check_output(folder)
     elif not folder.is_dir():
-        raise QdqselError(f"With --bucket the output is a folder, and {folder} is a file. Choose another name.")
-    earlier = bucket_files(folder)
+        raise QdqselError(
+            f"With --bucket or --cache-length the output is a folder, and {folder} is a file. Choose another name."
+        )
     for name in earlier:
         check_output(folder / name, *inputs)
-    check_clashes(folder, earlier, {WEIGHTS_FILE, *map(model_file, buckets.sizes)}.__contains__)
+    check_clashes(folder, earlier, written.__contains__)

@@ -127,12 +127,12 @@ def find_inert(run: Run, buckets: Buckets, feeds: Sequence[Feed]) -> frozenset[s
         trial = replace(buckets, inert=inert | {name})
         with suppress(CpuError):
             got = (trial.cropped(run(trial.filled(feed, sizes)), trial.lengths(shapes_of(feed))) for feed in feeds)
-            if all(_difference(one[key], other[key]) < _UNCHANGED for one, other in zip(plain, got) for key in one):
+            if all(difference(one[key], other[key]) < _UNCHANGED for one, other in zip(plain, got) for key in one):
                 inert |= {name}
     return inert
 
 
-def _difference(plain: np.ndarray, padded: np.ndarray) -> float:
+def difference(plain: np.ndarray, padded: np.ndarray) -> float:
     """The worst difference, as a share of the range, or of the elements for integers."""
     if np.shape(plain) != np.shape(padded):
         return math.inf
@@ -154,7 +154,7 @@ def check(run: Run, buckets: Buckets, feeds: Iterable[Feed], tolerance: float) -
         except CpuError:  # at a length that the model refuses, there is no answer to change
             continue
         padded = buckets.answer(feed, sizes, run)
-        errors.append(max((_difference(plain[name], padded[name]), name, lengths, sizes) for name in plain))
+        errors.append(max((difference(plain[name], padded[name]), name, lengths, sizes) for name in plain))
     if not errors:
         raise GateError("The model runs at no length short of a bucket's. Lower each size by itself, with --shape.")
     error, name, lengths, sizes = max(errors)

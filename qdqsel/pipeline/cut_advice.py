@@ -12,7 +12,7 @@ from qdqsel.graph.editing import Editor
 from qdqsel.graph.inference import InvalidNode
 from qdqsel.graph.ops import ORDERINGS, PRODUCTS, RANDOM, RECURRENT, names
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import operand, reads, size_of
+from qdqsel.graph.values import is_constant, operand, reads, size_of
 from qdqsel.htp.costs import multiplications
 from qdqsel.patterns.dynamism import descendants
 
@@ -33,7 +33,7 @@ def best_cut(model: ir.Model, roots: Sequence[ir.Node]) -> Cut | None:
     later = descendants(graph, given)
     feeding = _with_ancestors(graph, {node for node in later if node.op_type in PRODUCTS})
     left = _with_ancestors(graph, {node for node in later if node in feeding and node.op_type in _TOUCHY})
-    products = [node for node in later if node.op_type in PRODUCTS and node not in left]
+    products = [node for node in later if node.op_type in PRODUCTS and node not in left and is_constant(node.inputs[1])]
     part = {*products, *descendants(graph, (value for node in products for value in node.outputs))}
     varying = {*given, *(value for node in later if node not in part for value in node.outputs)}
     starts = {

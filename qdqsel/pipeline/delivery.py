@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
+from typing import Any
 
 from qdqsel.exam.standard import Standard
 from qdqsel.files import StrPath, check_output, staged
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
 from qdqsel.htp.ports import usage_of
-from qdqsel.lengths.folders import WEIGHTS_FILE, check_bucket_folder
+from qdqsel.lengths.cache_folders import FIRST_FILE, STEP_FILE, cache_files
+from qdqsel.lengths.folders import WEIGHTS_FILE, check_folder, model_file
 from qdqsel.options import Options
 from qdqsel.pipeline.attempts import Lowered, Maker
+from qdqsel.pipeline.decoding import NONE_HELD, deliver_decoder
 from qdqsel.pipeline.each_size import Bucket, deliver_buckets
 from qdqsel.pipeline.examining import pass_exam
 from qdqsel.pipeline.findings import in_users_terms
@@ -26,13 +29,18 @@ from qdqsel.runtime import contexts, provider
 from qdqsel.runtime.backend import Backend
 
 
-def open_for_writing(model: ModelSource, output: StrPath, options: Options, *inputs: object) -> tuple[Job, Path]:
+def open_for_writing(
+    model: ModelSource, output: StrPath, options: Options, validation: Any = NONE_HELD
+) -> tuple[Job, Path]:
     """Open a job, and refuse an output that cannot be written before any work is done."""
-    if not options.get("bucket"):
-        check_output(output, model, *inputs)
-    path, job = Path(output), open_job(model, options)
-    if job.buckets:
-        check_bucket_folder(path, job.buckets, *inputs, *job.sources)
+    if not (options.get("bucket") or options.get("cache_length")):
+        check_output(output, model, validation)
+    path, job = Path(output), open_job(model, options, validation=validation)
+    if job.buckets or job.decoding:
+        written = {WEIGHTS_FILE, *map(model_file, job.buckets.sizes)} if job.buckets else {STEP_FILE}
+        check_folder(
+            path, cache_files(path), written | ({FIRST_FILE} if job.decoding else set()), validation, *job.sources
+        )
     else:
         check_output(path, *job.sources)
         check_output(path.with_name(f"{path.name}.data"), *job.sources)
@@ -41,6 +49,12 @@ def open_for_writing(model: ModelSource, output: StrPath, options: Options, *inp
 
 def deliver(job: Job, make: Maker, path: Path, backend: Backend | None, standard: Standard | None) -> Lowered:
     """Make the job's model, or each of its buckets. It appears at `path` once it has passed any exam."""
+    if job.decoding:
+        return deliver_decoder(job, lambda inside: _deliver(job, make, inside, backend, None), path, backend, standard)
+    return _deliver(job, make, path, backend, standard)
+
+
+def _deliver(job: Job, make: Maker, path: Path, backend: Backend | None, standard: Standard | None) -> Lowered:
     if job.buckets:
         write = functools.partial(_write_bucket, make=make, backend=backend)
         return deliver_buckets(job, write, path, backend, standard).lowered

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qdqsel.graph.annotations import IMPORTED_FROM
 from qdqsel.graph.ops import PRODUCTS, RECURRENT
 from qdqsel.graph.values import is_constant, reads
+from qdqsel.patterns.caches import has_open_cache
 from qdqsel.patterns.dynamism import Cause, causes, depends_on_data, descendants, inputs_to_freeze
 from qdqsel.pipeline.cut_advice import LENGTH, best_cut
 from qdqsel.policy.decision import CPU, FAILS
@@ -29,6 +30,9 @@ def with_causes(model: ir.Model, rows: Sequence[Finding], has_tail: bool) -> lis
     by_data = [node for node, cause in following.items() if cause is node and depends_on_data(node)]
     reasons = {cause: _unknown_shape(cause) for cause in dict.fromkeys(following.values())}
     reasons |= dict.fromkeys(by_data, _shaped_by_data(model, by_data, tail)) if by_data else {}
+    if has_open_cache(graph):
+        cache = reason(_CODE)._replace(message="This is a cache that grows.", remedy="Pass --cache-length N.")
+        reasons |= {cause: cache for cause in reasons if isinstance(cause, ir.Value)}
     by_name = {node.name: reasons[cause] for node, cause in following.items()}
     on_cpu = {node.name for node in tail}
 

@@ -20,7 +20,8 @@ from qdqsel.files import staged_folder
 from qdqsel.graph.values import static_shape
 from qdqsel.lengths import padding
 from qdqsel.lengths.buckets import Buckets, Sizes, bucket_name, shapes_of
-from qdqsel.lengths.folders import bucket_files, model_file, write_bucket_manifest
+from qdqsel.lengths.cache_folders import cache_files
+from qdqsel.lengths.folders import model_file, write_bucket_manifest
 from qdqsel.lengths.sizing import fitted, ports_of, with_sizes
 from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.examining import pass_exam
@@ -65,7 +66,7 @@ def deliver_buckets(
     job, gate = _with_padding_known(job, verify)
     buckets, rows, warnings = job.buckets, [], dict[str, str]()
     assert buckets is not None
-    with staged_folder(folder, bucket_files(folder)) as draft:
+    with staged_folder(folder, cache_files(folder)) as draft:
         *smaller, largest = buckets.sizes
         progress.note(f"Bucket {bucket_name(largest)}")
         lead = write(job, draft / model_file(largest))

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -18,6 +18,7 @@ from qdqsel.graph.values import walk
 from qdqsel.htp.ports import PortChanges
 from qdqsel.lengths import sizing
 from qdqsel.lengths.buckets import Buckets
+from qdqsel.lengths.decoders import Decoder
 from qdqsel.policy.settings import Settings
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.feeds import Feed, State
@@ -26,6 +27,12 @@ from qdqsel.runtime.kernel_check import kernel_check
 from qdqsel.samples.checked import Samples
 from qdqsel.samples.for_cuts import SampleReader
 from qdqsel.verify.bench import Bench, Budget, FloatAnswers
+
+
+class Decoding(NamedTuple):
+    decoder: Decoder
+    exam: Samples  # the decoder's own steps
+    noun: str  # what one of those is called in a report
 
 
 @dataclass
@@ -42,6 +49,7 @@ class Job:
     sources: Sequence[object] = ()  # the files that it was read from
     reader: SampleReader | None = None  # for further samples
     buckets: Buckets | None = None  # the sizes to make, of which this job is one
+    decoding: Decoding | None = None  # if `original` is one step of the user's decoder
     kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by place: the patterns of the nodes kept there
     float_model: ir.Model | None = None  # what `original` was before the user's encodings were applied
     tail: ir.Model | None = None  # what follows, if `original` is only the static head

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -17,13 +18,17 @@ from qdqsel.frontend.structure import normalize
 from qdqsel.graph.values import fed_inputs, static_shape
 from qdqsel.htp.ports import checked_ports, forget_lost_ports, usage_of
 from qdqsel.lengths import sizing
+from qdqsel.lengths.caches import ADVICE
 from qdqsel.lengths.options import read_buckets
 from qdqsel.options import Options
+from qdqsel.patterns.caches import has_open_cache
+from qdqsel.pipeline.decoding import NONE_HELD, open_decoder
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.settings import listed, read_budget, read_settings
+from qdqsel.pipeline.settings import listed, read_budget, read_cache_length, read_settings
 from qdqsel.policy.decision import CPU, FLOAT
 from qdqsel.runtime.feeds import State
 from qdqsel.runtime.foreign import infer_foreign
+from qdqsel.samples.checked import Samples, UnlikeShapes
 from qdqsel.samples.for_cuts import SampleReader
 
 
@@ -84,18 +89,38 @@ def check_fed_back(prepared: ir.Model, state: State) -> None:
         if taken != given and taken[1] is not None and given[1] is not None:
             raise QdqselError(
                 f"--state cannot feed {source!r}, which is {given[0]} {list(given[1])}, back into {name!r}, which is "
-                f"{taken[0]} {list(taken[1])}. Export a cache that grows with a fixed number of slots."
+                f"{taken[0]} {list(taken[1])}. For a cache that grows, pass --cache-length N instead."
             )
 
 
-def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None) -> Job:
-    """Load a model and apply the options. With --bucket, the job is that of the largest size."""
+def _read(reader: SampleReader, data: Any) -> tuple[Samples | None, list[str]]:
+    """The samples, and what the user should know of them and of the model."""
+    advice = [ADVICE] * (not reader.state and has_open_cache(reader.model.graph))
+    try:
+        samples = None if data is None else reader.read(data)
+    except UnlikeShapes as error:
+        raise QdqselError(ADVICE) if advice else error from None
+    return samples, [*advice, *(samples.notes if samples else ())]
+
+
+def open_job(
+    source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None, validation: Any = NONE_HELD
+) -> Job:
+    """Load a model and apply the options. With --bucket, the job is that of the largest size.
+
+    A decoder's exam takes whole steps, so they are set aside here: the `validation` ones, or with None a fifth.
+    """
     settings, budget, model = read_settings(options), read_budget(options), load_model(source, data_folder)
-    state, data = options.get("state") or {}, options.get("data")
+    state, data, slots = options.get("state") or {}, options.get("data"), read_cache_length(options)
     declared = {value.name or "": value.shape for value in model.graph.inputs}
-    reader = apply_cuts(model, options, ragged=bool(options.get("bucket")))
+    reader = apply_cuts(model, options, ragged=bool(options.get("bucket") or slots))
+    decoding, samples, notes = open_decoder(reader, slots, data, validation) if slots else (None, *_read(reader, data))
+    if decoding:
+        model = decoding.decoder.step
+        declared = {value.name or "": value.shape for value in model.graph.inputs}
     asked = read_buckets(model, declared, options.get("bucket"), options.get("pad_value"), state)
-    samples = None if data is None else reader.read(data)
+    if decoding and samples and not asked:
+        samples = Samples(iter(samples), model)  # with no buckets, they must all be of one shape
     job = Job(
         "the model" if isinstance(source, ir.Model) else loading.label(source),
         model,
@@ -106,7 +131,8 @@ def open_job(source: ModelSource | ir.Model, options: Options, data_folder: StrP
         reader=reader,
         provider_options=usage_of(model.metadata_props).provider_options,
         kept={place: listed(options, f"keep_{place}") for place in (FLOAT, CPU)},
-        notes=samples.notes if samples else (),
+        decoding=decoding,
+        notes=notes,
         budget=budget,
     )
     if asked:

@@ -58,6 +58,10 @@ def read_settings(options: Options) -> Settings:
     )
 
 
+def read_cache_length(options: Options) -> int | None:
+    return _whole(options, "cache_length", 2, 1 << 20)
+
+
 def read_budget(options: Options) -> Budget:
     seconds = options.get("gate_seconds")
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < 1e6):

@@ -9,10 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor
+from qdqsel.graph.encodings import Interval
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import MOVERS
-from qdqsel.graph.values import is_float, op_of, operand, walk
+from qdqsel.graph.qdq import real_inputs
+from qdqsel.graph.ranges import known_range
+from qdqsel.graph.values import is_constant, is_float, made_by, op_of, operand, walk
 from qdqsel.htp.bounds import Observed
+from qdqsel.lengths.decoding import state_of
 from qdqsel.patterns.masks import MASK_LEVEL, mask_slots, softmaxes_masked_by
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.observe import observe, values_of
@@ -77,6 +81,25 @@ def _selecting_from(values: Sequence[ir.Value]) -> Iterator[str]:
             yield from (each.name or "" for each in copies)
 
 
+def _masked_ranges(job: Job, flat: ir.Model) -> dict[str, Interval]:
+    """What masks can do to the values on their way to a Softmax, also if no sample is padded."""
+    masks = {node.name for node in job.prepared.graph if op_of(node) in ("Add", "Mul", "Where") and mask_slots(node)}
+    floors, flags = dict[ir.Value, float](), list[ir.Value]()
+    for node in flat.graph if masks else ():
+        inputs = [value for _, value in real_inputs(node)]
+        lows = [floors.get(value, 0) for value in inputs]
+        if lineage(node).origin in masks:
+            lows += [known_range(value).low for value in inputs if is_constant(value)]
+            flags += inputs if node.op_type == "Mul" else []
+        if node.op_type != "Softmax" and min(lows, default=0) < 0:
+            floors |= dict.fromkeys(node.outputs, sum(lows) if node.op_type == "Add" else min(lows))
+    for value in flags:
+        if earlier := made_by(value, "Sub", *MOVERS):
+            flags += [each for _, each in real_inputs(earlier)]
+    ranges = dict.fromkeys(flags, Interval(0, 1)) | {value: Interval(low, 0) for value, low in floors.items()}
+    return {value.name or "": span for value, span in ranges.items()}
+
+
 def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -> Calibration:
     values, clipped, samples = values_of(nodes), METHODS[method], job.for_ranges
     found = observe(flat, values, samples, len(samples), job.state, histogram=clipped > 0)
@@ -84,6 +107,14 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
     unseen = [value for value in values if value.name in found and not found[value.name or ""].seen]
     for name in _selecting_from(unseen):
         intervals.pop(name, None)
+    intervals |= {
+        name: span.join(intervals[name]) for name, span in _masked_ranges(job, flat).items() if name in intervals
+    }
+    for value in (
+        value for value in flat.graph.inputs if job.decoding and value.name in state_of(job.decoding.decoder.cache)
+    ):
+        for joined in (node.outputs[0].name for node in value.consumers() if node.outputs[0].name in intervals):
+            intervals[value.name or ""] = intervals[joined or ""]  # which holds the past and the new entry
     for pair in job.state.items():
         if present := [intervals[name] for name in pair if name in intervals]:
             intervals.update(dict.fromkeys(pair, present[0].join(present[-1]).widen(_STATE_HEADROOM)))

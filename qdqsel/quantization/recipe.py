@@ -99,7 +99,7 @@ class Calibrated:
         )
         self.report.warnings[:0] = warnings
         seen = len(job.samples or ()) * max((size_of(node.outputs[0]) for node in flat.nodes), default=0)
-        headroom = HEADROOM * (2 if seen < _FEW_VALUES else 1)
+        headroom = HEADROOM * (2 if seen < _FEW_VALUES or job.decoding else 1)  # a decoder strays from its samples
         plan = Plan(flat.model, flat.nodes, ranges, base_precision(job, "u16"), method, headroom=headroom)
         self.plain: Plan = keep_sections_apart(job, plan, truth)
         self._edited: dict[tuple[WeightType, tuple[str, ...]], Plan | None] = {}

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from qdqsel.errors import QdqselError, unknown
+from qdqsel.exam.decoding import without_cache
 from qdqsel.exam.standard import Standard, read_standard
 from qdqsel.files import StrPath
 from qdqsel.frontend.aimet import with_encodings
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.values import fed_inputs, rank_of
 from qdqsel.htp.ports import PortChanges
+from qdqsel.lengths.decoding import state_of
 from qdqsel.options import Io, QuantizeOptions, common
 from qdqsel.pipeline.delivery import open_for_writing
 from qdqsel.pipeline.job import Job
@@ -39,11 +41,15 @@ def open_with_samples(model: ModelSource, output: StrPath, options: QuantizeOpti
             raise unknown("input", name, inputs)
         if rank_of(inputs[name]) != 4 or name in job.state:
             raise QdqselError(f"--nhwc is for an image of 4 axes, and {name!r} is not one. Leave it out.")
-    return _with_three_sets(replace(job, ports=PortChanges(io == "integer", images)), validation), path
+    alike = tuple(state_of(job.decoding.decoder.cache).items()) if job.decoding and io == "integer" else ()
+    return _with_three_sets(replace(job, ports=PortChanges(io == "integer", images, alike)), validation), path
 
 
 def _with_three_sets(job: Job, validation: Any) -> Job:
     assert job.samples is not None and job.reader is not None
+    if job.decoding:  # its exam's steps are set aside already
+        calibration, tuning, _ = three_sets(job.samples, job.decoding.exam, False)
+        return job.varied(samples=calibration, tuning=tuning)
     given = None if validation is None else job.reader.read(validation)
     sets = three_sets(job.samples, given, bool(job.state))
     notes = [*job.notes, *_doubts(sets, job.samples, bool(job.state))]
@@ -75,12 +81,14 @@ def standard_for(job: Job, options: QuantizeOptions, min_snr: float | None, targ
     for name in (name for name in named if name not in outputs):
         raise unknown("output", name, outputs)
     fix = "Nothing was written. Add samples like the exam's to --data, or ask for more with --target-snr."
-    return read_standard(options, job.original, min_snr, target_snr, named)._replace(fix=fix)
+    decoder = job.decoding and job.decoding.decoder
+    standard = read_standard(options, decoder.users if decoder else job.original, min_snr, target_snr, named)
+    return (without_cache(standard, decoder.cache) if decoder else standard)._replace(fix=fix)
 
 
 def with_given_encodings(job: Job, path: StrPath) -> Job:
     """The model with these encodings is what gets quantized, and the float model stays the truth."""
-    if job.buckets:
-        raise QdqselError("--encodings is for one size of a model. Give --shape instead of --bucket.")
+    if job.buckets or job.decoding:
+        raise QdqselError("--encodings is for one size of a model. Give --shape instead of --bucket or --cache-length.")
     encoded = job.prepare(with_encodings(job.original, path))
     return job.varied(encoded, original=encoded, float_model=job.reference, sources=[*job.sources, path])

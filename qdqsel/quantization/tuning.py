@@ -132,7 +132,10 @@ class Tuning:
         with ExitStack() as stack:
             tail = stack.enter_context(open_on_cpu(job.tail)) if job.tail else None
             right = stack.enter_context(open_on_cpu(job.truth))
-            whole = [functools.partial(self._whole, each, tail) for each in (run, right)]
+            whole: list[Run] = [functools.partial(self._whole, each, tail) for each in (run, right)]
+            if job.decoding and metric.function:  # it brings the decoder's own feeds
+                decoder, first = job.decoding.decoder, stack.enter_context(job.decoding.decoder.starting())
+                whole = [functools.partial(decoder.cache.answer, step=each, first=first) for each in whole]
             score = metric.score(whole[0], whole[1], itertools.islice(itertools.chain(*sets), _MOST_SCORED), job.state)
         log.debug("The metric is %.4g, and was %.4g", score.after, score.before)
         return None if metric.allows(score) else score

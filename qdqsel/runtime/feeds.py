@@ -19,6 +19,10 @@ class Padded(Feed):
     blank: Callable[[Feed], Feed]  # zeroes what only answers the padding
 
 
+class Fresh(Feed):
+    """A sample that brings its own state, so that a stream starts again with it."""
+
+
 def without_padding(feed: Feed, results: Feed) -> Feed:
     """The results with zeros in what a session would crop off, so that nothing is judged by it."""
     return feed.blank(results) if isinstance(feed, Padded) else results
@@ -27,7 +31,7 @@ def without_padding(feed: Feed, results: Feed) -> Feed:
 def stream(run: Run, feeds: Iterable[Feed], state: State) -> Iterator[Feed]:
     carried: Feed = {}
     for feed in feeds:
-        outputs = run({**feed, **carried})
+        outputs = run(feed if isinstance(feed, Fresh) else {**feed, **carried})
         carried = {name: outputs[source] for name, source in state.items()}
         yield without_padding(feed, outputs)
 

@@ -54,7 +54,7 @@ def _fault(
     theirs = _with_rounding(node)
     inside = {*theirs, *made}
     read = (value for each in (*theirs, *made) for value in each.inputs if value and value.producer() not in inside)
-    operands = list(dict.fromkeys(read))
+    operands = list(dict.fromkeys([*read, *(new for _, new in pairs if new.producer() not in inside)]))
     if not pairs or any(static_shape(value) is None or size_of(value) > _LARGEST for value in operands):
         return ""
     rng = np.random.default_rng(0)

@@ -26,6 +26,10 @@ class UnfitSample(QdqselError):
     """A sample with other names or shapes than the inputs, which may be meant for other ones."""
 
 
+class UnlikeShapes(QdqselError):
+    """Samples that differ in shape, for a model that is to have one."""
+
+
 class Samples:
     """Checked samples, from a path, one feed, an iterable of feeds, or an object with `get_next`."""
 
@@ -150,7 +154,7 @@ class Samples:
             )
         first = self.shapes.setdefault(name, array.shape)
         if first != array.shape and not (self._ragged and len(first) == array.ndim):
-            raise QdqselError(
+            raise UnlikeShapes(
                 f"{subject} has the shape {list(array.shape)}, not {list(first)}. "
                 + _bucketing(name, first, array.shape)
             )

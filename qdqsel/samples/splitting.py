@@ -27,13 +27,18 @@ class Sets(NamedTuple):
 
 def three_sets(samples: Samples, validation: Samples | None, is_stream: bool) -> Sets:
     """Give the exam the `validation` samples or else a fifth, and tuning a fifth of the rest."""
-    exam = validation
-    if exam is None and len(samples) >= _FEWEST_TO_SPLIT:
-        least = ENOUGH_TO_EXAMINE if len(samples) >= 4 * ENOUGH_TO_EXAMINE else 1
-        samples, exam = _split(samples, max(len(samples) // _ONE_IN, least), is_stream)
+    samples, exam = held_out(samples, is_stream) if validation is None else (samples, validation)
     if len(samples) < _FEWEST_TO_SPLIT:
         return Sets(samples, None, exam)
     return Sets(*_split(samples, max(round(len(samples) / _ONE_IN), 1), is_stream), exam)
+
+
+def held_out(samples: Samples, is_stream: bool) -> tuple[Samples, Samples | None]:
+    """The rest, and the exam's fifth, if there are enough for that."""
+    if len(samples) < _FEWEST_TO_SPLIT:
+        return samples, None
+    least = ENOUGH_TO_EXAMINE if len(samples) >= 4 * ENOUGH_TO_EXAMINE else 1
+    return _split(samples, max(len(samples) // _ONE_IN, least), is_stream)
 
 
 def _split(samples: Samples, held: int, is_stream: bool) -> tuple[Samples, Samples]:

@@ -27,10 +27,9 @@ _ACTIVATIONS: dict[str, Callable[[Term], Term]] = {
 def _shares(logits: Term, k: int, normalized: int) -> Term:
     """Each expert's weight in each token's answer."""
     e, (tokens, experts) = logits.e, logits.shape
-    chosen = e.ops("TopK", [logits, np.array([k])], 2)[1].cast(np.int32).reshape(tokens, k, 1)
-    shares = e.where(
-        sees_any(chosen.equals(np.arange(experts)), 1).reshape(tokens, experts), logits.apply("Softmax"), 0
-    )
+    backwards = np.arange(experts)[::-1]  # in a tie, the kernel takes the later expert
+    chosen = e.ops("TopK", [logits.take(backwards, 1), np.array([k])], 2)[1].cast(np.int32).reshape(tokens, k, 1)
+    shares = e.where(sees_any(chosen.equals(backwards), 1).reshape(tokens, experts), logits.apply("Softmax"), 0)
     return shares / shares.reduce("ReduceSum", [1]) if normalized else shares
 
 
