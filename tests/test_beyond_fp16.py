@@ -134,6 +134,22 @@ def test_neighbours_that_are_kept_on_the_cpu_leave_the_rest_on_the_htp(tmp_path)
     "example",
     [
         single_op("LogSoftmax", d(4, 50, low=-200, high=100)),
+        single_op("Conv", d(1, 32, 40), d.weight(8, 32, 7), dilations=[3], pads=[9, 9]),
+        *(
+            typed(
+                single_op(
+                    "ConvTranspose",
+                    d(1, 8, 32),
+                    d.weight(8, 1, 3),
+                    group=8,
+                    strides=[2],
+                    pads=[1, end],
+                    output_padding=[1],
+                ),
+                kind,
+            )
+            for end, kind in ((1, "float"), (1, "u16"), (0, "float"))
+        ),
         *(
             typed(single_op("Resize", d(1, 2, 4, 4, 4), None, real([1, 1, 2, 2, 2]), mode="linear"), kind)
             for kind in ("float", "u8", "u16")

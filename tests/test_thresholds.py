@@ -80,6 +80,13 @@ SIDES = {
             depthwise(8, 3, "u16", low=0),
         ],
     ),
+    "is_short_beside_its_dilated_padding": (
+        [single_op("Conv", d(1, 2, n), d.weight(2, 2, 7), dilations=[3], pads=[9, 9]) for n in (63, 72)],
+        [
+            single_op("Conv", d(1, 2, n), d.weight(2, 2, 7), dilations=[k], pads=[9, 9])
+            for n, k in ((64, 3), (73, 3), (63, 1))
+        ],
+    ),
     "is_small_depthwise_at_stride_2": (
         [depthwise(4, 2), depthwise(2, 2), depthwise(4, 8, "u16"), depthwise(1, 8)],
         [
@@ -102,7 +109,7 @@ SIDES = {
         [reduced("ReduceMax", "u8", 2, 1, 3, 4), reduced("ReduceMean", "u16", 2, 1, 3)],
         [reduced("ReduceMax", "u8", 2, 1, 3), reduced("ReduceMax", "u8", 2, 2, 3, 4)],
     ),
-    "resize_is_refused": ([resized(1, 2, 2, 2, 2)], [resized(1, 2, 2), resized(1, 2, 2, 2)]),
+    "resize_is_refused": ([resized(1, 2, 2, 2, 2, 2)], [resized(1, 2, 2), resized(1, 2, 2, 2)]),
     "fills_first_of_5_axes": ([gathered(2, 1)], [gathered(1, 2), gathered(2)]),
     "overwrites_few_rows": ([scattered(MOST_COMPARISONS)], [scattered(MOST_COMPARISONS + 1)]),
     "spans_less_than_one": ([scaled(0.98)], [scaled(1.02)]),

@@ -63,6 +63,26 @@ def unstrided(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) 
     return _strided(y, axes)
 
 
+@builds("padded_apart")
+def padded_apart(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) -> list[Term]:
+    """Zeros are joined to both ends of the last axis, since a Pad would be folded back into the Conv."""
+    *others, last = windows(e.node)
+    before, after = (e.const(np.zeros((*x.shape[:-1], size), x.dtype)) for size in (last.before, last.after))
+    pads = [*(each.before for each in others), 0, *(each.after for each in others), 0]
+    return e.again(e.concat([before, x, after], x.rank - 1), w, bias, auto_pad=None, pads=pads)
+
+
+@builds("without_output_padding")
+def without_output_padding(
+    e: Emitter, x: Term, w: Term, bias: Term | None = None, *, output_padding: Sequence[int], **form: Any
+) -> Term:
+    """Output padding only takes back some of the pads at the end. Where those are too few, it becomes a Conv."""
+    before, after = np.reshape(form.get("pads") or [0] * 2 * len(output_padding), (2, -1))
+    if (after < output_padding).any() or "output_shape" in form:
+        return as_convolution(e, x, w, bias, **form)
+    return e.again(x, w, bias, output_padding=None, pads=[*before.tolist(), *(after - output_padding).tolist()])[0]
+
+
 @builds("as_scaling")
 def as_scaling(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) -> Term:
     """A depthwise kernel of one tap multiplies each channel by a number."""

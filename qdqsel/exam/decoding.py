@@ -30,7 +30,9 @@ def decoding_exam(
     with open_on_cpu(first) if first else nullcontext() as run:
         feeds = exam_feeds(cache, recorded, run)
     prepared = Reference(inner, cache.with_past(feeds[0], max(cache.shortest, 1))).prepared
-    return Reference(users, feeds[0], prepared), Questions(feeds, noun, state_of(cache), most_on_htp)
+    reference = Reference(users, feeds[0], prepared)
+    reference.in_sections = False  # a cache joins the past to new entries, which are of one kind
+    return reference, Questions(feeds, noun, state_of(cache), most_on_htp)
 
 
 def without_cache(standard: Standard, cache: Cache) -> Standard:

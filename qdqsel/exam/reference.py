@@ -28,6 +28,8 @@ _IMPORTED = "your file as it was imported, since ONNX Runtime cannot run it on t
 class Reference:
     """The user's model. `prepared` is the same in static form at some size, if that is at hand."""
 
+    in_sections = True  # an output that joins parts of unlike size is judged part by part
+
     def __init__(self, model: ir.Model, first: Feed, prepared: ir.Model | None = None) -> None:
         self.model, self.names = model, [value.name or "" for value in model.graph.outputs]
         self._known = {_shapes(prepared): prepared} if prepared else {}

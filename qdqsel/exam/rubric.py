@@ -29,7 +29,7 @@ class Rubric:
         self.outputs, self._row_sets = self._outputs_of(reference.prepared), row_sets(reference.prepared.graph)
         self._at_size: dict[str, dict[str, Output]] = {}
         self.sections = [Section(name, name) for name in self.outputs]
-        if any(output.joins for output in self.outputs.values()):
+        if reference.in_sections and any(output.joins for output in self.outputs.values()):
             feeds = list(itertools.islice(samples, _SIZED_BY))
             alike = [feed for feed in feeds if shapes_of(feed) == shapes_of(feeds[0])]
             with reference.running(shown) as run:

@@ -14,7 +14,7 @@ from qdqsel.report.wording import count
 from qdqsel.runtime.feeds import Feed, Run
 
 ADVICE = (
-    "The model has a cache that grows, and the HTP needs one shape. "
+    "The past's length varies: this is a cache that grows, and the HTP needs one shape. "
     "Pass --cache-length N, with the longest past that you need."
 )
 

@@ -16,7 +16,7 @@ from qdqsel.graph.editing import Editor
 from qdqsel.graph.ops import names
 from qdqsel.graph.values import fed_inputs, operand, rank_of, reads
 from qdqsel.lengths.buckets import Axis
-from qdqsel.lengths.caches import Cache, Entry, resized
+from qdqsel.lengths.caches import Cache, Entry
 from qdqsel.lengths.merged import unmerged
 from qdqsel.lengths.padding import difference
 from qdqsel.lengths.stepping import step_of
@@ -134,14 +134,11 @@ def _gate(cache: Cache, feed: Feed, right: Run, run: Run, suspect: ir.Node | Non
     """The step must answer as the decoder does, whatever its empty slots hold."""
 
     def with_junk(given: Feed) -> Feed:
-        length = given[cache.position].item()
-        return run(
-            given
-            | {
-                name: resized(resized(given[name], axis, length), axis, cache.slots, 3)
-                for name, _, axis in cache.entries
-            }
-        )
+        junk = _filled(cache, feed, cache.slots)
+        for name, _, axis in cache.entries:
+            used = (slice(None),) * axis + (slice(given[cache.position].item()),)
+            junk[name][used] = given[name][used]
+        return run(given | {each.input: junk[each.input] for each in cache.entries})
 
     lengths, worst = (
         sorted(

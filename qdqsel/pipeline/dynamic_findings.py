@@ -11,7 +11,7 @@ import onnx_ir as ir
 from qdqsel.graph.annotations import IMPORTED_FROM
 from qdqsel.graph.ops import PRODUCTS, RECURRENT
 from qdqsel.graph.values import is_constant, reads
-from qdqsel.patterns.caches import has_open_cache
+from qdqsel.patterns.caches import cache_switch, has_open_cache
 from qdqsel.patterns.dynamism import Cause, causes, depends_on_data, descendants, inputs_to_freeze
 from qdqsel.pipeline.cut_advice import LENGTH, best_cut
 from qdqsel.policy.decision import CPU, FAILS
@@ -32,7 +32,7 @@ def with_causes(model: ir.Model, rows: Sequence[Finding], has_tail: bool) -> lis
     reasons |= dict.fromkeys(by_data, _shaped_by_data(model, by_data, tail)) if by_data else {}
     if has_open_cache(graph):
         cache = reason(_CODE)._replace(message="This is a cache that grows.", remedy="Pass --cache-length N.")
-        reasons |= {cause: cache for cause in reasons if isinstance(cause, ir.Value)}
+        reasons |= {cause: cache for cause in reasons if isinstance(cause, ir.Value) or cause is cache_switch(graph)}
     by_name = {node.name: reasons[cause] for node, cause in following.items()}
     on_cpu = {node.name for node in tail}
 

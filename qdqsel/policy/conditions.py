@@ -328,6 +328,17 @@ def is_depthwise_off_zero_at_stride_2(group: Group) -> bool:
     return bool(depthwise and strided and x and x.dtype == U16 and x.zero_point.any())
 
 
+def is_short_beside_its_dilated_padding(group: Group) -> bool:
+    *_, last = axes = windows(group.node)
+    is_signal = group.attribute("group", 1) == 1 and all(each.size == 1 for each in axes[:-1])
+    return is_signal and last.dilation > 1 and last.size % 32 > 0 and last.size <= 8 * max(last.before, last.after)
+
+
+def is_depthwise_with_output_padding(group: Group) -> bool:
+    channels = group.attribute("group", 1)
+    return channels > 1 and group.shape(1)[:2] == (channels, 1) and any(group.attribute("output_padding", ()))
+
+
 def leaks_after_stride_and_dilation(group: Group) -> bool:
     strided = group.precision == "u16" and is_dilated(group) and max(group.attribute("strides", [1])) > 1
     values = (value for node in moved_on(group.result) for value in node.outputs)

@@ -1,0 +1,253 @@
+"""--cache-length. The reference is ONNX Runtime on the decoder as it was, in the user's own loop."""
+
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from onnx import helper, numpy_helper
+from support import ROOT, cli, on_htp, parse
+
+import qdqsel
+from qdqsel.exam.written import Written
+from qdqsel.lengths import stepping
+from qdqsel.sweeps.cases import Draw
+from qdqsel.verify.measures import snr_db
+
+d = Draw(0, 1)
+WEIGHTS = {
+    **{name: d(8, 8) / 3 for name in ("wq", "wk", "wv")},
+    "words": d(20, 8),
+    "places": d(12, 8),
+    "head": d(8, 20),
+    "relative": d(32),
+    "lowest": np.finfo("f").min,
+    "zero": np.int64(0),
+    "one": np.int64(1),
+    "three": np.int64(3),
+    "nought": np.float32(0),
+    "first": np.int64([0]),
+    "second": np.int64([1]),
+    "last": np.int64([-1]),
+    "far": np.int64([99]),
+}
+PORTS = """(int64[b, t] ids, int64[b, all] mask, float[b, p, 8] a, float[b, p, 8] c{more})
+    => (float[b, t, 20] logits, float[b, n, 8] a_next, float[b, n, 8] c_next{also})"""
+# No name says what is a cache. Positions, a relative bias and the causal mask all follow from the past's length.
+STEP = """had = Shape <start = 1, end = 2> (a)  before = Squeeze(had)  has = Shape <start = 1> (ids)  count = Squeeze(has)
+    total = Add(before, count)  own = Range(before, total, one)  every = Range(zero, total, one)
+    {position}  word = Gather(words, ids)  x = Add(word, place)
+    q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  a_next = Concat <axis = 1> (a, k)  c_next = Concat <axis = -2> (c, v)
+    keys = Transpose <perm = [0, 2, 1]> (a_next)  s = MatMul(q, keys)
+    rows = Unsqueeze(own, second)  age = Sub(rows, every)  bias = Gather(relative, age)  biased = Add(s, bias)
+    {visible}  causal = Where(earlier, nought, lowest)  seen = Add(biased, causal)
+    flags = Cast <to = 9> (mask)  wide = Unsqueeze(flags, second)  shown = Where(wide, seen, lowest)
+    {mix}  logits = MatMul(mixed, head)"""
+USUAL = {
+    "position": "place = Gather(places, own)",
+    "visible": "earlier = GreaterOrEqual(age, zero)",
+    "mix": "shares = Softmax(shown)  mixed = MatMul(shares, c_next)",
+}
+FORMS = {
+    "plain": {},
+    "a window": {"visible": "past = GreaterOrEqual(age, zero)  near = Less(age, three)  earlier = And(past, near)"},
+    "positions from the mask": {
+        "position": "sums = CumSum(mask, one)  at = Slice(sums, had, far, second)  place = Gather(places, at)"
+    },
+}
+CROSSING = """shares = Softmax(shown)  m = MatMul(shares, c_next)  other = Transpose <perm = [0, 2, 1]> (heard)  r = MatMul(m, other)
+    on = Cast <to = 9> (source_mask)  ons = Unsqueeze(on, second)  kept = Where(ons, r, lowest)  u = Softmax(kept)
+    w = MatMul(u, heard)  mixed = Add(m, w)"""
+
+
+def built(text, also=""):
+    model = parse(text)
+    used = (name for name in WEIGHTS if re.search(rf"\b{name}\b", text + also))
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(WEIGHTS[name]), name) for name in used)
+    return model
+
+
+def decoder(**changes):
+    return built(f"g {PORTS.format(more='', also='')} {{ {STEP.format(**USUAL | changes)} }}")
+
+
+def merged():
+    """The first step makes `heard` of the source, and later ones give an empty tensor in its place."""
+    more = ", bool[1] warm, float[b, s, 8] source, int64[b, s] source_mask, float[b, s, 8] heard"
+    step, model = (
+        STEP.format(**USUAL | {"mix": CROSSING}),
+        built(f"g {PORTS.format(more=more, also=', float[b, s, 8] made')} {{ }}", STEP + CROSSING + " first places"),
+    )
+    branches = {
+        "then_branch": f"{step}  made = Constant <value = float[0, 1, 8] {{}}> ()",
+        "else_branch": "made = MatMul(source, wv)  a0 = Slice(a, first, first, second)  "
+        + step.replace("heard", "made")
+        .replace("(a)", "(a0)")
+        .replace("(a, k)", "(a0, k)")
+        .replace("(c, v)", "(a0, v)"),
+    }
+    graphs = {
+        name: onnx.parser.parse_graph(f"b () => (logits, a_next, c_next, made) {{ {text} }}")
+        for name, text in branches.items()
+    }
+    for tag, graph in graphs.items():
+        own = {name for node in graph.node for name in node.output}
+        for names in (each for node in graph.node for each in (node.input, node.output)):
+            names[:] = [f"{tag}/{name}" if name in own else name for name in names]
+        for value in graph.output:
+            value.name = f"{tag}/{value.name}"
+    model.graph.node.append(helper.make_node("If", ["warm"], ["logits", "a_next", "c_next", "made"], **graphs))
+    return model
+
+
+def decode(session, prompt=1, steps=4, source=None):
+    """The usual loop. Yields each feed and its answer."""
+    past, rng = dict.fromkeys("ac", np.zeros((1, 0, 8), "f")), np.random.default_rng(prompt + steps)
+    if source:
+        past |= {"source": np.float32(rng.normal(size=(1, source, 8))), "source_mask": np.ones((1, source), np.int64)}
+        past["heard"] = np.zeros((1, 0, 8), "f")
+    for step in range(steps):
+        ids = rng.integers(20, size=(1, 1 if step else prompt))
+        feed = past | {"ids": ids, "mask": np.ones((1, past["a"].shape[1] + ids.size), np.int64)}
+        feed |= {"warm": np.array([step > 0])} if source else {}
+        answer = session.run(None, feed)
+        yield feed, answer
+        past = past | dict(zip(["a", "c", "heard"][: 2 if step else 3], answer[1:]))
+
+
+def plain(model):
+    return ort.InferenceSession(model.SerializeToString())
+
+
+def recorded(model, *runs):
+    return [
+        feed
+        for run in runs or ({"steps": 3}, {"steps": 5, "prompt": 2}, {"steps": 6})
+        for feed, _ in decode(plain(model), **run)
+    ]
+
+
+def assert_decodes_alike(model, folder, least_db=35, **run):
+    ours, theirs = (
+        [answer for _, answer in decode(each, **run)] for each in (qdqsel.InferenceSession(folder), plain(model))
+    )
+    for got, right in (pair for step in zip(ours, theirs, strict=True) for pair in zip(*step, strict=True)):
+        assert got.shape == right.shape
+        assert not right.size or snr_db(right, got) > least_db
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_users_loop_runs_to_the_last_slot(form, tmp_path):
+    model = decoder(**FORMS[form])
+    report = qdqsel.lower(model, tmp_path / "o", cache_length=8, data=recorded(model, {"steps": 3}))
+    assert (report.result.partitions, report.result.cpu_nodes) == (1, 0)
+    assert_decodes_alike(model, tmp_path / "o", prompt=3, steps=7)
+    with pytest.raises(qdqsel.QdqselError, match="a past of 9, and the cache has 8 slots"):
+        list(decode(qdqsel.InferenceSession(tmp_path / "o"), prompt=3, steps=8))
+
+
+@pytest.mark.parametrize("command", ["lower", "compile"])
+def test_samples_are_not_needed(command, tmp_path):
+    assert "seeded step" in getattr(qdqsel, command)(decoder(), tmp_path / "o", cache_length=6).result.measured_on
+    assert_decodes_alike(decoder(), tmp_path / "o")
+
+
+def test_an_app_keeps_the_cache_in_integers_and_writes_one_slot_a_step(tmp_path):
+    model = decoder()
+    ports = qdqsel.quantize(model, tmp_path / "o", cache_length=10, data=recorded(model), io="integer").result.io
+    manifest = json.loads((tmp_path / "o" / "cache.json").read_text("utf-8"))
+    assert [ports[each["input"]] for each in manifest["entries"]] == [
+        ports[each["output"]] for each in manifest["entries"]
+    ]
+    cache = {name: np.full((1, 10, 8), 60_000, np.uint16) for name in "ac"}  # empty slots may hold anything
+    for position, (feed, (right, *_)) in enumerate(decode(plain(model), steps=10)):
+        given = cache | {
+            "ids": feed["ids"],
+            "mask": np.ones((1, 11), np.int64),
+            manifest["position"]: np.int32([position]),
+        }
+        (answer,) = on_htp(tmp_path / "o" / "step.onnx", [given]).outputs
+        for each in manifest["entries"]:
+            cache[each["input"]][:, position] = answer[each["output"]][:, 0]
+        assert snr_db(right, (answer["logits"] - float(ports["logits"]["zero_point"])) * ports["logits"]["scale"]) > 25
+    assert_decodes_alike(model, tmp_path / "o", 25)
+
+
+def test_a_merged_decoder_with_buckets_for_its_source(tmp_path):
+    model = merged()
+    data = recorded(model, *({"steps": 4, "source": size} for size in (3, 5, 8)))
+    qdqsel.optimize(model, tmp_path / "o", cache_length=6, data=data, bucket={"source_mask:1": [4, 8]}, target_snr=30)
+    for size in (2, 7):
+        assert_decodes_alike(model, tmp_path / "o", 22, prompt=2, source=size)
+    assert qdqsel.compare(model, tmp_path / "o", data=data, metric="top1", max_drop=0.2).result.metric["after"] > 0.8
+
+
+def test_a_metric_holds_its_own_loop(tmp_path):
+    model = decoder()
+
+    def agreement(run):
+        pairs = zip(decode(SimpleNamespace(run=lambda _, feed: run(feed)), steps=8), decode(plain(model), steps=8))
+        return np.mean([got[0].argmax() == right[0].argmax() for (_, got), (_, right) in pairs])
+
+    found = qdqsel.quantize(model, tmp_path / "o", cache_length=8, data=recorded(model), metric=agreement).result.metric
+    assert (found["before"], found["after"]) == (1, 1)
+
+
+def test_the_exam_feeds_the_result_its_own_cache(tmp_path, monkeypatch):
+    """An entry that is 8% too small hardly shows in a step whose past is the original's."""
+    model, returned = decoder(), Written._returned
+    qdqsel.lower(model, tmp_path / "o", cache_length=10)
+    data = recorded(model, {"steps": 2})
+    assert qdqsel.compare(model, tmp_path / "o", data=data, min_snr=40).result.verified
+    monkeypatch.setattr(
+        Written, "_returned", lambda *given: (raw := returned(*given)) | {"c_next": raw["c_next"] * 0.92}
+    )
+    logits, *_ = qdqsel.compare(model, tmp_path / "o", data=data, min_snr=0).result.accuracy
+    assert logits["worst_snr_db"] < 30
+
+
+def test_a_form_that_sees_the_empty_slots_is_refused_by_name(tmp_path):
+    mean = "shares = Softmax(shown)  m = MatMul(shares, c_next)  [pool] all = ReduceMean(c_next, second)  mixed = Add(m, all)"
+    with pytest.raises(qdqsel.GateError, match="ReduceMean 'pool' works across the cache's slots"):
+        qdqsel.lower(decoder(mix=mean), tmp_path / "o", cache_length=8)
+    assert not (tmp_path / "o").exists()
+
+
+def test_the_gate_sees_a_step_that_does_not_mask(tmp_path, monkeypatch):
+    monkeypatch.setattr(stepping, "probe", lambda *given, probe=stepping.probe: probe(*given)._replace(growing={}))
+    with pytest.raises(qdqsel.GateError, match="cannot be made static"):
+        qdqsel.lower(decoder(mix="shares = Softmax(s)  mixed = MatMul(shares, c_next)"), tmp_path / "o", cache_length=8)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "said"),
+    [
+        (decoder(), {"cache_length": 12}, "does not run with a past of 12"),
+        (decoder(), {"cache_length": 1}, "whole number from 2"),
+        (decoder(), {"cache_length": 4, "state": {"a": "a_next"}}, "Give one of them"),
+        (decoder(), {"data": recorded(decoder())}, "a cache that grows"),
+        (parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), {"cache_length": 4}, "The model has none"),
+    ],
+)
+def test_what_cannot_work_is_named(model, options, said, tmp_path):
+    with pytest.raises(qdqsel.QdqselError, match=said):
+        qdqsel.lower(model, tmp_path / "o", **options)
+
+
+@pytest.mark.parametrize("model", [decoder(), merged()])
+def test_the_audit_gives_the_flag(model, tmp_path):
+    onnx.save(model, tmp_path / "m.onnx")
+    said = " ".join(cli("audit", tmp_path / "m.onnx", "--static").stdout.split())
+    assert "this is a cache that grows" in said and "--cache-length N" in said
+
+
+def test_a_stored_folder_of_version_1_opens_and_a_damaged_one_does_not(tmp_path):
+    assert_decodes_alike(decoder(), ROOT / "tests" / "stored" / "cache-1")
+    shutil.copytree(ROOT / "tests" / "stored" / "cache-1", tmp_path / "o")
+    (tmp_path / "o" / "step.onnx").write_bytes(b"")
+    with pytest.raises(qdqsel.QdqselError, match="truncated"):
+        qdqsel.InferenceSession(tmp_path / "o")
