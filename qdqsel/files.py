@@ -108,6 +108,16 @@ def check_clashes(folder: Path, ours: Collection[str], is_written: Callable[[str
             )
 
 
+def check_output_folder(folder: Path, source: Path, ours: Collection[str], is_written: Callable[[str], object]) -> None:
+    """Refuse, before any work is done, a folder that cannot be written or is the input."""
+    if folder.exists() and folder.samefile(source):
+        raise QdqselError(f"The output {folder} is also the input, and inputs are never changed. Choose another.")
+    if folder.exists() and not folder.is_dir():
+        raise QdqselError(f"The output {folder} is a file. Name a folder.")
+    make_folder(folder.absolute().parent)
+    check_clashes(folder, ours, is_written)
+
+
 @contextmanager
 def staged_folder(folder: Path, ours: Collection[str]) -> Iterator[Path]:
     """Yield a stand-in for `folder`, which on success takes its place in one step, with all its files but `ours`."""
@@ -123,12 +133,12 @@ def staged_folder(folder: Path, ours: Collection[str]) -> Iterator[Path]:
             _move_files(draft, folder, "")
         else:
             shutil.copytree(
-                folder, draft, True, lambda at, _: ours if Path(at) == folder else (), _link, dirs_exist_ok=True
+                folder, draft, True, lambda at, _: ours if Path(at) == folder else (), link_or_copy, dirs_exist_ok=True
             )
             _exchange(draft, folder)
 
 
-def _link(source: str, destination: str) -> None:
+def link_or_copy(source: StrPath, destination: StrPath) -> None:
     try:
         os.link(source, destination)
     except OSError:  # the file system has no links

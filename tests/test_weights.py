@@ -13,7 +13,7 @@ from qdqsel.pipeline.opening import open_job
 from qdqsel.quantization import weight_edits
 from qdqsel.quantization.flattening import flatten
 from qdqsel.quantization.recipe import Calibrated, Recipe, build
-from qdqsel.quantization.rounding import compensated
+from qdqsel.quantization.rounding import compensated, sharing
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Fixed, from_text, single_op
 
@@ -39,7 +39,7 @@ def correlated(d, *shape):
 
 def test_compensated_rounding_stays_on_the_steps_and_beats_the_nearest_on_new_inputs(d):
     weight, seen, unseen, scale = d(1, 200, 16), correlated(d, 1, 999, 200), correlated(d, 99, 200), np.float32(2 / 7)
-    rounded = compensated(weight, scale, (-8, 7), seen.swapaxes(1, 2) @ seen, 999)
+    rounded = compensated(weight, scale, (-8, 7), sharing(seen.swapaxes(1, 2) @ seen, 999))
     np.testing.assert_allclose(rounded / scale, np.rint(rounded / scale).clip(-8, 7), atol=1e-5)
     ours, nearest = (np.linalg.norm(unseen @ (each - weight)) for each in (rounded, np.rint(weight / scale) * scale))
     assert ours < nearest / 3

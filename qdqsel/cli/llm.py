@@ -29,7 +29,7 @@ def _load(bundle: Path, on: Any, performance_mode: str) -> qdqsel.llm.Model:
 @llm_app.command()
 @with_shared({name: flags_of(Options)[name] for name in ("arch", "soc")})
 def build(
-    checkpoint: Annotated[str, typer.Argument(metavar="HUB_ID_OR_DIR", help="Llama, Mistral, Qwen2 or Qwen3.")],
+    checkpoint: Annotated[str, typer.Argument(metavar="HUB_ID_OR_DIR", help="A checkpoint in safetensors.")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")],
     context: Annotated[int, typer.Option(metavar="N", help="How many tokens the model sees.")] = 512,
     chunk: Annotated[int | None, typer.Option(metavar="N", help="Prompt tokens in one call (default 32).")] = None,
@@ -38,6 +38,8 @@ def build(
     max_part_size: Annotated[str, typer.Option(metavar="SIZE", help="No binary is larger than this.")] = "1GB",
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own calibration text.")] = None,
     share_weights: Annotated[bool, typer.Option(help="One binary for both graphs. Only a device loads it.")] = False,
+    one_graph: Annotated[bool, typer.Option(help="Also decode with the prompt's graph: half the size.")] = False,
+    cpu_graphs: Annotated[bool, typer.Option(help="Keep the graphs that only --on cpu needs.")] = True,
     verify: Verify = True,
     **options: Any,
 ) -> None:
@@ -46,9 +48,26 @@ def build(
 
     options |= {"context": context, "chunk": chunk, "kv_cache": kv_cache, "text": text, "share_weights": share_weights}
     options |= {"weights": weights, "max_part_size": max_part_size, "verify": verify}
+    options |= {"one_graph": one_graph, "cpu_graphs": cpu_graphs}
     with progress.shown():
         reports = qdqsel.llm.build(checkpoint, output, **options)
     show(render_bundle(reports, output))
+
+
+@llm_app.command()
+def export(
+    bundle: BundleFolder,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder to write.")],
+    verify: Annotated[bool, typer.Option(help="Compare it with the bundle, if genai is installed.")] = True,
+) -> None:
+    """Write a folder that onnxruntime-genai runs, from C++, C#, Java or Python."""
+    from qdqsel.cli.streaming import keep_stdout_for_python
+    from qdqsel.report.terminal import render_export, show
+
+    keep_stdout_for_python()
+    with progress.shown():
+        exported = qdqsel.llm.export(bundle, output, verify=verify)
+    show(render_export(exported.checked_on, exported.warnings, output))
 
 
 @llm_app.command()

@@ -80,6 +80,14 @@ class Editor:
             output.name = self.name(f"{node.name}:out")
         return node
 
+    def append(self, op: str, inputs: Sequence[Any], stem: str, outputs: int = 1, **attrs: Any) -> Sequence[ir.Value]:
+        """Add a node at the end of the main graph. Inputs that are not values become constants."""
+        values = [each if isinstance(each, ir.Value) else self.constant(each) for each in inputs]
+        for value in values:
+            self.register(value, f"{stem}/const")
+        self.model.graph.append(node := self.node(op, values, stem, outputs, **attrs))
+        return node.outputs
+
     def insert(self, nodes: Sequence[ir.Node], beside: ir.Node, after: bool = False) -> None:
         assert beside.graph is not None
         for node in nodes:

@@ -21,6 +21,7 @@ _DROPPED_STEPS = 0.8  # of the input, times the largest weight, whatever the len
 SUM_STEP = 256  # beside u16, the HTP drops the low byte of a sum, of its bias, and of its zero point's share
 _WIDE_DILATION, _WIDE_REACH = 2, 8  # the most for which the kernel for 16-bit weights is right
 _KEPT_OF_PEAK = (1, 0.85, 0.7, 0.55)
+_CHANNELS_AT_ONCE = 16  # which then stay in the CPU's cache
 FREE_TO_WIDEN = 200_000  # weights. Up to here, the compiler estimates 16 bits to be as fast as 8
 
 
@@ -117,9 +118,12 @@ def weight_encoding(node: ir.Node, array: np.ndarray, form: WeightFormat, least_
 
 def _least_squares_scale(channels: np.ndarray, peaks: np.ndarray) -> np.ndarray:
     """The scale with the least error. With only 16 steps, it pays to cut off a channel's largest weights."""
-    scales = np.array(_KEPT_OF_PEAK, np.float32)[:, None] * peaks / 7
-    errors = [np.square(np.clip(np.rint(channels / s), -8, 7) * s - channels).sum(1) for s in scales[:, :, None]]
-    return scales[np.argmin(errors, 0), np.arange(len(peaks))]
+    scales, errors = np.array(_KEPT_OF_PEAK, np.float32)[:, None] * peaks / 7, []
+    for start in range(0, len(peaks), _CHANNELS_AT_ONCE):
+        some = slice(start, start + _CHANNELS_AT_ONCE)
+        weights, steps = np.ascontiguousarray(channels[some]), scales[:, some, None]
+        errors.append(np.square(np.rint(weights / steps).clip(-8, 7) * steps - weights).sum(2))
+    return scales[np.hstack(errors).argmin(0), np.arange(len(peaks))]
 
 
 def least_weight_scale(bias: np.ndarray, activations: Encoding) -> np.ndarray:

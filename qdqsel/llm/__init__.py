@@ -10,6 +10,7 @@ if not all(map(importlib.util.find_spec, ("huggingface_hub", "safetensors", "tok
     raise QdqselError('LLMs need the `llm` extra. In the project\'s folder, run `pip install ".[llm]"`.')
 
 from qdqsel.llm.building import build
+from qdqsel.llm.genai import export
 from qdqsel.llm.model import Model, Token, generate
 
-__all__ = ["Model", "Token", "build", "generate"]
+__all__ = ["Model", "Token", "build", "export", "generate"]

@@ -2,35 +2,46 @@
 
 from __future__ import annotations
 
+import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from qdqsel import progress
 from qdqsel.errors import QdqselError, public, unknown
-from qdqsel.files import StrPath, check_clashes, make_folder, staged_folder
+from qdqsel.files import StrPath, check_output_folder, link_or_copy, make_folder, sha256, staged_folder
 from qdqsel.llm import bundle as files
+from qdqsel.llm import unfinished
+from qdqsel.llm.agreement import Agreement, agreement
 from qdqsel.llm.blocks import Rotated
 from qdqsel.llm.bundle import DECODE, Bundle
 from qdqsel.llm.checkpoint import Checkpoint
+from qdqsel.llm.chunks import advice, lengths_to_estimate
 from qdqsel.llm.config import Config
-from qdqsel.llm.memory import Footprint, check_fit, read_size
-from qdqsel.llm.parts import PartWriter, in_parts
+from qdqsel.llm.forecast import forecast
+from qdqsel.llm.memory import Footprint, check_fit, planned_parts, read_size
+from qdqsel.llm.parts import PartWriter
 from qdqsel.llm.passages import read_passages, token_rows
-from qdqsel.llm.quantizing import CACHE_TYPES, Agreement, Quantizer
+from qdqsel.llm.quantizing import CACHE_TYPES, Carried, Quantizer
 from qdqsel.llm.sampling import checkpoints_sampling
-from qdqsel.llm.text import Text, chat_settings
+from qdqsel.llm.text import Text, chat_settings, read_tokenizer
+from qdqsel.llm.unfinished import Done
 from qdqsel.options import ActivationType, Options, WeightType
 from qdqsel.pipeline.settings import read_settings
 from qdqsel.quantization.recipe import WEIGHT_FORMATS
 from qdqsel.report.printable import Report
-from qdqsel.runtime import host
+from qdqsel.runtime import host, provider
 from qdqsel.runtime.backend import Backend
-from qdqsel.runtime.feeds import Feed, save_feed
+from qdqsel.runtime.feeds import save_feed
+from qdqsel.version import VERSION
 
 _CHUNK, _LONGEST_CONTEXT = 32, 32768
 _ROW = 256  # tokens that are calibrated together
+_NEVER_RELOADED = "The shared binary has not been loaded back from its file, since the emulator cannot do that."
 _POOR = {"int8": Agreement(0.9, 0.05, 0), "int4": Agreement(0.7, 0.3, 0)}
 
 
@@ -46,11 +57,15 @@ def build(
     max_part_size: int | str = "1GB",
     text: StrPath | None = None,
     share_weights: bool = False,
+    one_graph: bool = False,
+    cpu_graphs: bool = True,
     verify: bool = True,
     arch: str | None = None,
     soc: str | None = None,
 ) -> dict[str, Report]:
     """Quantize and compile a checkpoint into a bundle, and return the report of each graph's parts.
+
+    A build that was interrupted goes on from its last finished part, if it is given the same arguments.
 
     Args:
         checkpoint: A folder in the Hugging Face layout, or a model's name on the Hub.
@@ -62,6 +77,8 @@ def build(
         max_part_size: No binary is larger. Bytes, or text such as "500MB".
         text: A file to calibrate on, instead of the built-in passages.
         share_weights: Compile both graphs into one binary, which only a device can load.
+        one_graph: Also decode with the graph that reads prompts, so that the weights are stored once.
+        cpu_graphs: Keep the graphs that only `on="cpu"` needs, which are half of the bundle.
         verify: Pass each part through the gates.
         arch: The target, such as "v73".
         soc: A chip instead of an arch.
@@ -71,29 +88,26 @@ def build(
         GateError: A part could not be shown right. Nothing is written.
     """
     options, chunk = Options(arch=arch, soc=soc), min(_CHUNK, context // 2) if chunk is None else chunk
-    read_settings(options)
+    target = read_settings(options).target
     host.require_backend()
     for kind, name, known in (("cache type", kv_cache, CACHE_TYPES), ("weight type", weights, WEIGHT_FORMATS)):
         if name not in known:
             raise unknown(kind, name, known)
     if not 1 <= chunk < context <= _LONGEST_CONTEXT:
         raise QdqselError(f"--context must be from 2 to {_LONGEST_CONTEXT}, and --chunk from 1 to just below it.")
+    if one_graph and share_weights:
+        raise QdqselError("--one-graph leaves no second graph for --share-weights. Give one of them.")
     passages, part_bytes, folder = read_passages(text), read_size(max_part_size), Path(output)
 
     def check(config: Config) -> None:
         if context > config.positions:
             raise QdqselError(f"The checkpoint attends to at most {config.positions} positions. Lower --context.")
-        check_fit(config, Footprint(weights, share_weights, kv_cache, context), part_bytes)
+        check_fit(config, Footprint(weights, share_weights or one_graph, kv_cache, context), part_bytes)
 
-    source = Checkpoint(checkpoint, check)
-    if folder.exists() and folder.samefile(source.folder):
-        raise QdqselError(f"The output {output} is the checkpoint, and inputs are never changed. Choose another.")
-    if folder.exists() and not folder.is_dir():
-        raise QdqselError(f"The output {output} is a file. Name a folder.")
-    make_folder(folder.absolute().parent)
-    check_clashes(folder, earlier := files.bundle_files(folder), files.is_bundle_file)
-    chat = chat_settings(source)
-    words = Text(source.folder / files.TOKENIZER, chat)
+    source = Checkpoint(checkpoint, context, check)
+    check_output_folder(folder, source.folder, earlier := files.bundle_files(folder), files.is_bundle_file)
+    tokenizer, chat = read_tokenizer(source), chat_settings(source)
+    words = Text(tokenizer, chat)
     bundle = Bundle(
         source.config,
         context,
@@ -102,38 +116,80 @@ def build(
         _stop_tokens(source, words, chat),
         chat,
         share_weights,
+        sampling=checkpoints_sampling(source.optional("generation_config.json")),
+        one_graph=one_graph,
+        tokenizer_class=source.optional("tokenizer_config.json").get("tokenizer_class"),
     )
-    bundle.parts, bundle.sampling = 0, checkpoints_sampling(source.optional("generation_config.json"))
-    with (
-        staged_folder(folder, earlier) as draft,
-        Backend() as backend,
-    ):
-        rotated = Rotated(source)
-        quantizer = Quantizer(
-            rotated, bundle, _embedded(rotated, bundle, words, passages, draft), weights, kv_cache, options
-        )
-        writer, first = PartWriter(draft, bundle, options, part_bytes, verify, backend), Feed()
-        for part in in_parts(quantizer.blocks(), part_bytes):
-            writer.write(part)
-            first |= {name: array for block in part for name, array in block.first.items()}
-        shutil.copyfile(source.folder / files.TOKENIZER, draft / files.TOKENIZER)
-        save_feed(draft / files.FIRST_TOKEN, first)
-        bundle.write(draft)
-    _add_agreement(writer.reports[DECODE], quantizer, weights)
-    return writer.reports
+    inputs = [VERSION, provider.versions(), target, bundle, weights, kv_cache, part_bytes, verify, cpu_graphs, passages]
+    work = unfinished.working_folder(folder.resolve(), [*inputs, *map(sha256, source.files())])
+    with _kept_if_resumable(work), Backend() as backend:
+        rotated, resumed = Rotated(source), unfinished.resume(work)
+        done, carried = resumed or (Done(), _start(rotated, bundle, words, passages, make_folder(work)))
+        quantizer = Quantizer(rotated, context, carried, weights, kv_cache, options)
+        writer = PartWriter(work, bundle, options, part_bytes, verify, backend, done)
+        left = [part for part in planned_parts(source.config, weights, part_bytes) if part.start >= done.blocks]
+        if resumed:
+            progress.note(f"Going on after part {done.parts}, from {work}.")
+        if left:
+            progress.note(forecast(bundle, weights, left, cpu_graphs))
+        for _ in _written(left, quantizer, writer):
+            for file in () if cpu_graphs else work.glob("*.qdq.onnx*"):
+                file.unlink()
+            unfinished.save(work, done, carried)
+        with staged_folder(folder, earlier) as draft:
+            for file in (file for file in work.iterdir() if files.is_bundle_file(file.name)):
+                link_or_copy(file, draft / file.name)
+            (draft / files.TOKENIZER).write_text(json.dumps(tokenizer, ensure_ascii=False), "utf-8")
+            save_feed(draft / files.FIRST_TOKEN, carried.first_cache)
+            replace(bundle, parts=done.parts).write(draft)
+    unfinished.remove_working_folders(folder.resolve())
+    _conclude(done, carried, bundle, weights, source.architecture.caveat)
+    return done.reports
 
 
-def _embedded(source: Rotated, bundle: Bundle, words: Text, passages: Sequence[str], folder: Path) -> list[np.ndarray]:
-    """The calibration rows, after one of the first token, and the held-out ones. The table goes into the folder."""
+@contextmanager
+def _kept_if_resumable(work: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise QdqselError(f"Cannot write {work}: {error.strerror or error}. Check the space and rights.") from None
+    finally:
+        if not unfinished.has_parts(work):
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _start(source: Rotated, bundle: Bundle, words: Text, passages: Sequence[str], folder: Path) -> Carried:
+    """Embed the calibration text. The table goes into the folder."""
     length, table = min(_ROW, bundle.config.positions - 1), source.embeddings()
     np.save(folder / files.EMBEDDINGS, table)
     seen, held = token_rows(words, passages, bundle.config, bundle.first_token, length)
-    return [table[np.vstack([np.full(length, bundle.first_token), seen])], table[held]]
+    return Carried.at_start(bundle.config, table[np.full(length, bundle.first_token)], table[seen], table[held])
 
 
-def _add_agreement(report: Report, quantizer: Quantizer, weights: str) -> None:
-    found, poor = quantizer.agreement(), _POOR[weights]
-    report.result |= {"agreement": found._asdict(), "in_8_bits": quantizer.in_8_bits}
+def _written(parts: Sequence[range], quantizer: Quantizer, writer: PartWriter) -> Iterator[range]:
+    """Quantize and compile each part, and yield it once it is on disk."""
+    bundle = writer.bundle
+    with progress.counting(sum(map(len, parts)), "Blocks") as advance:
+        for part in parts:
+            blocks = []
+            for number in part:
+                blocks.append(
+                    quantizer.block(number, bundle.lengths.values() if number else lengths_to_estimate(bundle))
+                )
+                advance()
+            if not part.start:
+                writer.estimate(blocks)
+            writer.write(blocks)
+            yield part
+
+
+def _conclude(done: Done, carried: Carried, bundle: Bundle, weights: str, caveat: str) -> None:
+    """Add what holds for the whole bundle to the report of its first decode part."""
+    report, found, poor = done.reports[DECODE], agreement(np.array(carried.summaries)), _POOR[weights]
+    result = report.result
+    result.agreement, result.in_8_bits = found._asdict(), carried.in_8_bits
+    result.chunks, result.advice = done.chunks, list(advice(done.chunks, bundle))
+    report.warnings += filter(None, [caveat, _NEVER_RELOADED if bundle.shared_weights else ""])
     if found.top1 < poor.top1 or found.kl > poor.kl:
         fix = "--weights int8" if weights == "int4" else "--kv-cache u16"
         report.warnings.append(

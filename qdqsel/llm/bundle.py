@@ -13,7 +13,7 @@ from qdqsel.files import sha256
 from qdqsel.llm.checkpoint import read_json
 from qdqsel.llm.config import Config
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX, TOKENIZER, EMBEDDINGS, FIRST_TOKEN = "bundle.json", "tokenizer.json", "embeddings.npy", "first_token.npz"
 PREFILL, DECODE = "prefill", "decode"
 
@@ -41,7 +41,7 @@ def bundle_files(folder: Path) -> list[str]:
         bundle = Bundle.read(folder)
     except QdqselError:
         return []
-    parts = [part_name(graph, n + 1) for graph in (PREFILL, DECODE) for n in range(bundle.parts)]
+    parts = [part for graph in bundle.lengths for part in bundle.part_names(graph)]
     return [
         INDEX,
         *bundle.sha256,
@@ -61,11 +61,17 @@ class Bundle:
     sha256: dict[str, str] = field(default_factory=dict)
     parts: int = 1
     sampling: dict[str, Any] | None = None  # the checkpoint's own settings
+    one_graph: bool = False  # the decode graph takes a chunk, and also reads prompts
+    tokenizer_class: str | None = None  # as transformers names it
     format_version: int = FORMAT_VERSION
 
     @property
     def lengths(self) -> dict[str, int]:
-        return {PREFILL: self.chunk, DECODE: 1}
+        """How many tokens each graph takes."""
+        return {DECODE: self.chunk} if self.one_graph else {PREFILL: self.chunk, DECODE: 1}
+
+    def part_names(self, graph: str) -> list[str]:
+        return [part_name(graph, n + 1) for n in range(self.parts)]
 
     def write(self, folder: Path) -> None:
         plain = [folder / TOKENIZER, folder / EMBEDDINGS, folder / FIRST_TOKEN, *sorted(folder.glob("*.qdq.onnx*"))]
@@ -85,6 +91,8 @@ class Bundle:
             raise QdqselError(f"{folder / INDEX} is damaged. Build the bundle again.") from None
 
     def check(self, folder: Path, with_quantized: bool) -> None:
+        if with_quantized and quantized_file(DECODE) not in self.sha256:
+            raise QdqselError(f"{folder} has no graphs for the CPU. Use --on htp, or build it again with --cpu-graphs.")
         for name, digest in self.sha256.items():
             file = folder / name
             if (with_quantized or ".qdq." not in name) and not (file.is_file() and sha256(file) == digest):

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 
 from qdqsel.errors import QdqselError, gist
 from qdqsel.files import StrPath, read_text
-from qdqsel.llm.config import Config, read_config
+from qdqsel.llm.config import Config, read_architecture
 
-EMBEDDINGS = "model.embed_tokens.weight"
+_ENDINGS = ["*.json", "*.jinja", "*.safetensors"]
 
 
 def read_json(path: Path, what: str) -> dict[str, Any]:
@@ -38,15 +38,16 @@ def _download(name: str, patterns: list[str]) -> Path:
 
 
 class Checkpoint:
-    def __init__(self, source: StrPath, check: Callable[[Config], None] = lambda _: None) -> None:
-        """A refusal, by `check` too, comes before the large download."""
+    def __init__(self, source: StrPath, context: int, check: Callable[[Config], None] = lambda _: None) -> None:
+        """Open a checkpoint for a context length. A refusal, by `check` too, comes before the large download."""
         local = Path(source).is_dir()
         self.folder = Path(source) if local else _download(str(source), ["config.json"])
         self._raw = read_json(self.folder / "config.json", "checkpoint's config")
-        self.config = read_config(self._raw)
+        self.architecture = read_architecture(self._raw, context)
+        self.config = self.architecture.config
         check(self.config)
         if not local:
-            _download(str(source), ["*.json", "*.jinja", "*.safetensors"])
+            _download(str(source), _ENDINGS)
         self._homes: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for file in sorted(self.folder.glob("*.safetensors")):
             try:
@@ -70,6 +71,9 @@ class Checkpoint:
             raise QdqselError(f"The weight {name} is {stored}, and config.json says {shape}. Download it again.")
         with safe_open(file, "numpy") as opened:
             return opened.get_slice(name)[rows].astype(np.float32)
+
+    def files(self) -> list[Path]:
+        return sorted(file for end in _ENDINGS for file in self.folder.glob(end))
 
     def optional(self, file: str) -> dict[str, Any]:
         return read_json(self.folder / file, "checkpoint's file") if (self.folder / file).exists() else {}

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from qdqsel.errors import QdqselError
+from qdqsel.llm.families import FAMILIES, Factors, Family, Raw
+from qdqsel.llm.rope import FULL, WINDOWED, read_rope, unsupported
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048, "rope_theta": 10000, "hidden_act": "silu"}
+SILU, GELU = "silu", "gelu_pytorch_tanh"
 # What the graphs do. A checkpoint that sets one of these to anything else is refused.
 _ASSUMED = {
-    "hidden_act": "silu",
-    "use_sliding_window": False,
     "rope_interleaved": False,
-    "partial_rotary_factor": 1,
+    "use_bidirectional_attention": False,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
     "quantization_config": None,
 }
 
 
+class View(NamedTuple):
+    """How a layer sees the past. The host makes a cos, a sin and a mask for each view."""
+
+    suffix: str  # of those inputs' names
+    frequencies: Sequence[float]
+    window: float
+
+
 @dataclass(frozen=True)
 class Config:
+    """The fields that have defaults are those which earlier bundles do not record."""
+
     layers: int
     hidden: int
     heads: int
@@ -36,62 +47,72 @@ class Config:
     tied: bool
     positions: int
     frequencies: Sequence[float]  # RoPE's, in radians a token
-    inner: int = 0  # the feed-forward width, which bundles of format 1 do not record
+    inner: int = 0  # the feed-forward width
+    activation: str = SILU
+    window: int = 0
+    windowed_layers: Sequence[int] = ()
+    windowed_frequencies: Sequence[float] = ()
+    layers_without_rope: Sequence[int] = ()
 
-    def rotation(self, positions: np.ndarray) -> dict[str, np.ndarray]:
-        """RoPE is x·cos + swap_halves(x)·sin, with the sign folded into sin."""
-        angles = np.outer(positions, self.frequencies)
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-        return {"cos": np.hstack([cos, cos]), "sin": np.hstack([-sin, sin])}
+    def view(self, layer: int) -> View:
+        if layer in self.windowed_layers:
+            return View("_windowed", self.windowed_frequencies, self.window)
+        return View("", self.frequencies, math.inf)
 
-
-def _refuse(setting: str, value: object, supported: object) -> QdqselError:
-    return QdqselError(f"The checkpoint has {setting} = {value!r}, which is not supported. Use one with {supported}.")
-
-
-def _frequencies(raw: Mapping[str, Any], head_dim: int) -> list[float]:
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise _refuse("partial_rotary_factor", rope["partial_rotary_factor"], "1")
-    frequencies = float(rope.get("rope_theta", raw.get("rope_theta", 10000))) ** -(np.arange(0, head_dim, 2) / head_dim)
-    if kind == "linear":
-        frequencies /= rope["factor"]
-    elif kind == "llama3":  # long waves are slowed, short ones kept, and those between blended
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clip(0, 1)
-        frequencies *= kept + (1 - kept) / rope["factor"]
-    elif kind != "default":
-        raise _refuse("the RoPE type", kind, "default, linear or llama3 RoPE")
-    return frequencies.tolist()
+    @functools.cached_property
+    def views(self) -> list[View]:
+        return list({view.suffix: view for view in map(self.view, range(self.layers))}.values())
 
 
-def read_config(raw: Mapping[str, Any]) -> Config:
-    family = raw.get("model_type")
-    if family not in _FAMILIES:
-        raise _refuse("model_type", family, ", ".join(_FAMILIES))
+class Architecture(NamedTuple):
+    """All that config.json says: what a bundle keeps, and what only the weights take in."""
+
+    config: Config
+    family: Family
+    factors: Factors
+    rope_gain: float
+    caveat: str
+
+
+def _layer_types(raw: Raw, family: Family, layers: int) -> list[str]:
+    types = raw.get("layer_types") or [WINDOWED if family.has_window(raw, n) else FULL for n in range(layers)]
+    if others := set(types) - {FULL, WINDOWED}:
+        raise unsupported("layer_types", sorted(others), "full or sliding attention in every layer")
+    return types if raw.get("sliding_window") else [FULL] * layers
+
+
+def read_architecture(given: Raw, context: int) -> Architecture:
+    if (family := FAMILIES.get(str(given.get("model_type")))) is None:
+        raise unsupported("model_type", given.get("model_type"), ", ".join(FAMILIES))
+    raw = {**_DEFAULTS, **family.defaults, **given}
     for setting, value in _ASSUMED.items():
         if raw.get(setting) not in (value, None):
-            raise _refuse(setting, raw[setting], f"{setting} = {value!r}")
-    if others := set(raw.get("layer_types") or ()) - {"full_attention"}:
-        raise _refuse("layer_types", sorted(others), "full attention in every layer")
+            raise unsupported(setting, raw[setting], f"{setting} = {value!r}")
+    if (activation := raw.get("hidden_activation") or raw["hidden_act"]) not in (SILU, GELU):
+        raise unsupported("the activation", activation, f"{SILU} or {GELU}")
     try:
-        hidden, heads = int(raw["hidden_size"]), int(raw["num_attention_heads"])
-        head_dim = int(raw.get("head_dim") or (128 if family == "qwen3" else hidden // heads))
-        window = raw.get("sliding_window", 4096) if family == "mistral" else None  # within it, attention is full
-        return Config(
-            layers=int(raw["num_hidden_layers"]),
+        layers, hidden, heads = (int(raw[key]) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
+        head_dim, types = int(raw.get("head_dim") or hidden // heads), _layer_types(raw, family, layers)
+        full, windowed = (read_rope(raw, each, head_dim, context) for each in (FULL, WINDOWED))
+        config = Config(
+            layers=layers,
             hidden=hidden,
             heads=heads,
             kv_heads=int(raw.get("num_key_value_heads") or heads),
             head_dim=head_dim,
             vocabulary=int(raw["vocab_size"]),
-            epsilon=float(raw.get("rms_norm_eps", 1e-6)),
-            qk_norm=family == "qwen3",
-            tied=bool(raw.get("tie_word_embeddings", False)),
-            positions=min(int(raw.get("max_position_embeddings", 2048)), window or sys.maxsize),
-            frequencies=_frequencies(raw, head_dim),
+            epsilon=float(raw["rms_norm_eps"]),
+            qk_norm=family.qk_norm,
+            tied=bool(raw.get("tie_word_embeddings")),
+            positions=int(raw["max_position_embeddings"]),
+            frequencies=full.frequencies,
             inner=int(raw["intermediate_size"]),
+            activation=activation,
+            window=int(raw.get("sliding_window") or 0),
+            windowed_layers=[n for n in range(layers) if types[n] == WINDOWED],
+            windowed_frequencies=windowed.frequencies,
+            layers_without_rope=[n for n in range(layers) if not family.has_rope(raw, n)],
         )
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        return Architecture(config, family, family.factors(raw), full.gain, full.caveat)
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise QdqselError(f"The checkpoint's config.json lacks a valid {error}. Download it again.") from None

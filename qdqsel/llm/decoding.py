@@ -10,7 +10,8 @@ import numpy as np
 
 from qdqsel.graph.encodings import Encoding
 from qdqsel.llm.cache import KVCache
-from qdqsel.llm.format1 import Format1Cache
+from qdqsel.llm.earlier_caches import Format1Cache
+from qdqsel.llm.graphs import FROM_HOST
 from qdqsel.llm.sampling import Sampler
 from qdqsel.runtime.feeds import Feed
 
@@ -33,12 +34,13 @@ class Graph:
 
     def __post_init__(self) -> None:
         self._encodings = {name: each for part in self.parts for name, each in part.encodings.items()}
+        self._from_host = [name for name in self._encodings if name == self.reads or name.startswith(FROM_HOST)]
 
     def __call__(self, cache: Cache, ids: Sequence[int]) -> np.ndarray:
         """The logits after each of these tokens, which join the cache."""
         padded = [*ids, *[ids[-1]] * (self.tokens - len(ids))]
         values = cache.feed(self.tokens) | {self.reads: self.embeddings[padded].astype(np.float32)}
-        for name in self._encodings.keys() & {self.reads, "cos", "sin", "mask"}:
+        for name in self._from_host:
             values[name] = self._encodings[name].quantize(values[name])
         results = Feed()
         for part in self.parts:
@@ -55,9 +57,9 @@ def process_prompt(prefill: Graph, decode: Graph, cache: Cache, ids: Sequence[in
     """Logits, chunk by chunk."""
     done = 0
     while done < len(ids):
-        graph = prefill if cache.takes(prefill.tokens) else decode
-        yield graph(cache, ids[done : done + graph.tokens])
-        done += graph.tokens
+        graph, count = (prefill, room) if (room := cache.takes(prefill.tokens)) else (decode, 1)
+        yield graph(cache, ids[done : done + count])
+        done += count
 
 
 def generate_tokens(

@@ -1,10 +1,13 @@
 """A block as an ONNX graph with static shapes, for any number of tokens at a time.
 
     x_N [tokens, hidden], cos and sin [tokens, 1, head_dim], mask [tokens · queries of one KV head, past + tokens]
-    past_key_N_H [head_dim, past] and past_value_N_H [past, head_dim], for each KV head H
+    past_key_N and past_value_N [1, kv_heads, past, head_dim]
     ->  x_N+1, and key_N and value_N [tokens, kv_heads, head_dim] for these tokens alone
 
-The mask is 1 where a token is hidden. Every size has the same nodes and names, so one calibration serves all.
+The mask is 1 where a token is hidden. A layer with a window reads cos_windowed, sin_windowed and mask_windowed.
+The past keys have that shape only in name, since onnxruntime-genai gives keys and values one shape. Each head's lie
+in memory as [head_dim, past], which saves a fifth of a step at a long context.
+Every size has the same nodes and names, so one calibration serves all.
 """
 
 from __future__ import annotations
@@ -21,15 +24,17 @@ from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import Encoding
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.llm.blocks import Block
-from qdqsel.llm.config import Config
+from qdqsel.llm.config import GELU, Config
 
 _OPSET = 23  # for RMSNormalization
 _FLOAT_MASK = -1e9
+FROM_HOST = ("cos", "sin", "mask")  # how the names begin of the inputs that the host computes
 
 
 class Role(Enum):
     """The kind of a tensor whose range depends on the past's length, and so cannot be calibrated on a short one."""
 
+    PAST = auto()
     SCORES = auto()
     MASKED = auto()
     SHARES = auto()
@@ -45,8 +50,8 @@ def new_names(layer: int) -> tuple[str, str]:
     return f"key_{layer}", f"value_{layer}"
 
 
-def past_names(layer: int, head: int) -> tuple[str, str]:
-    return f"past_key_{layer}_{head}", f"past_value_{layer}_{head}"
+def past_names(layer: int) -> tuple[str, str]:
+    return f"past_key_{layer}", f"past_value_{layer}"
 
 
 class _Writer:
@@ -56,18 +61,15 @@ class _Writer:
         self.editor = Editor(ir.Model(self.graph, ir_version=11, producer_name="qdqsel"))
         self.roles: dict[str, Role] = {}
 
-    def ops(self, op: str, inputs: Sequence[Any], count: int = 1, **attributes: Any) -> Sequence[ir.Value]:
-        values = [x if isinstance(x, ir.Value) else self.editor.constant(x) for x in inputs]
-        for value in values:
-            self.editor.register(value, f"{self.block.name}/const")
-        node = self.editor.node(op, values, self.block.name, count, **attributes)
-        self.graph.append(node)
-        return node.outputs
+    def ops(
+        self, op: str, inputs: Sequence[Any], count: int = 1, role: Role | None = None, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        results = self.editor.append(op, inputs, self.block.name, count, **attributes)
+        self.roles |= {each.name or "": role for each in results if role}
+        return results
 
-    def op(self, op: str, *inputs: Any, role: Role | None = None, **attributes: Any) -> ir.Value:
-        (result,) = self.ops(op, inputs, **attributes)
-        self.roles |= {result.name or "": role} if role else {}
-        return result
+    def op(self, op: str, *inputs: Any, **keywords: Any) -> ir.Value:
+        return self.ops(op, inputs, **keywords)[0]
 
     def rounded(self, name: str, x: ir.Value) -> ir.Value:
         if (encoding := self.encodings.get(name)) is None:
@@ -100,11 +102,11 @@ class _Writer:
         swapped = self.op("Concat", *self.ops("Split", [x], 2, axis=2, num_outputs=2)[::-1], axis=2)
         return self.op("Add", self.op("Mul", x, cos), self.op("Mul", swapped, sin))
 
-    def by_head(self, x: ir.Value) -> list[ir.Value]:
+    def by_head(self, x: ir.Value, columns: int = 0, role: Role | None = None) -> list[ir.Value]:
         """Split by KV head. The queries that share a KV head are stacked as rows, so the cache is never repeated."""
         number = self.config.kv_heads
-        parts = self.ops("Split", [x], number, axis=1, num_outputs=number) if number > 1 else [x]
-        return [self.op("Reshape", each, [-1, self.config.head_dim]) for each in parts]
+        parts = self.ops("Split", [x], number, role, axis=1, num_outputs=number) if number > 1 else [x]
+        return [self.op("Reshape", each, [-1, columns or self.config.head_dim], role=role) for each in parts]
 
     def attend(self, query: ir.Value, keys: Sequence[ir.Value], values: Sequence[ir.Value], mask: ir.Value) -> ir.Value:
         """One head's attention.
@@ -121,22 +123,36 @@ class _Writer:
         return self.op("Add", *mixed, role=Role.MIXED_VALUES)
 
     def attention(self, x: ir.Value, layer: int, past: int, mask_level: float) -> ir.Value:
-        config, tokens, size = self.config, self.tokens, self.config.head_dim
-        angles = [self.input(name, tokens, 1, size) for name in ("cos", "sin")]
-        hidden = self.input("mask", tokens * config.heads // config.kv_heads, past + tokens)
+        config, tokens, size, view = self.config, self.tokens, self.config.head_dim, self.config.view(layer).suffix
+        queries, keys = (self.heads(x, name) for name in "qk")
+        if layer not in config.layers_without_rope:
+            angles = [self.input(name + view, tokens, 1, size) for name in ("cos", "sin")]
+            queries, keys = self.rotated(queries, *angles), self.rotated(keys, *angles)
+        hidden = self.input(f"mask{view}", tokens * config.heads // config.kv_heads, past + tokens)
         mask = self.op("Mul", hidden, np.float32(mask_level), role=Role.MASKED)
-        queries, keys = (self.rotated(self.heads(x, name), *angles) for name in "qk")
         new = list(map(self.output, new_names(layer), (keys, self.heads(x, "v"))))
-        results = []
-        for head, (query, key, value) in enumerate(zip(*map(self.by_head, (queries, *new)))):
-            past_keys, past_values = map(self.input, past_names(layer, head), (size, past), (past, size))
+        old_keys, old_values = (self.input(name, 1, config.kv_heads, past, size) for name in past_names(layer))
+        old, results = (self.by_head(old_keys, past, Role.PAST), self.by_head(old_values, size, Role.PAST)), []
+        for past_keys, past_values, query, key, value in zip(*old, *map(self.by_head, (queries, *new))):
             mixed = self.attend(query, (past_keys, self.op("Transpose", key, perm=[1, 0])), (past_values, value), mask)
             results.append(self.op("Reshape", mixed, [tokens, -1], role=Role.MIXED_VALUES))
-        return self.linear(self.op("Concat", *results, axis=1, role=Role.MIXED_VALUES), "o")
+        return self.residual(self.op("Concat", *results, axis=1, role=Role.MIXED_VALUES), "o")
 
     def feed_forward(self, x: ir.Value) -> ir.Value:
         gate, up = self.linear(x, "gate"), self.linear(x, "up")
-        return self.linear(self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up), "down")
+        if self.config.activation == GELU:
+            opened = self.op("Gelu", gate, approximate="tanh")
+        else:
+            opened = self.op("Mul", gate, self.op("Sigmoid", gate))
+        return self.residual(self.op("Mul", opened, up), "down")
+
+    def residual(self, x: ir.Value, name: str) -> ir.Value:
+        """What a module adds to the residual stream: its last product, and any norm after that."""
+        y, weights, size = self.linear(x, name), self.block.weights, self.config.hidden
+        if f"{name}.norm" not in weights:
+            return y
+        normed, turn = self.op("Mul", self.norm(y, size), weights[f"{name}.norm"]), weights[f"{name}.turn"]
+        return self.op("Reshape", self.op("MatMul", self.op("Reshape", normed, [-1, len(turn)]), turn), [-1, size])
 
 
 def block_graph(

@@ -1,4 +1,4 @@
-"""Does a model fit a device, and its blocks a part? Known from the config alone."""
+"""Whether a model fits a device, and which blocks make a part. Both are known from the config alone."""
 
 from __future__ import annotations
 
@@ -8,19 +8,21 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from qdqsel.errors import QdqselError
-from qdqsel.llm.blocks import head_slices
+from qdqsel.llm.blocks import block_weights
 from qdqsel.llm.config import Config
 
 SESSION_BYTES = 3.5e9  # published: about what one NPU session can map
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _BYTES_PER_WEIGHT = {"int8": 1.0, "int4": 0.56}  # some 4-bit weights are promoted
+_BINARY_OVER_WEIGHTS = 1.2  # a first guess. A part that comes out too large is split
+_MOST_PART_WEIGHTS = 280e6  # the compiler's memory grows with a part's weights
 
 
 class Footprint(NamedTuple):
     """The options that decide it."""
 
     weights: str
-    share_weights: bool
+    share_weights: bool  # or there is only one graph
     kv_cache: str
     context: int
 
@@ -32,19 +34,28 @@ def read_size(size: int | str) -> int:
     return number
 
 
-def layer_weights(config: Config) -> int:
-    return config.hidden * (2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.inner)
+def block_bytes(config: Config, weights: str) -> list[float]:
+    """The size of each block's weights. The head always has 8 bits."""
+    counts = block_weights(config)
+    return [count * _BYTES_PER_WEIGHT[weights if n < config.layers else "int8"] for n, count in enumerate(counts)]
+
+
+def planned_parts(config: Config, weights: str, part_bytes: int) -> list[range]:
+    """The blocks of each part."""
+    sizes, counts, starts = block_bytes(config, weights), block_weights(config), [0]
+    for block in range(1, len(sizes)):
+        held = slice(starts[-1], block + 1)
+        if sum(sizes[held]) * _BINARY_OVER_WEIGHTS > part_bytes or sum(counts[held]) > _MOST_PART_WEIGHTS:
+            starts.append(block)
+    return [range(*ends) for ends in itertools.pairwise([*starts, len(sizes)])]
 
 
 def _device_bytes(config: Config, options: Footprint) -> float:
     """The memory that a bundle takes on the NPU. Each of the two graphs has its own weights, unless they are shared."""
-    weights = (
-        config.layers * layer_weights(config) * _BYTES_PER_WEIGHT[options.weights] + config.vocabulary * config.hidden
-    )
     cache = (
         2 * config.layers * config.kv_heads * config.head_dim * options.context * (1 if options.kv_cache == "u8" else 2)
     )
-    return weights * (1 if options.share_weights else 2) + cache
+    return sum(block_bytes(config, options.weights)) * (1 if options.share_weights else 2) + cache
 
 
 def _savings(options: Footprint) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -70,6 +81,5 @@ def check_fit(config: Config, options: Footprint, part_bytes: int) -> None:
             f"The model needs {needed / 1e9:.1f} GB on the NPU, which can map about {SESSION_BYTES / 1e9:.1f} GB. "
             + (fix if fitting else none)
         )
-    head = head_slices(config)[0].stop * config.hidden
-    if (largest := max(layer_weights(config) * _BYTES_PER_WEIGHT[options.weights], head)) > part_bytes:
+    if (largest := max(block_bytes(config, options.weights))) > part_bytes:
         raise QdqselError(f"One block of the model takes {largest / 1e6:,.2f} MB. Raise --max-part-size above that.")

@@ -8,27 +8,25 @@ import operator
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
-import onnxruntime as ort
 
 from qdqsel.errors import QdqselError, our_bugs, public, unknown
 from qdqsel.files import StrPath
-from qdqsel.htp.ports import usage_of
 from qdqsel.llm import bundle as files
 from qdqsel.llm.bundle import Bundle
 from qdqsel.llm.cache import KVCache
-from qdqsel.llm.decoding import Cache, Graph, GraphPart, generate_tokens, process_prompt
-from qdqsel.llm.format1 import Format1Cache
+from qdqsel.llm.checkpoint import read_json
+from qdqsel.llm.decoding import Cache, generate_tokens, process_prompt
+from qdqsel.llm.earlier_caches import Format1Cache, Format2Cache
 from qdqsel.llm.sampling import Sampler, Sampling, sampler
+from qdqsel.llm.sessions import Graphs, Place, open_graphs
 from qdqsel.llm.text import Message, Text
 from qdqsel.runtime import host, provider
-from qdqsel.runtime.feeds import Feed, load_feed
-from qdqsel.runtime.ports import encoding_of_port
-from qdqsel.session import InferenceSession
+from qdqsel.runtime.feeds import load_feed
 
-Place = Literal["htp", "cpu"]
+_CACHES: dict[int, type[Cache]] = {1: Format1Cache, 2: Format2Cache, 3: KVCache}
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -86,7 +84,7 @@ class Model:
         )
         self._bundle = Bundle.read(self._folder)
         self._bundle.check(self._folder, with_quantized=on == "cpu")
-        self._text = Text(self._folder / files.TOKENIZER, self._bundle.chat)
+        self._text = Text(read_json(self._folder / files.TOKENIZER, "tokenizer"), self._bundle.chat)
         self._first = load_feed(self._folder / files.FIRST_TOKEN)
         self.runs_on = "CPU" if on == "cpu" else "device" if host.has_npu() else "emulator"
         if self._bundle.shared_weights and self.runs_on == "emulator":
@@ -95,43 +93,12 @@ class Model:
             )
 
     @functools.cached_property
-    def _graphs(self) -> list[Graph]:
+    def _graphs(self) -> Graphs:
         self._bundle.check(self._folder, with_quantized=self._on == "cpu")  # it may have been built again since
-        embeddings, bundle = np.load(self._folder / files.EMBEDDINGS, mmap_mode="r"), self._bundle
-        return [
-            Graph(
-                [self._open(files.part_name(graph, n + 1)) for n in range(bundle.parts)],
-                tokens,
-                embeddings,
-                "x" if bundle.format_version == 1 else "x_0",
-            )
-            for graph, tokens in bundle.lengths.items()
-        ]
-
-    def _open(self, part: str) -> GraphPart:
-        options = ort.SessionOptions()
-        options.log_severity_level = 3
-        if self._on == "htp":
-            options.add_session_config_entry("ep.share_ep_contexts", str(int(self._bundle.shared_weights)))
-            session = InferenceSession(self._folder / files.compiled_file(part), options, provider_options=self._speed)
-        else:
-            # Weights are dequantized once, and no integer kernel changes the rounding.
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-            session = ort.InferenceSession(self._folder / files.quantized_file(part), options, ["CPUExecutionProvider"])
-        inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
-        ports = usage_of(session.get_modelmeta().custom_metadata_map).io
-
-        def run(values: Feed) -> Feed:  # past our own session's conversions, which the graph has made already
-            return dict(
-                zip(outputs, ort.InferenceSession.run(session, outputs, {name: values[name] for name in inputs}))
-            )
-
-        return GraphPart(run, {name: encoding_of_port(port) for name, port in ports.items()})
+        return open_graphs(self._folder, self._bundle, self._on, self._speed)
 
     def _new_cache(self) -> Cache:
-        kind = Format1Cache if self._bundle.format_version == 1 else KVCache
-        return kind(self._first, self._bundle.config, self._bundle.context)
+        return _CACHES[self._bundle.format_version](self._first, self._bundle.config, self._bundle.context)
 
     def _after_first(self, ids: Sequence[int]) -> list[int]:
         bundle = self._bundle
@@ -222,9 +189,7 @@ class Model:
         return _Memory(self._new_cache(), [])
 
     @staticmethod
-    def _steps(
-        graphs: Sequence[Graph], memory: _Memory, ids: list[int], draw: Sampler
-    ) -> Iterator[tuple[int, np.ndarray]]:
+    def _steps(graphs: Graphs, memory: _Memory, ids: list[int], draw: Sampler) -> Iterator[tuple[int, np.ndarray]]:
         (prefill, decode), (cache, held) = graphs, memory
         same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, held[: cache.position - 1], ids[:-1])))
         cache.rewind(same + 1)

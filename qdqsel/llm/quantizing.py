@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import gc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,11 @@ from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import operand, size_of
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.ports import PortChanges, as_shipped, usage_of
-from qdqsel.llm.blocks import Block, Rotated
-from qdqsel.llm.bundle import Bundle
+from qdqsel.llm.agreement import slice_summary
+from qdqsel.llm.blocks import Block, Rotated, block_weights
 from qdqsel.llm.cache import KVCache
-from qdqsel.llm.graphs import Role, block_graph, new_names
-from qdqsel.llm.memory import layer_weights
+from qdqsel.llm.config import Config
+from qdqsel.llm.graphs import Role, block_graph, new_names, past_names
 from qdqsel.options import Options, WeightType
 from qdqsel.pipeline.opening import open_job
 from qdqsel.quantization.calibration import calibrate
@@ -43,88 +44,93 @@ _MOST_IN_8_BITS = 0.12  # of the layers' weights, under --weights int4
 
 
 class QuantizedBlock(NamedTuple):
-    models: dict[str, ir.Model]  # by graph, with integer inputs and outputs
-    samples: dict[str, Feed]  # for the gates: inputs, and what the float model makes of them
-    first: Feed  # the first token's keys and values
+    models: dict[int, ir.Model]  # by the number of tokens, with integer inputs and outputs
+    samples: dict[int, Feed]  # for the gates: inputs, and what the float model makes of them
 
 
-class Agreement(NamedTuple):
-    """How well a model agrees with the float one's next token, on held-out text."""
+@dataclass
+class Carried:
+    """What one block hands to the next. Each row of tokens follows the first token, from somewhere in the context."""
 
-    top1: float
-    kl: float
-    tokens: int
+    first: np.ndarray  # a row of the first token
+    seen: np.ndarray  # the calibration rows
+    truth: np.ndarray  # the held-out rows, in the float model
+    got: np.ndarray  # the same, in the quantized one
+    spare: float  # how many more weights may be promoted to 8 bits
+    entry: Encoding | None = None  # of the next block's input
+    first_cache: Feed = field(default_factory=dict)  # the first token's keys and values
+    in_8_bits: list[str] = field(default_factory=list)
+    summaries: list[np.ndarray] = field(default_factory=list)  # of the logits, for each slice of the head
+
+    @staticmethod
+    def at_start(config: Config, first: np.ndarray, seen: np.ndarray, held: np.ndarray) -> Carried:
+        first, seen, held = (each.astype(np.float32) for each in (first, seen, held))
+        return Carried(first, seen, held, held, _MOST_IN_8_BITS * sum(block_weights(config)[: config.layers]))
 
 
 class Quantizer:
-    """Rows of tokens each follow the first token, as if from somewhere in a long context."""
+    """Quantizes the blocks, which it must be asked for in order."""
 
     def __init__(
-        self,
-        source: Rotated,
-        bundle: Bundle,
-        rows: Sequence[np.ndarray],
-        weights: WeightType,
-        kv_cache: str,
-        options: Options,
+        self, source: Rotated, context: int, carried: Carried, weights: WeightType, kv_cache: str, options: Options
     ) -> None:
-        self._source, self._bundle, self._config, self._options = source, bundle, bundle.config, options
-        self._weights, self._cache, self._length = weights, _CACHE[kv_cache], rows[0].shape[1]
-        self._spare = _MOST_IN_8_BITS * bundle.config.layers * layer_weights(bundle.config)
-        self._seen, self._truth = (each.astype(np.float32) for each in rows)
-        self._first, self._seen, self._got = self._seen[0], self._seen[1:], self._truth
-        self._entry: dict[str, Encoding] = {}  # of the next block's input
-        self._logits: list[tuple[np.ndarray, np.ndarray]] = []
-        self.in_8_bits: list[str] = []
+        self._source, self._config, self._context, self._options = source, source.config, context, options
+        self._weights, self._cache, self._length = weights, _CACHE[kv_cache], len(carried.first)
+        self._carried = carried
 
-    def blocks(self) -> Iterator[QuantizedBlock]:
-        for number in progress.track(range(self._config.layers), "Quantizing the layers", self._config.layers):
-            yield self._quantized(self._source.layer(number, np.vstack([self._first[:1], *self._seen])))
-        yield from map(self._quantized, self._source.head())
-
-    def agreement(self) -> Agreement:
-        same, divergence = [], []
-        for row in range(len(self._truth)):
-            truth, got = (_log_softmax(np.hstack([pair[side][row] for pair in self._logits])) for side in (0, 1))
-            same.append(truth.argmax(1) == got.argmax(1))
-            divergence.append((np.exp(truth) * (truth - got)).sum(1))
-        return Agreement(float(np.mean(same)), float(np.mean(divergence)), int(np.size(same)))
+    def block(self, number: int, lengths: Iterable[int]) -> QuantizedBlock:
+        """Quantize a block, as a graph for each of these numbers of tokens."""
+        carried, layers = self._carried, self._config.layers
+        if number < layers:
+            block = self._source.layer(number, np.vstack([carried.first[:1], *carried.seen]))
+        else:
+            block = self._source.head(number - layers)
+        with progress.unlogged():
+            made = self._quantized(block, lengths)
+        gc.collect()  # graphs are cyclic, so their floats would wait long to be freed
+        return made
 
     def _feeds(self, block: Block, rows: np.ndarray, first: Feed) -> list[Feed]:
-        starts = np.linspace(1, max(self._bundle.context - self._length, 1), len(rows)).astype(int)
-        cache = KVCache(first, self._config, 1, window=self._length + 1)
+        starts = np.linspace(1, max(self._context - self._length, 1), len(rows)).astype(int)
+        cache = KVCache(first, self._config, 1, self._length + 1)
         return [{block.reads: x, **cache.feed(self._length, start)} for x, start in zip(rows, starts)]
 
-    def _quantized(self, block: Block) -> QuantizedBlock:
-        floats = block_graph(block, self._config, self._length, 1)
-        with open_on_cpu(floats.model) as run:
+    def _quantized(self, block: Block, lengths: Iterable[int]) -> QuantizedBlock:
+        carried, floats = self._carried, block_graph(block, self._config, self._length, 1)
+        with open_on_cpu(floats.model, many_runs=True) as run:
             first, next_first = self._first_token(block, run)
-            feeds = self._feeds(block, self._seen, first)
+            feeds = self._feeds(block, carried.seen, first)
             results = [run(feed) for feed in feeds[: 1 if block.layer is None else None]]
-            truth = np.array([run(feed)[block.writes] for feed in self._feeds(block, self._truth, first)])
-        with progress.unlogged():
-            plan = self._plan(block, floats.model, feeds)
+            truth = np.array([run(feed)[block.writes] for feed in self._feeds(block, carried.truth, first)])
+        plan = self._plan(block, floats.model, feeds)
         ranges, level = _for_any_past(plan.ranges, floats.roles)
-        fixed = self._entry | _FROM_HOST | {v.name or "": self._cache for v in _cache_ports(floats.model, block)}
+        fixed = self._fixed_encodings(block)
 
         def encoded(tokens: int, past: int) -> ir.Model:
             model = block_graph(block, self._config, tokens, past, fixed, level).model
             return replace(plan, flat=model, nodes=_working(model), ranges=ranges).encoded()
 
-        answers = run_on_cpu(encoded(self._length, 1), self._feeds(block, self._got, first))
-        got, made = np.array([each[block.writes] for each in answers]), QuantizedBlock({}, {}, {})
-        for name, tokens in self._bundle.lengths.items():
-            made.models[name] = as_shipped(encoded(tokens, self._bundle.context), PortChanges(integer=True), {}, {})
-            ports = usage_of(made.models[name].metadata_props).io
+        answers = run_on_cpu(encoded(self._length, 1), self._feeds(block, carried.got, first))
+        got, made = np.array([each[block.writes] for each in answers]), QuantizedBlock({}, {})
+        for tokens in lengths:
+            made.models[tokens] = as_shipped(encoded(tokens, self._context), PortChanges(integer=True), {}, {})
+            ports = usage_of(made.models[tokens].metadata_props).io
             sample = quantized(self._sample(block, first, results[0], tokens), ports)
-            made.samples[name] = {each: array for each, array in sample.items() if each in ports}
+            made.samples[tokens] = {each: array for each, array in sample.items() if each in ports}
         if block.layer is None:
-            self._logits.append((truth.astype(np.float16), got.astype(np.float16)))
-            return made
-        self._entry = {block.writes: encoding_of_port(ports[block.writes])}
-        self._first, self._seen = next_first, np.array([each[block.writes] for each in results])
-        self._truth, self._got = truth, got
-        return made._replace(first={name: self._cache.quantize(array) for name, array in first.items()})
+            carried.summaries.append(slice_summary(truth, got))
+        else:
+            carried.first, carried.seen = next_first, np.array([each[block.writes] for each in results])
+            carried.truth, carried.got, carried.entry = truth, got, encoding_of_port(ports[block.writes])
+            carried.first_cache |= {name: self._cache.quantize(array) for name, array in first.items()}
+        return made
+
+    def _fixed_encodings(self, block: Block) -> dict[str, Encoding]:
+        """The encodings that a block shares with the host, the cache and the block before it."""
+        fixed = {name + view.suffix: each for name, each in _FROM_HOST.items() for view in self._config.views}
+        if block.layer is not None:
+            fixed |= dict.fromkeys((*new_names(block.layer), *past_names(block.layer)), self._cache)
+        return fixed | ({block.reads: self._carried.entry} if self._carried.entry else {})
 
     def _first_token(self, block: Block, run: CpuSession) -> tuple[Feed, np.ndarray]:
         """Run the first token in float.
@@ -132,13 +138,13 @@ class Quantizer:
         Its activations are far larger than any other's, so it never enters a quantized graph.
         """
         if block.layer is None:
-            return {}, self._first
+            return {}, self._carried.first
         empty = dict.fromkeys(
             new_names(block.layer), np.zeros((1, self._config.kv_heads, self._config.head_dim), np.float32)
         )
-        feed = KVCache(empty, self._config, 1, window=self._length + 1).feed(self._length, 0)
-        feed["mask"][:, 0] = 1
-        results = run(feed | {block.reads: self._first})
+        feed = KVCache(empty, self._config, 1, self._length + 1).feed(self._length, 0)
+        feed[f"mask{self._config.view(block.layer).suffix}"][:, 0] = 1
+        results = run(feed | {block.reads: self._carried.first})
         return {name: results[name][:1] for name in empty}, results[block.writes]
 
     def _sample(self, block: Block, first: Feed, results: Feed, tokens: int) -> Feed:
@@ -146,12 +152,12 @@ class Quantizer:
 
         It has answers unless the row is too short.
         """
-        room = min(self._length, self._bundle.context - 1)
-        cache, held = KVCache(first, self._config, self._bundle.context), max(min(room // 2, room - tokens), 0)
+        room = min(self._length, self._context - 1)
+        cache, held = KVCache(first, self._config, self._context), max(min(room // 2, room - tokens), 0)
         cache.append(results, held)
         answers = {name: rows[held : held + tokens] for name, rows in results.items() if held + tokens <= room}
         return {
-            block.reads: np.resize(self._seen[0, held:], (tokens, self._config.hidden)),
+            block.reads: np.resize(self._carried.seen[0, held:], (tokens, self._config.hidden)),
             **cache.feed(tokens),
             **answers,
         }
@@ -175,19 +181,14 @@ class Quantizer:
             noise = {unit: simulation.noise({unit: 1}) for unit in simulation.units if unit in simulation.in_4_bits}
         sizes = {unit: size_of(operand(plan.owner(unit), 1)) for unit in noise}
         for unit in sorted(noise, key=lambda unit: -noise[unit] / sizes[unit]):
-            if noise[unit] * sum(sizes.values()) / sizes[unit] > _WORTH_8_BITS and sizes[unit] <= self._spare:
+            if noise[unit] * sum(sizes.values()) / sizes[unit] > _WORTH_8_BITS and sizes[unit] <= self._carried.spare:
                 yield unit, BYTE_WEIGHTS
-                self._spare -= sizes[unit]
-                self.in_8_bits.append(plan.owner(unit).name or "")
+                self._carried.spare -= sizes[unit]
+                self._carried.in_8_bits.append(plan.owner(unit).name or "")
 
 
 def _working(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph if node.op_type not in QDQ]
-
-
-def _cache_ports(model: ir.Model, block: Block) -> list[ir.Value]:
-    others = {block.reads, block.writes, *_FROM_HOST}
-    return [value for value in (*model.graph.inputs, *model.graph.outputs) if value.name not in others]
 
 
 def _for_any_past(seen: Mapping[str, Observed], roles: Mapping[str, Role]) -> tuple[dict[str, Observed], float]:
@@ -196,14 +197,10 @@ def _for_any_past(seen: Mapping[str, Observed], roles: Mapping[str, Role]) -> tu
     scores = functools.reduce(Interval.join, spans, Interval(0, 0))
     level = HEADROOM * (scores.low - scores.high) - _MASK_MARGIN
     by_role = {
+        Role.PAST: Interval(-1, 1),
         Role.SCORES: scores,
         Role.MASKED: Interval(scores.low + level / HEADROOM, scores.high),
         Role.SHARES: Interval(0, 1),
         Role.MIXED_VALUES: Interval(-1, 1),
     }
     return {**seen, **{name: Observed(by_role[role]) for name, role in roles.items()}}, level
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float32) - logits.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))

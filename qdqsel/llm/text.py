@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,10 +14,11 @@ from tokenizers import Tokenizer
 
 from qdqsel.errors import QdqselError, gist
 from qdqsel.files import read_text
-from qdqsel.llm.checkpoint import Checkpoint
+from qdqsel.llm.checkpoint import Checkpoint, read_json
 
 Message = Mapping[str, Any]
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_INCOMPLETE, _SPACE = "\N{REPLACEMENT CHARACTER}", "\N{LOWER ONE EIGHTH BLOCK}"
+_SPACE_IN_FRONT = {"type": "Prepend", "prepend": _SPACE}
 
 
 def chat_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -32,6 +32,20 @@ def chat_settings(checkpoint: Checkpoint) -> dict[str, Any]:
         "template": template,
         **{name: each["content"] if isinstance(each, dict) else each for name, each in special.items()},
     }
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The checkpoint's tokenizer, as transformers would run it.
+
+    Llama 2's file puts a space after every special token. transformers puts one only where the text begins.
+    """
+    tokenizer = read_json(checkpoint.folder / "tokenizer.json", "tokenizer")
+    given, steps = checkpoint.optional("tokenizer_config.json"), (tokenizer.get("normalizer") or {}).get("normalizers")
+    if not str(given.get("tokenizer_class")).startswith("LlamaTokenizer") or _SPACE_IN_FRONT not in (steps or ()):
+        return tokenizer
+    scheme = "never" if given.get("add_prefix_space") is False else "always" if given.get("legacy") else "first"
+    spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
+    return tokenizer | {"normalizer": None, "pre_tokenizer": spaces}
 
 
 def _raise(message: str) -> NoReturn:
@@ -62,14 +76,13 @@ def as_messages(prompt: str | Sequence[Message], system: str | None) -> list[Mes
 
 
 class Text:
-    def __init__(self, tokenizer: Path, chat: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Mapping[str, Any], chat: Mapping[str, Any]) -> None:
         try:
-            loaded = Tokenizer.from_file(str(tokenizer))
-            loaded.truncation = loaded.padding = None
-            self._tokenizer = loaded.compile()
-        except (ValueError, OSError) as error:
+            loaded = Tokenizer.from_str(json.dumps({**tokenizer, "truncation": None, "padding": None}))
+            self._tokenizer: Any = loaded.compile() if hasattr(loaded, "compile") else loaded  # from tokenizers 1.0 on
+        except Exception as error:  # before 1.0, its errors have no narrower class
             raise QdqselError(
-                f"Cannot read the tokenizer {tokenizer}: {gist(error)}. It must be a tokenizer.json."
+                f"Cannot use the checkpoint's tokenizer.json: {gist(error)}. Download it again."
             ) from None
         self._chat, self.has_template = chat, bool(chat.get("template"))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,18 +13,19 @@ import onnx_ir as ir
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.encodings import I4, I8, Encoding, carried_encoding, constant
 from qdqsel.graph.matrices import as_matrices, as_rows, as_weight, is_plain_product
-from qdqsel.graph.values import attribute, attributes, input_at, is_constant, operand
+from qdqsel.graph.values import attribute, attributes, input_at, is_constant, operand, shape_of
 from qdqsel.htp.table import Entry
 from qdqsel.patterns.chains import maker
 from qdqsel.pipeline.job import Job
 from qdqsel.quantization.calibration import calibrate
 from qdqsel.quantization.plan import Edit, Plan
-from qdqsel.quantization.rounding import compensated
+from qdqsel.quantization.rounding import compensated, sharing
 from qdqsel.runtime.cpu import watch
 
 _ROWS = 1024  # of each product's input, from each sample
 _MOST_SAMPLES = 64
 _MOST_MOMENTS = 1 << 27  # numbers held at once, which is 512 MB
+_Source = list[list[ir.Node]]  # for each of the weights that meet the same rows, its readers
 
 
 def _narrow_products(plan: Plan) -> dict[ir.Node, Encoding]:
@@ -48,42 +49,74 @@ def _weight(node: ir.Node) -> np.ndarray:
     return np.asarray(constant(node.inputs[1]))
 
 
-def _in_batches(weights: dict[ir.Value, list[ir.Node]]) -> Iterator[list[ir.Node]]:
-    """The readers of as many weights as there is memory for."""
-    batch, held = list[ir.Node](), 0
-    for readers in weights.values():
-        groups, inputs, _ = as_matrices(readers[0], _weight(readers[0])).shape
+def _in_batches(sources: Sequence[_Source]) -> Iterator[list[_Source]]:
+    """As many as there is memory for."""
+    batch, held = list[_Source](), 0
+    for source in sources:
+        node = source[0][0]
+        groups, inputs, _ = as_matrices(node, _weight(node)).shape
         if (size := groups * inputs**2) > _MOST_MOMENTS:
             continue
         if held + size > _MOST_MOMENTS:
             yield batch
             batch, held = [], 0
-        batch, held = batch + readers, held + size
+        batch, held = [*batch, source], held + size
     yield batch
 
 
-def with_compensated_rounding(job: Job, plan: Plan) -> Plan | None:
-    encodings, readers, edits = _narrow_products(plan), defaultdict(list), dict[str | None, Edit]()
-    for node in encodings:  # all steps of a loop read one weight
+def _sources(nodes: Iterable[ir.Node]) -> list[_Source]:
+    """Group the readers of each weight, such as the steps of a loop, and then the weights that meet the same rows."""
+    readers, sources = defaultdict(list), defaultdict(list)
+    for node in nodes:
         readers[operand(node, 1)].append(node)
-    alike = {weight: nodes for weight, nodes in readers.items() if len({repr(attributes(n)) for n in nodes}) == 1}
-    for nodes in filter(None, _in_batches(alike)):
-        moments, seen = dict[ir.Value, Any](), Counter[ir.Value]()
-        for node, rows in _inputs(job, plan, nodes):
-            weight = operand(node, 1)
-            moments[weight], seen[weight] = (
-                moments.get(weight, 0) + rows.swapaxes(1, 2) @ rows,
-                seen[weight] + rows.shape[1],
-            )
-        for weight in (weight for weight in moments if np.isfinite(moments[weight]).all()):
-            node = readers[weight][0]
-            matrices, encoding = as_matrices(node, _weight(node)), encodings[node]
-            scale = encoding.scale if encoding.per_tensor else encoding.scale.reshape(len(matrices), 1, -1)
-            rounded = compensated(
-                matrices, scale, (-8, 7) if encoding.dtype == I4 else (-127, 127), moments[weight], seen[weight]
-            )
-            edits |= dict.fromkeys((each.name for each in readers[weight]), Edit(encoding, as_weight(node, rounded)))
+    for weight, alike in readers.items():
+        if len(forms := {repr(attributes(node)) for node in alike}) == 1:
+            sources[*map(operand, alike), *forms, shape_of(weight)[2:]].append(alike)
+    return list(sources.values())
+
+
+class _Moments:
+    """The sum of x·xᵀ over rows. A wide sum is added to seldom, since each addition passes over all of it."""
+
+    def __init__(self) -> None:
+        self.seen, self._waiting = 0, list[np.ndarray]()
+        self._sum: Any = 0
+
+    def add(self, rows: np.ndarray) -> None:
+        self._waiting.append(rows)
+        self.seen += rows.shape[1]
+        if 2 * sum(each.shape[1] for each in self._waiting) >= rows.shape[2]:
+            self.total()
+
+    def total(self) -> np.ndarray:
+        if self._waiting:
+            rows, self._waiting = np.concatenate(self._waiting, 1), []
+            self._sum += rows.swapaxes(1, 2) @ rows
+        return self._sum
+
+
+def with_compensated_rounding(job: Job, plan: Plan) -> Plan | None:
+    encodings, edits = _narrow_products(plan), dict[str | None, Edit]()
+    for batch in filter(None, _in_batches(_sources(encodings))):
+        sums = [_Moments() for _ in batch]
+        sum_of = {node: moments for source, moments in zip(batch, sums) for node in source[0]}
+        for node, rows in _inputs(job, plan, list(sum_of)):
+            sum_of[node].add(rows)
+        for source, moments in zip(batch, sums):
+            edits |= _rounded(source, moments, encodings)
     return replace(plan, edits=edits) if edits else None
+
+
+def _rounded(source: _Source, moments: _Moments, encodings: Mapping[ir.Node, Encoding]) -> dict[str | None, Edit]:
+    if not np.isfinite(moments.total()).all():
+        return {}
+    among, edits = sharing(moments.total(), moments.seen), dict[str | None, Edit]()
+    for readers in source:
+        matrices, encoding = as_matrices(readers[0], _weight(readers[0])), encodings[readers[0]]
+        scale = encoding.scale if encoding.per_tensor else encoding.scale.reshape(len(matrices), 1, -1)
+        rounded = compensated(matrices, scale, (-8, 7) if encoding.dtype == I4 else (-127, 127), among)
+        edits |= dict.fromkeys((each.name for each in readers), Edit(encoding, as_weight(readers[0], rounded)))
+    return edits
 
 
 def with_corrected_biases(job: Job, plan: Plan) -> Plan | None:

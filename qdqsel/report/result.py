@@ -62,6 +62,11 @@ class BucketRow(TypedDict):
     estimated_us: int | None
 
 
+class ChunkRow(TypedDict):
+    tokens: int  # in one call of an LLM
+    estimated_us: int  # for one layer
+
+
 class TailRow(TypedDict):
     nodes: int
     reads: list[str]
@@ -107,6 +112,8 @@ class Result(dict[str, Any]):
 
     agreement: dict[str, float] | None  # of an LLM, with the float model's next token
     in_8_bits: list[str] | None
+    chunks: list[ChunkRow] | None
+    advice: list[str] | None
 
     if not TYPE_CHECKING:  # which would otherwise accept any name
 

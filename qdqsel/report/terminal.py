@@ -165,9 +165,17 @@ def render_bundle(reports: Mapping[str, ReportData], folder: object) -> Iterator
         f"On {found['tokens']:,} held-out tokens, on the CPU, it picks the float model's token {found['top1']:.1%} of "
         f"the time, with a KL of {found['kl']:.3f}."
     )
+    yield from map(plain, reports["decode"].result.advice or ())
     for name, report in reports.items():
         yield from (plain(f"Warning, in {name}: {warning}", "yellow") for warning in report.warnings)
     yield plain(f"Wrote the bundle to {folder}.")
+
+
+def render_export(checked_on: str | None, warnings: Sequence[str], folder: object) -> Iterator[RenderableType]:
+    if checked_on:
+        yield plain(f"On the {checked_on}, onnxruntime-genai gave the bundle's logits, to the bit.", "bold green")
+    yield from (plain(f"Warning: {warning}", "yellow") for warning in warnings)
+    yield plain(f"Wrote the folder {folder}.")
 
 
 def render_chips(chips: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:

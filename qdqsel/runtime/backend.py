@@ -37,6 +37,14 @@ _TINY = """<ir_version: 10, opset_import: ["" : 21]> tiny (uint8[2] x) => (uint8
 _LARGE_BYTES = 64 << 20  # after compiling so many weights, only a fresh process gives its memory back
 
 
+class Sharer(NamedTuple):
+    """A further model that is compiled into the same binary, with one copy of equal weights."""
+
+    context: Path
+    model: ir.Model
+    feeds: Sequence[Feed] = ()  # their answers come after the question's own
+
+
 class Question(NamedTuple):
     """What the backend is to do with a model."""
 
@@ -47,7 +55,7 @@ class Question(NamedTuple):
     estimate: bool = False  # ask for the compiler's latency estimate
     timed: bool = False  # on a device, measure the latency
     context: Path | None = None  # compile to this path, and run the feeds on what is loaded back from there
-    sharing: Sequence[tuple[Path, ir.Model]] = ()  # compile these too, into one binary with one copy of equal weights
+    sharing: Sequence[Sharer] = ()  # the emulator cannot load their binary, so the compiling sessions run the feeds
     binaries: Sequence[Path] = ()  # those that the model names, if it is a compiled one
     seconds: float | None = None  # once the feeds have taken this long, leave the rest out
 
@@ -83,7 +91,7 @@ class _Job(NamedTuple):
 def _pose(folder: Path, model: ir.Model, question: Question) -> _Job:
     if provider.is_installed():  # a runner may take the job elsewhere
         provider.warn_if_untested()
-    tags, sharing = write_tagged(model, folder / "model.onnx"), enumerate(question.sharing)
+    tags = write_tagged(model, folder / "model.onnx")
     for binary in question.binaries:
         shutil.copyfile(binary, folder / binary.name)
     draws = any(node.op in RANDOM for node in tags.nodes)  # a session that has run would go on with other numbers
@@ -103,10 +111,13 @@ def _pose(folder: Path, model: ir.Model, question: Question) -> _Job:
         "state": dict(question.state),
         "seconds": question.seconds,
         "context": question.context and str(question.context.absolute()),
-        "sharing": [(str(io.write(other, folder / f"shared-{n}.onnx")), str(path)) for n, (path, other) in sharing],
+        "sharing": [
+            (str(io.write(each.model, folder / f"shared-{n}.onnx")), str(each.context), len(each.feeds))
+            for n, each in enumerate(question.sharing)
+        ],
         "last": bool(question.context) or (not question.feeds and io.weight_bytes(model) > _LARGE_BYTES),
     }
-    for n, feed in enumerate(question.feeds):
+    for n, feed in enumerate([*question.feeds, *(feed for each in question.sharing for feed in each.feeds)]):
         save_feed(folder / f"in-{n}.npz", feed)
     (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
     return _Job(folder, question, tags, key)

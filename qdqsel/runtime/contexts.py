@@ -45,6 +45,11 @@ def write_manifest(model: Path, target: Target, versions: Mapping[str, str], dom
     manifests.write(manifest_path(model), _FORMAT, contents, files)
 
 
+def files_of(model: Path) -> list[str]:
+    """The names of a compiled model's file and of its binaries."""
+    return list(manifests.read(manifest_path(model), _FORMAT)["files"])
+
+
 def check(model: Path, arch: str | None = None, soc: str | int | None = None) -> tuple[Target, list[str]]:
     """The context's target and op domains, once every file is known to be as it was written."""
     manifest = manifests.read(manifest_path(model), _FORMAT)

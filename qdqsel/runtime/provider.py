@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -35,6 +36,10 @@ def _package() -> Any:
     return onnxruntime_qnn
 
 
+def library() -> str:
+    return _package().get_library_path()
+
+
 def versions() -> dict[str, str]:
     package = _package()
     qairt = getattr(getattr(package, "build_and_package_info", None), "qnn_version", "unknown")
@@ -54,7 +59,7 @@ def warn_if_untested() -> None:
 def devices() -> list[Any]:
     """The NPU if this machine has one, else the emulator."""
     if not any(device.ep_name == NAME for device in ort.get_ep_devices()):
-        ort.register_execution_provider_library(NAME, _package().get_library_path())
+        ort.register_execution_provider_library(NAME, library())
     found = [device for device in ort.get_ep_devices() if device.ep_name == NAME]
     return [device for device in found if device.device.type == ort.OrtHardwareDeviceType.NPU] or found
 
@@ -72,9 +77,18 @@ def plain_options(soc_model: int | None, extra: Mapping[str, str] | None = None)
     return {**chip, "offload_graph_io_quantization": "0", **(extra or {})}
 
 
+def backend_options() -> dict[str, str]:
+    """The option that names the HTP backend.
+
+    On Linux only an absolute path puts the DSP's libraries on its search path. Windows would read one as a narrow
+    string, and finds them without.
+    """
+    return {"backend_type": "htp"} if sys.platform == "win32" else {"backend_path": _package().get_qnn_htp_path()}
+
+
 def add_to(options: ort.SessionOptions, soc_model: int | None, extra: Mapping[str, str] | None = None) -> None:
-    """Add the provider to session options: by type, since Windows would read its path as a narrow string."""
-    backend = {} if "backend_path" in (extra or {}) else {"backend_type": "htp"}
+    """Add the provider to session options."""
+    backend = {} if {"backend_path", "backend_type"} & set(extra or {}) else backend_options()
     options.add_provider_for_devices(devices(), backend | plain_options(soc_model, extra))
 
 

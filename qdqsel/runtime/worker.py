@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import functools
+import itertools
 import json
 import os
 import queue
@@ -82,9 +83,12 @@ def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
         _COMPILED.mkdir()
         config |= {"ep.context_enable": "1", "ep.context_embed_mode": "0"}
         config |= {"ep.context_file_path": _near(job["context"])}
-    for model, context in job["sharing"]:
+    numbers = itertools.count(job["samples"])
+    for model, context, samples in job["sharing"]:
         config |= {"ep.share_ep_contexts": "1"}
-        _open(Path(model), job, {}, config | {"ep.context_file_path": _near(context)})
+        session = _open(Path(model), job, {}, config | {"ep.context_file_path": _near(context)})
+        for n in itertools.islice(numbers, samples):
+            save_feed(folder / f"out-{n}.npz", _run(session, load_feed(folder / f"in-{n}.npz")))
     if job["sharing"]:
         config |= {"ep.stop_share_ep_contexts": "1"}
     return _open(folder / "model.onnx", job, extra, config)
@@ -201,7 +205,7 @@ class _Worker:
         if not job["context"]:
             return loaded
         _deliver_context(Path(job["context"]).parent)
-        if job["samples"]:
+        if job["samples"] and not job["sharing"]:
             del loaded
             self._loaded = None
             loaded = _Loaded("", _open(Path(_near(job["context"])), job, {}, {}), {}, {})

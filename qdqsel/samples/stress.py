@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.encodings import Encoding, Interval, encoding_of, interval_of, scalar
-from qdqsel.graph.ops import QUANTIZE, names
+from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE, names
 from qdqsel.graph.values import fed_inputs, is_float, op_of, walk
 from qdqsel.runtime.cpu import CpuError, open_on_cpu
 from qdqsel.runtime.feeds import Feed, joined
@@ -34,6 +34,10 @@ class Stress(NamedTuple):
 def _input_encoding(value: ir.Value) -> Encoding | None:
     found = (encoding_of(node) for node, slot in readers(value) if node.op_type == QUANTIZE and slot == 0)
     return next((each for each in found if each and each.per_tensor and each.interval.finite), None)
+
+
+def _is_encoded(value: ir.Value) -> bool:
+    return any(op_of(node) == DEQUANTIZE for node in value.consumers())
 
 
 def is_mask(value: ir.Value) -> bool:
@@ -85,7 +89,8 @@ def stress_samples(model: ir.Model, usual: Sequence[Feed], ladder: bool, seed: i
         "an input spread over its range": lambda name, shape: rng.uniform(*ranges[name], shape),
     }
     found = [varied(label, reals, make, not unbounded) for label, make in makers.items() if reals]
-    if rows := [name for name in masks if base[name].ndim > 1 and min(base[name].shape[-2:]) > 1]:
+    plain_masks = (name for name in masks if not _is_encoded(inputs[name]))  # of the others, no level is known to hide
+    if rows := [name for name in plain_masks if base[name].ndim > 1 and min(base[name].shape[-2:]) > 1]:
         found.append(varied("a row that is masked throughout", rows, lambda name, _: _masked(base[name]), True))
     whole = (name for name, value in inputs.items() if base[name].dtype.kind in "iu" and name not in masks)
     growing = unbounded + [name for name in whole if integer_range(inputs[name]) is None]

@@ -1,10 +1,15 @@
-"""The cache of a bundle of format 1, whose graphs take all heads in one tensor, and a past that is `tokens` short."""
+"""The caches of bundles of formats 1 and 2."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
+from qdqsel.llm.cache import KVCache
 from qdqsel.llm.config import Config
+from qdqsel.llm.graphs import past_names
+from qdqsel.llm.rope import rotation
 from qdqsel.runtime.feeds import Feed
 
 _MASKED = -100.0  # hides a token, and unlike float-min leaves the scores their precision
@@ -15,7 +20,7 @@ def _token_axis(name: str) -> int:
 
 
 class Format1Cache:
-    """One store, laid out anew for each call. Its methods are those of `KVCache`."""
+    """One store, laid out anew for each call, whose past is `tokens` short. Its methods are those of `KVCache`."""
 
     def __init__(self, first: Feed, config: Config, context: int) -> None:
         self.context, self._config = context, config
@@ -25,9 +30,9 @@ class Format1Cache:
     def _view(self, name: str) -> np.ndarray:
         return np.moveaxis(self._store[name], _token_axis(name), 0)
 
-    def takes(self, tokens: int) -> bool:
-        """Whether a call of this many tokens fits: not once padding would push real tokens out of view."""
-        return self.length + tokens <= self.context
+    def takes(self, chunk: int) -> int:
+        """A whole chunk, until its padding would push real tokens out of view."""
+        return chunk if self.length + chunk <= self.context else 0
 
     def rewind(self, position: int) -> None:
         self.length = self.position = position if self.position == self.length else 1
@@ -40,7 +45,7 @@ class Format1Cache:
         past = {f"past_{name}": array.take(slots, _token_axis(name)) for name, array in self._store.items()}
         return (
             past
-            | self._config.rotation(self.position + np.arange(tokens))
+            | rotation(self._config.frequencies, self.position + np.arange(tokens))
             | {"mask": np.where(visible, 0, _MASKED).astype(np.float32)}
         )
 
@@ -52,3 +57,15 @@ class Format1Cache:
             view[1:end] = view[1 + dropped : self.length].copy()
             view[end : end + count] = np.moveaxis(outputs[name], _token_axis(name), 0)[:count]
         self.length, self.position = end + count, self.position + count
+
+
+class Format2Cache(KVCache):
+    """Each head's keys and values are inputs of their own."""
+
+    @staticmethod
+    def _inputs(layer: int, keys: np.ndarray, values: np.ndarray) -> Iterable[tuple[str, np.ndarray]]:
+        stores = zip(past_names(layer), (keys, values))
+        return [(f"{name}_{head}", each) for name, store in stores for head, each in enumerate(store)]
+
+    def takes(self, chunk: int) -> int:
+        return chunk
