@@ -6,7 +6,7 @@ from pathlib import Path
 
 from common import table
 
-from qdqsel import quantize
+from qdqsel import audit, quantize
 from qdqsel.graph.encodings import U16
 from qdqsel.pipeline.attempts import lower_job
 from qdqsel.pipeline.opening import open_job
@@ -39,6 +39,14 @@ def gru(steps):
     return time.perf_counter() - start
 
 
+def static_audit(groups):
+    text = " ".join(f"h{n + 1} = {('Tanh', 'Softsign')[n % 2]}(h{n})" for n in range(groups))
+    model = from_text(text, {"h0": Draw(0, 1)(16, 64)}, [f"h{groups}"]).model
+    start = time.perf_counter()
+    assert audit(model, static=True).summary["groups"] == groups
+    return time.perf_counter() - start
+
+
 def row(name, work, small, large):
     work(small)  # so that imports are not counted
     first, second = work(small), work(large)
@@ -52,5 +60,9 @@ def row(name, work, small, large):
 
 
 if __name__ == "__main__":
-    rows = (row("the search, by layers", search, 30, 100), row("a GRU and its CPU gate, by steps", gru, 100, 1000))
+    rows = (
+        row("a static audit, by groups", static_audit, 2000, 20_000),
+        row("the search, by layers", search, 30, 100),
+        row("a GRU and its CPU gate, by steps", gru, 100, 1000),
+    )
     table(["work", "small", "large", "ratio of sizes", "ratio of times"], rows)

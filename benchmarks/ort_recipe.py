@@ -1,6 +1,8 @@
 """ONNX Runtime's own recipe for the QNN provider, and the public model that both tools are given."""
 
+import json
 import pydoc_data.topics
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -39,13 +41,13 @@ def prose():
 def minilm(folder, tokens=64):
     """The model, 16 samples to calibrate on, and 4 others."""
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer.truncation = tokenizer.padding = None
-    compiled, ids = tokenizer.compile(), np.zeros((20, 1, tokens), np.int64)
+    from qdqsel.llm.text import Text
+
+    file = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    words, ids = Text(json.loads(file.read_text("utf-8")), {}), np.zeros((20, 1, tokens), np.int64)
     for row, text in zip(ids, prose()):
-        encoded = list(compiled.encode(text[:200]).ids)[:tokens]
+        encoded = words.encode(text[:200], special=True)[:tokens]
         row[0, : len(encoded)] = encoded
     for name, part in (("calibration", ids[:16]), ("test", ids[16:])):
         np.savez(folder / f"{name}.npz", input_ids=part, attention_mask=np.int64(part > 0), token_type_ids=0 * part)

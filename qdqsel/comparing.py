@@ -97,7 +97,7 @@ def _target(path: Path, options: Options) -> Target:
     """The chip that was asked for, or else the one that the result was made for."""
     asked = options.get("arch"), options.get("soc")
     if not path.is_dir() and contexts.manifest_path(path).exists():
-        return contexts.check(path, *asked)[0]
+        return contexts.check_to_run(path, *asked)[0]
     if not path.is_dir() or any(asked) or host.has_npu():
         return host.target(*asked)
     return (open_cache_folder(path) if is_cache_folder(path) else open_bucket_folder(path)).target

@@ -89,7 +89,7 @@ def write_context(job: Job, make: Maker, path: Path, backend: Backend, standard:
         if outcome.failure or not outcome.partitions:
             cause = outcome.failure or "no node runs on the HTP"
             raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", lowered.report)
-        contexts.write_manifest(draft, job.settings.target, outcome.versions, list(lowered.model.opset_imports))
+        contexts.write_manifest(draft, job.settings.target, outcome, list(lowered.model.opset_imports))
         finish_report(job, lowered)
         if standard:
             pass_exam(job, lowered, draft, backend, standard)

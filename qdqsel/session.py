@@ -8,7 +8,8 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -39,7 +40,7 @@ from qdqsel.pipeline.settings import read_settings
 from qdqsel.pipeline.tails import made_whole
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host, provider
-from qdqsel.runtime.backend import backend_if
+from qdqsel.runtime.backend import backend_if, try_tiny_model
 from qdqsel.runtime.ports import dequantized, laid_out, quantized, to_lay_out
 
 _PREFIX = "qdqsel_"
@@ -96,7 +97,8 @@ def install() -> None:
                 self, path_or_bytes, sess_options, options, _for_provider(sess_options, providers, provider_options)
             )
             kwargs.setdefault("enable_fallback", 0)  # or a failure on the HTP is silently retried on the CPU
-        wrapped(self, path_or_bytes, sess_options, providers, provider_options, **kwargs)
+        with _backend_started(self, sess_options) if options else nullcontext():
+            wrapped(self, path_or_bytes, sess_options, providers, provider_options, **kwargs)
         if options and self.get_outputs()[-1].name == TRIP_LIMIT_HIT:
             self.run = functools.partial(_run_within_trips, self)
 
@@ -155,7 +157,10 @@ class InferenceSession(ort.InferenceSession):
         if not sess_options.has_providers():
             provider.add_to(sess_options, None, {**self._qdqsel_options, **provider_options})
         try:
-            _plain_init(self, source, sess_options, enable_fallback=0)
+            with _backend_started(self, sess_options):
+                _plain_init(self, source, sess_options, enable_fallback=0)
+        except QdqselError:
+            raise
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise QdqselError(
                 f"The provider cannot load the model: {gist(error)}. Run `qdqsel audit` on it."
@@ -260,6 +265,20 @@ def _as_it_is(
     return session
 
 
+@contextmanager
+def _backend_started(session: ort.InferenceSession, session_options: ort.SessionOptions) -> Iterator[None]:
+    """Raise the cause if a session that is made inside gets nothing onto the HTP because its backend does not start."""
+    if _config(session_options, provider.RECORD_PLACEMENT) != "1":
+        session_options.add_session_config_entry(provider.RECORD_PLACEMENT, "1")
+    started = False
+    try:
+        yield
+        started = any(each.ep_name == provider.NAME for each in session.get_provider_graph_assignment_info())
+    finally:
+        if not started:
+            try_tiny_model(None, options=_given(("backend_path", "backend_type"), session_options, None, None))
+
+
 def _quieten(session_options: ort.SessionOptions) -> None:
     """Hide the provider's routine warnings. A level that the user has set stands."""
     if session_options.log_severity_level < 0:
@@ -340,10 +359,7 @@ def _lowered(
     )
     if isinstance(model, str | os.PathLike) and contexts.manifest_path(Path(model)).exists():
         contexts.check_spelling(Path(model), "Move its files, or give a relative path.")
-        here = read_settings(given).target
-        target, domains = contexts.check(
-            Path(model), here.arch if host.has_npu() else options.get("arch"), options.get("soc")
-        )
+        target, domains = contexts.check_to_run(Path(model), options.get("arch"), options.get("soc"))
         path, report = Path(model), None
     else:
         for name in (name for name in ("bucket", "cache_length") if given.get(name)):

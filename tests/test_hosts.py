@@ -2,20 +2,37 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
-from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, V73, cli, codes, needs_links, parse, worst_error
+from support import (
+    FLOAT_MODEL,
+    QDQ_MODEL,
+    ROOT,
+    SAMPLES,
+    V73,
+    cli,
+    codes,
+    needs_estimates,
+    needs_links,
+    on_cpu,
+    parse,
+    worst_error,
+)
 
 import qdqsel
 from qdqsel.htp.chips import CHIPS, chip_described
 from qdqsel.htp.targets import check_device, find_target, target_on
 from qdqsel.pipeline.attempts import lower_unverified
 from qdqsel.pipeline.opening import open_job
-from qdqsel.runtime import host
+from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.backend import Backend, Question, ask, estimate
 from qdqsel.runtime.remote import command_words, quoted_for_host
 
@@ -25,7 +42,8 @@ X2 = "Snapdragon(R) X2 Elite Extreme - X2E94100 - Qualcomm Oryon(TM) CPU"
 @pytest.mark.parametrize(
     ("name", "number"),
     [("X Plus", 60), ("X1E80100", 60), ("X1E-78-100", 60), ("QCS6490", 93), ("qcs8550", 66), ("SA8295P", 39), ("7+ Gen 3", 70),
-     ("7 Gen 3", 64), ("Snapdragon 8s Gen 3", 68), ("8 plus gen 1", 42), ("SM8650-AB", 57), ("888", 30), ("77", 77)],
+     ("7 Gen 3", 64), ("Snapdragon 8s Gen 3", 68), ("8 plus gen 1", 42), ("SM8650-AB", 57), ("888", 30),
+     ("X2 Plus", 94), ("X2P-42-100", 94), ("sc8340xp", 60), ("77", 77)],
 )  # fmt: skip
 def test_chips_go_by_the_names_that_people_use(name, number):
     assert find_target(soc=name).soc_model == number
@@ -41,7 +59,7 @@ def test_every_name_is_listed_and_means_one_chip():
 @pytest.mark.parametrize(
     "chip",
     [
-        pytest.param(chip, id=chip.names[0], marks=[pytest.mark.slow] * (chip.soc_model not in (39, 68, 97)))
+        pytest.param(chip, id=chip.names[0], marks=[pytest.mark.slow] * (chip.soc_model not in (39, 68, 94, 97)))
         for chip in CHIPS
         if chip.soc_model != 30
     ],
@@ -67,6 +85,7 @@ def test_no_plan_relies_on_floats_where_there_are_none(tmp_path, target):
     ("text", "number"),
     [(X2, 88), ("Snapdragon(R) X Elite - X1E80100 - Qualcomm(R) Oryon(TM) CPU", 60), ("Snapdragon (TM) 8cx Gen 3 @ 3.0 GHz", 37),
      ("Snapdragon(R) X 10-core X1P64100 @ 3.40 GHz", 60), ("qcom,qcs6490-rb3gen2 qcom,qcm6490", 93), ("SM8750", 69), ("MT6989", None),
+     ("Snapdragon(R) X2 Plus - X2P64100 - Qualcomm Oryon(TM) CPU", 94),
      ("AMD EPYC 7763 64-Core Processor", None)],
 )  # fmt: skip
 def test_a_chip_is_told_from_what_the_system_says(text, number):
@@ -84,7 +103,7 @@ def test_a_device_is_its_own_default_and_refuses_another_target():
 
 
 def test_an_arm_host_without_an_npu_is_told_at_once_what_still_works(monkeypatch, tmp_path):
-    monkeypatch.setattr(host.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr("sysconfig.get_platform", lambda: "linux-aarch64")
     for command in (qdqsel.lower, qdqsel.compile):
         with pytest.raises(qdqsel.QdqselError, match=r"finds no NPU.*`verify=False`"):
             command(QDQ_MODEL, tmp_path / "out.onnx")
@@ -192,3 +211,86 @@ def test_a_backend_that_has_served_other_chips_answers_as_a_fresh_one(soc_model)
         used, fresh = backend.ask(model, question), ask(model, question)
     assert (worst_error(used.outputs, fresh.outputs), used.placements) == (0, fresh.placements)
     assert estimates[1].estimated_us == estimate(model, find_target("v73")).estimated_us
+
+
+@pytest.fixture(scope="module")
+def without_htp_library(tmp_path_factory):
+    """The environment of a broken install: the real provider, with its backend's library gone."""
+    package, copy = Path(provider.library()).parent, tmp_path_factory.mktemp("site") / "onnxruntime_qnn"
+    copy.mkdir()
+    for file in (file for file in package.iterdir() if file.is_file() and "QnnHtp" not in file.name):
+        shutil.copy(file, copy)
+    return os.environ | {"PYTHONPATH": str(copy.parent)}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Wine crashes on a logged error")
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["audit", QDQ_MODEL],
+        ["lower", QDQ_MODEL, "-o", "out.onnx"],
+        ["compile", QDQ_MODEL, "-o", "out.onnx", "--no-verify"],
+        ["optimize", FLOAT_MODEL, "-o", "out.onnx", "--data", SAMPLES],
+        ["compare", FLOAT_MODEL, QDQ_MODEL, "--data", SAMPLES],
+        ["profile", QDQ_MODEL],
+        ["sweep", "--out", "results", "-k", "softsign"],
+        ["llm", "generate", ROOT / "tests" / "stored" / "bundle-3", "--prompt", "hi"],
+        ["doctor"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_a_backend_that_does_not_start_is_named_with_the_providers_cause(without_htp_library, tmp_path, words):
+    done = cli(*words, env=without_htp_library, cwd=tmp_path)
+    assert (done.returncode, list(tmp_path.glob("*.onnx"))) == (1 if words == ["doctor"] else 2, [])
+    assert "did not start (Unable to load backend" in " ".join((done.stdout + done.stderr).split())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Wine crashes on a logged error")
+def test_a_session_never_falls_to_the_cpu_because_its_backend_did_not_start(tmp_path):
+    with pytest.raises(qdqsel.QdqselError, match=r"did not start .*gone\.so"):
+        qdqsel.InferenceSession(QDQ_MODEL, verify=False, provider_options={"backend_path": str(tmp_path / "gone.so")})
+
+
+def test_a_python_for_x86_on_a_snapdragon_is_the_emulator_and_is_told_so(monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "description", lambda: X2)
+    monkeypatch.setattr(provider, "_NPU", provider.devices()[0].device.type)  # as if the provider listed an NPU
+    assert not host.has_npu()
+    with pytest.warns(UserWarning, match="install ARM64 Python"):
+        assert qdqsel.lower(QDQ_MODEL, tmp_path / "out.onnx").result.ran_on == "emulator"
+
+
+def test_only_a_context_with_floats_is_refused_on_a_chip_without_them(monkeypatch, tmp_path):
+    for name, model in (("floats", FLOAT_MODEL), ("integers", QDQ_MODEL)):
+        qdqsel.compile(model, tmp_path / f"{name}.onnx", verify=False)
+    monkeypatch.setattr(host, "has_npu", lambda: True)
+    monkeypatch.setattr(host, "description", lambda: "SM8635")
+    assert contexts.check_to_run(tmp_path / "integers.onnx", None, None)[0].arch == "v73"
+    for path in (tmp_path / "floats.onnx", ROOT / "tests" / "stored" / "context" / "tanh.onnx"):
+        with pytest.raises(qdqsel.QdqselError, match=r"8s Gen 3 .* has no floats"):
+            qdqsel.InferenceSession(path)
+
+
+@needs_estimates
+def test_a_chip_with_less_vtcm_is_estimated_with_that(tmp_path):
+    model = parse("g (float[1, 32, 200, 200] x) => (float[1, 32, 200, 200] y) {a = Softmax<axis = 2>(x) y = Add(a, x)}")
+    small, large = (
+        estimate(ir.from_proto(model), find_target(soc=soc)).estimated_us for soc in ("7s Gen 3", "8 Gen 2")
+    )
+    assert small > 1.3 * large
+    report = qdqsel.lower(QDQ_MODEL, tmp_path / "out.onnx", soc="QCS6490")
+    assert "the chip's 2 MB of VTCM" in " ".join(str(report).split())
+
+
+@pytest.mark.skipif("QDQSEL_ORT_HEADERS" not in os.environ, reason="it needs ONNX Runtime's headers, as in .ci/run")
+def test_the_cpp_example_gives_the_models_answer(tmp_path):
+    (library,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")
+    (tmp_path / "libonnxruntime.so.1").symlink_to(library)
+    flags = ["-std=c++17", "-Wall", "-Werror", "-isystem", os.environ["QDQSEL_ORT_HEADERS"], f"-Wl,-rpath,{tmp_path}"]
+    subprocess.run(["g++", ROOT / "examples" / "run.cpp", library, *flags, "-o", tmp_path / "run"], check=True)
+    qdqsel.lower(QDQ_MODEL, tmp_path / "model.onnx", verify=False)
+    feed = open_job(QDQ_MODEL, {"data": SAMPLES}).feeds()[0]
+    feed["frames"].tofile(tmp_path / "frames.raw")
+    command = ["./run", Path(provider.library()).parent, "model.onnx", "frames.raw"]
+    lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+    truth = next(iter(on_cpu(QDQ_MODEL, [feed])[0].values())).ravel()
+    np.testing.assert_allclose(np.loadtxt(lines), truth, atol=0.02 * np.ptp(truth))

@@ -40,8 +40,8 @@ SIGNATURES = {
 def test_the_public_api():
     assert set(qdqsel.__all__) == {*SIGNATURES, "GateError", "QdqselError", "Report", "llm"}
     assert {name: " ".join(inspect.signature(getattr(qdqsel, name)).parameters) for name in SIGNATURES} == SIGNATURES
-    assert qdqsel.llm.__all__ == ["Model", "Token", "build", "generate"]
-    common = "arch soc data shape freeze state from_ to gate_samples policy tolerance tolerances patch keep_float keep_cpu max_trips node_budget gate_seconds bucket pad_value"
+    assert qdqsel.llm.__all__ == ["Model", "Token", "build", "export", "generate"]
+    common = "arch soc data shape freeze state from_ to gate_samples policy tolerance tolerances patch keep_float keep_cpu max_trips node_budget gate_seconds bucket pad_value cache_length"
     assert " ".join(flags_of(Options)) == common
     assert " ".join(flags_of(QuantizeOptions)) == f"{common} metric max_drop snr_outputs validation io nhwc"
     assert " ".join(flags_of(SessionOptions)) == f"{common} verify cache performance_mode"
@@ -49,7 +49,13 @@ def test_the_public_api():
 
 @pytest.mark.parametrize(
     "function",
-    [*(getattr(qdqsel, name) for name in SIGNATURES), qdqsel.llm.build, qdqsel.llm.Model, qdqsel.llm.Model.generate],
+    [
+        *(getattr(qdqsel, name) for name in SIGNATURES),
+        qdqsel.llm.build,
+        qdqsel.llm.export,
+        qdqsel.llm.Model,
+        qdqsel.llm.Model.generate,
+    ],
 )
 def test_public_functions_type_and_explain_each_parameter(function):
     parameters = {name: each for name, each in inspect.signature(function).parameters.items() if name != "self"}
@@ -120,13 +126,13 @@ def test_the_readmes_first_command_and_its_plain_session(checkout):
 
 
 @pytest.mark.slow
-def test_the_readmes_real_model(checkout):
-    shutil.copytree(ROOT / "qdqsel", checkout / "qdqsel")
-    run_python(blocks("README.md", "python")[0], checkout)
-    run_readme_command(1, checkout)
-    options = run_readme_command(2, checkout).partition("QNN options")[2]
+def test_the_readmes_real_model_outside_the_clone(tmp_path):
+    run_python(blocks("README.md", "python")[0], tmp_path)
+    run_readme_command(1, tmp_path)
+    options = run_readme_command(2, tmp_path).partition("QNN options")[2]
     assert " ".join(options.split()) in blocks("README.md", "python")[-1]
-    assert_runs_without_qdqsel(checkout, "minilm.onnx", 25)
+    assert run_readme_command(3, tmp_path).startswith("Verified")
+    assert_runs_without_qdqsel(tmp_path, "minilm.onnx", 25)
 
 
 def test_the_python_examples(checkout):

@@ -12,7 +12,7 @@ from qdqsel.cli.commands import app
 from qdqsel.cli.llm import llm_app
 from qdqsel.errors import GateError, InternalError, QdqselError, our_bugs, printable
 
-app.add_typer(llm_app, name="llm")
+app.add_typer(llm_app, name="llm", rich_help_panel="Language models")
 
 
 def _fail(message: object, status: int) -> NoReturn:

@@ -19,9 +19,11 @@ from qdqsel.options import CompareOptions, Options, QuantizeOptions, flags_of
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=qdqsel.__doc__)
 
+_MAIN, _BY_HAND, _DEVICES = "Get a model onto the NPU", "Take one step yourself", "Chips and devices"
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is never changed.")]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The model to write.")]
-Verify = Annotated[bool, typer.Option(help="Pass the four gates before writing.")]
+Verify = Annotated[bool, typer.Option(help="Pass the gates and the exam before writing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Reproducer = Annotated[Path | None, typer.Option(metavar="DIR", help="Save each group that fails a gate here.")]
 
@@ -69,7 +71,7 @@ def _report(work: Callable[[], qdqsel.Report], as_json: bool) -> qdqsel.Report:
     return report
 
 
-@app.command()
+@app.command(rich_help_panel=_MAIN)
 @with_shared(flags_of(Options))
 def audit(
     model: Model,
@@ -89,7 +91,39 @@ def audit(
             raise GateError(f"The model does not pass --fail-on {level}.")
 
 
-@app.command()
+@app.command(rich_help_panel=_MAIN)
+@with_shared(flags_of(QuantizeOptions))
+def optimize(
+    model: Model,
+    output: Output,
+    target_snr: Annotated[float | None, typer.Option(metavar="DB", help="The least SNR (default 30).")] = None,
+    keep_candidates: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Also write every candidate here.")
+    ] = None,
+    html: Html = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Write the fastest of fp16, u16, u8 and mixed precision that meets --target-snr."""
+    options |= {"target_snr": target_snr, "html": html, "keep_candidates": keep_candidates}
+    _report(lambda: qdqsel.optimize(model, output, **options), as_json)
+
+
+@app.command(rich_help_panel=_MAIN)
+@with_shared(flags_of(CompareOptions))
+def compare(
+    model: Model,
+    result: Annotated[Path, typer.Argument(metavar="RESULT", help="A model, a folder or a compiled context.")],
+    min_snr: MinSnr = None,
+    html: Html = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Examine a result, from any tool, against the model that it was made from."""
+    _report(lambda: qdqsel.compare(model, result, min_snr=min_snr, html=html, **options), as_json)
+
+
+@app.command(rich_help_panel=_BY_HAND)
 @with_shared(flags_of(Options))
 def lower(
     model: Model,
@@ -103,7 +137,7 @@ def lower(
     _report(lambda: qdqsel.lower(model, output, verify=verify, reproducer=reproducer, **options), as_json)
 
 
-@app.command()
+@app.command(rich_help_panel=_BY_HAND)
 @with_shared(flags_of(QuantizeOptions))
 def quantize(
     model: Model,
@@ -124,53 +158,21 @@ def quantize(
     _report(lambda: qdqsel.quantize(model, output, verify=verify, **options), as_json)
 
 
-@app.command()
-@with_shared(flags_of(QuantizeOptions))
-def optimize(
-    model: Model,
-    output: Output,
-    target_snr: Annotated[float | None, typer.Option(metavar="DB", help="The least SNR (default 30).")] = None,
-    keep_candidates: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Also write every candidate here.")
-    ] = None,
-    html: Html = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Write the fastest of fp16, u16, u8 and mixed precision that meets --target-snr."""
-    options |= {"target_snr": target_snr, "html": html, "keep_candidates": keep_candidates}
-    _report(lambda: qdqsel.optimize(model, output, **options), as_json)
-
-
-@app.command()
-@with_shared(flags_of(CompareOptions))
-def compare(
-    model: Model,
-    result: Annotated[Path, typer.Argument(metavar="RESULT", help="A model, a folder or a compiled context.")],
-    min_snr: MinSnr = None,
-    html: Html = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Examine a result, from any tool, against the model that it was made from."""
-    _report(lambda: qdqsel.compare(model, result, min_snr=min_snr, html=html, **options), as_json)
-
-
-@app.command()
+@app.command(rich_help_panel=_BY_HAND)
 @with_shared(flags_of(Options))
 def profile(model: Model, html: Html = None, as_json: Json = False, **options: Any) -> None:
     """Say where a model's time goes."""
     _report(lambda: qdqsel.profile(model, html=html, **options), as_json)
 
 
-@app.command()
+@app.command(rich_help_panel=_BY_HAND)
 @with_shared(flags_of(Options))
 def compile(model: Model, output: Output, verify: Verify = True, as_json: Json = False, **options: Any) -> None:
     """Lower a model and compile it ahead of time, with a manifest that makes it safe to load."""
     _report(lambda: qdqsel.compile(model, output, verify=verify, **options), as_json)
 
 
-@app.command()
+@app.command(rich_help_panel=_DEVICES)
 @with_shared(flags_of(Options))
 def sweep(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go. A rerun resumes from them.")],
@@ -194,7 +196,7 @@ def sweep(
         raise GateError("Not every case passed.")
 
 
-@app.command()
+@app.command(rich_help_panel=_DEVICES)
 def chips(as_json: Json = False) -> None:
     """List the chips that --soc takes."""
     from qdqsel.htp.chips import CHIPS
@@ -204,7 +206,7 @@ def chips(as_json: Json = False) -> None:
     print(json.dumps(rows)) if as_json else show(render_chips(rows))
 
 
-@app.command()
+@app.command(rich_help_panel=_DEVICES)
 def doctor(as_json: Json = False) -> None:
     """Print the versions and the chip, and try a tiny model. For bug reports."""
     from qdqsel.report.terminal import render_facts, show

@@ -14,7 +14,7 @@ from qdqsel.cli.options import ANSWERING, with_shared
 from qdqsel.files import check_output
 from qdqsel.options import Options, flags_of
 
-llm_app = typer.Typer(no_args_is_help=True, help="Build and run a quantized decoder LLM.")
+llm_app = typer.Typer(no_args_is_help=True, help="Build, run and export a quantized decoder LLM.")
 
 BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `llm build` wrote.")]
 On = Annotated[str, typer.Option(metavar="htp|cpu", help="The CPU runs the same quantized graphs.")]

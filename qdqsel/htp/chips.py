@@ -1,7 +1,8 @@
 """Every chip with an HTP that Qualcomm's public tables list.
 
 The numbers and part names are from the SoC tables in google-ai-edge/LiteRT and onnxruntime/onnxruntime-qnn.
-Each arch, and whether the chip has floats, is what the emulator says for that number.
+Each arch, and whether the chip has floats, is what the emulator says for that number. Its VTCM, the NPU's own memory,
+is the `vtcm_mb` with which the compiler builds what it builds by default for that number.
 """
 
 from __future__ import annotations
@@ -10,16 +11,26 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+_BY_VTCM_MB = {
+    2: (32, 35, 38, 41, 45, 46, 50, 58, 61, 64, 73, 74, 76, 78, 93),
+    4: (30, 34, 37, 54, 68, 70, 86, 95, 96),
+    16: (72, 103),
+}
+_VTCM_MB = {number: size for size, numbers in _BY_VTCM_MB.items() for number in numbers}  # the rest have 8
+
 
 class Chip(NamedTuple):
     soc_model: int  # QNN's number
     arch: str
     fp16: bool
     names: tuple[str, ...]
+    vtcm_mb: int
 
 
 def _chips(arch: str, fp16: bool, names: Mapping[int, str]) -> list[Chip]:
-    return [Chip(number, arch, fp16, tuple(text.split(", "))) for number, text in names.items()]
+    return [
+        Chip(number, arch, fp16, tuple(text.split(", ")), _VTCM_MB.get(number, 8)) for number, text in names.items()
+    ]
 
 
 # The first of an arch stands for it.
@@ -45,7 +56,7 @@ CHIPS = (
     *_chips("v73", True, {
         43: "8 Gen 2, SM8550",
         52: "SA8255, SA8630, SA8650, SA8775",
-        60: "X Elite, X Plus, X, SC8380XP, X1E80100, X1P64100, X1P42100, X126100",
+        60: "X Elite, X Plus, X, SC8380XP, SC8340XP, X1E80100, X1P64100, X1P42100, X126100",
         66: "QCS8550, QCM8550",
         77: "QCS9075, QCS9100, IQ-9075",
     }),
@@ -76,13 +87,15 @@ CHIPS = (
         87: "8 Elite Gen 5, SM8850",
         72: "SA8797",
         88: "X2 Elite, X2 Elite Extreme, SC8480XP, X2E88100",
+        94: "X2 Plus, SC8440XP, X2P42100, X2P64100",
         97: "8 Gen 5, SM8845",
     }),
     *_chips("v81", False, {95: "SAR2230P", 96: "SW6100"}),
     *_chips("v85", True, {103: "SM8975"}),
 )
 # fmt: on
-_FAMILIES = {r"x1[ep]?\d{5}": "X Elite", r"x2e\d{5}": "X2 Elite"}  # a laptop's part number gives its speed too
+# A laptop's part number gives its speed too.
+_FAMILIES = {r"x1[ep]?\d{5}": "X Elite", r"x2e\d{5}": "X2 Elite", r"x2p\d{5}": "X2 Plus"}
 
 
 def plain(name: object) -> str:

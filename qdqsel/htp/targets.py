@@ -44,11 +44,12 @@ class Target:
     soc_model: int | None = None
     fp16: bool = True
     label: str = "no particular chip"
+    vtcm_mb: int = field(default=8, repr=False)  # the NPU's own memory
     provider: tuple[int, ...] = field(default_factory=provider_version, repr=False)  # its major and minor version
 
     @staticmethod
     def of(chip: Chip) -> Target:
-        return Target(chip.arch, chip.soc_model, chip.fp16, f"{chip.names[0]} ({chip.arch})")
+        return Target(chip.arch, chip.soc_model, chip.fp16, f"{chip.names[0]} ({chip.arch})", chip.vtcm_mb)
 
     @property
     def wide_products(self) -> bool:

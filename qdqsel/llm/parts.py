@@ -157,7 +157,7 @@ class PartWriter:
             if (size := max(file.stat().st_size for file in draft.parent.glob("*.bin"))) > self.most_bytes:
                 raise QdqselError(f"With shared weights, a part takes {size / 1e6:,.1f} MB. Change --max-part-size.")
             for path in (other.context, draft):
-                contexts.write_manifest(path, self._target, outcome.versions, [""])
+                contexts.write_manifest(path, self._target, outcome, [""])
         for each in compiled.values() if self.verify else ():
             each.report.gates.append(Gate("shared weights", True, "the same bits, in the sessions that compiled them"))
 

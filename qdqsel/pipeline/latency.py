@@ -94,6 +94,7 @@ def add_latency(lowered: Lowered, untouched: Future[HtpRun], backend: Backend) -
     report, result = lowered.report, lowered.report.result
     result.update(figures)
     result.estimated_for = "device" if after.run.on_device else lowered.job.settings.target.costs.arch
+    result.vtcm_mb = None if after.run.on_device else lowered.job.settings.target.vtcm_mb
     result.before = {**estimate_of(before), "cpu_nodes": before.on_cpu.total()}
     for name, run in (("Your model", before), ("The result", after.run)):
         report.warnings += [f"{name} has no estimate, since {run.failure}."] if run.cut_short else []

@@ -13,7 +13,7 @@ PUBLISHED = "published (onnxruntime-qnn pull request 721)"
 STRUCTURE = "follows from the graph"
 ESTIMATED = "estimated by the compiler"
 THIS_RUN = "measured in this run"
-LOWER = "Run `qdqsel lower`."
+LOWER = "Run `qdqsel optimize`, or `qdqsel lower` to keep the precision."
 
 
 class Reason(NamedTuple):
@@ -23,7 +23,7 @@ class Reason(NamedTuple):
     evidence: str = MEASURED
 
 
-_REQUANTIZE = "Quantize the float model with `qdqsel quantize`."
+_REQUANTIZE = "Give the float model to `qdqsel optimize`."
 _SHAPES = "Fix the input shapes with --shape or --data, or make an input constant with --freeze."
 _NOTHING = "None needed."
 _NOTHING_BUT_REPORT = f"{_NOTHING} `qdqsel lower --reproducer DIR` saves a small model for a bug report."
@@ -168,7 +168,7 @@ SILENT_FAULTS = names(
 
 def asks_for_action(found: Reason, quantized: bool) -> bool:
     """Whether its remedy is still of use to someone who has run `lower`, or has `quantized` the model."""
-    if quantized and "`qdqsel quantize`" in found.remedy:
+    if quantized and found.remedy == _REQUANTIZE:
         return False
     return CATALOGUE[found.code].remedy not in (LOWER, _NOTHING, _LOWER_OR_RESHAPE, _NOTHING_BUT_REPORT)
 

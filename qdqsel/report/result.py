@@ -100,6 +100,7 @@ class Result(dict[str, Any]):
     uncosted: dict[str, int] | None
     charged_us: int | None
     estimated_for: str | None  # an arch, or "device" if the latency was measured
+    vtcm_mb: int | None  # the NPU's own memory, in that estimate
     before: UntouchedLatency | None
     fp16: Latency | None
     candidates: list[CandidateRow] | None

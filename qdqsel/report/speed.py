@@ -34,11 +34,24 @@ def latency_rows(result: Row) -> list[tuple[str, str]]:
     return [(name, latency(each)) for name, each in stages.items() if each]
 
 
+def gain(result: Row) -> str:
+    """The result's time beside that of the user's own file, in a few words."""
+    before, source = result["before"], "measured" if result["estimated_for"] == "device" else "by estimate"
+    ours = micros(result["estimated_us"], result["uncosted_ops"], result.get("cpu_nodes", 0))
+    if before["estimated_us"] is None:
+        return f"{ours}, {source}"
+    theirs = micros(before["estimated_us"], before["uncosted_ops"], before["cpu_nodes"])
+    whole = not (before["cpu_nodes"] or result.get("cpu_nodes")) and result["uncosted_ops"] <= before["uncosted_ops"]
+    ratio = f"{before['estimated_us'] / max(result['estimated_us'], 1):.1f} times as fast, " if whole else ""
+    return f"{ratio}{source}: {ours}, against {theirs}"
+
+
 def latency_heading(result: Row, arch: str) -> str:
     if result["estimated_for"] == "device":
         return "Latency, measured on this device"
-    stand_in = "" if result["estimated_for"] == arch else f", since it has no costs for {arch}"
-    return f"Latency, estimated by the compiler for {result['estimated_for']}{stand_in}"
+    stand_in = "" if result["estimated_for"] == arch else f" (it has no costs for {arch})"
+    vtcm = ("an assumed" if arch == "emulator" else "the chip's") + f" {result['vtcm_mb']} MB of VTCM"
+    return f"Latency, estimated by the compiler for {result['estimated_for']}{stand_in}, with {vtcm}"
 
 
 def candidate_cells(row: Row) -> dict[str, str]:

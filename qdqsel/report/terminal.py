@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -119,6 +120,14 @@ def _speed(report: ReportData) -> Iterator[RenderableType]:
         yield _columns(("QNN options", json.dumps(result["provider_options"])), *ports)
 
 
+def _gained_and_lost(result: Result) -> Iterator[tuple[str, str]]:
+    if result.estimated_for and result.estimated_us is not None:
+        yield "speed", speed.gain(result)
+    if result.accuracy:
+        poorest = min(result.accuracy, key=lambda row: math.inf if row["worst_snr_db"] is None else row["worst_snr_db"])
+        yield "accuracy", f"{figures(poorest)} ({poorest['part']})"
+
+
 def render(report: ReportData) -> Iterator[RenderableType]:
     if profile := report.result.get("profile"):
         yield from (plain(speed.profile_headline(profile), "bold"), plain(speed.profile_caption(profile)), Text())
@@ -132,13 +141,17 @@ def render(report: ReportData) -> Iterator[RenderableType]:
     lines = [
         ("model", f"{report.model} on {report.arch}"),
         ("stock", f"{tally(summary['stock'])} (from {report.evidence})"),
-        ("plan", tally(summary["after"])),
+        ("now" if report.result and not report.refused else "plan", tally(summary["after"])),
     ]
     if report.result.compared:
         lines[1:] = [("result", report.result.compared)]
     if not report.result and not report.gates:
         lines.append(("values", f"compared on {report.compared}" if report.compared else "not compared"))
-    yield _columns(*lines, *([("wrote", report.result["path"])] if "path" in report.result else []))
+    yield _columns(
+        *_gained_and_lost(report.result),
+        *lines,
+        *([("wrote", report.result["path"])] if "path" in report.result else []),
+    )
     found = topics(report)
     for topic in found[:_TOPICS]:
         yield Text()
@@ -184,6 +197,7 @@ def render_chips(chips: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]
             {
                 "arch": each["arch"],
                 "floats": "fp16" if each["fp16"] else "none",
+                "VTCM": f"{each['vtcm_mb']} MB",
                 "number": each["soc_model"],
                 "names": ", ".join(each["names"]),
             }

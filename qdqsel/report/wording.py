@@ -60,10 +60,11 @@ def _exam_figure(result: Result) -> str:
 
 def _verified(report: ReportData) -> tuple[str, bool]:
     result = report.result
-    partitions, place, ops = result["partitions"], result["ran_on"], result["integer_ops"] + result["float_ops"]
+    partitions, place, summary = result["partitions"], result["ran_on"], report.summary
     parts = [_exam_figure(result)] if result.accuracy else []
     parts += [count(partitions, "HTP partition"), count(result["cpu_nodes"], "CPU node")]
-    parts += [f"{result['integer_ops']:,} of {ops:,} ops in integers"] if ops else []
+    if summary["groups"]:
+        parts.append(f"{summary['after']['integer']:,} of {count(summary['groups'], 'group')} in integers")
     if partitions != 1:
         return f"Right on the {place}, but {'split up' if partitions else 'not on the HTP'}: {', '.join(parts)}.", False
     but = f", with {count(len(report.warnings), 'warning')}" if report.warnings else ""

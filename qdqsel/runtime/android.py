@@ -66,7 +66,7 @@ def run_over_adb(folder: Path, serial: str, timeout: float) -> None:
     (folder / "job.json").write_text(json.dumps(job | {"context": str(stage / "model.onnx"), "samples": 0}), "utf-8")
     run_here(folder, timeout)
     outcome = json.loads((folder / "outcome.json").read_text("utf-8"))
-    if outcome.get("failure"):
+    if outcome.keys() & {"failure", "trouble", "bug"}:
         return
     try:
         if (

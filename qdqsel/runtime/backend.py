@@ -61,10 +61,10 @@ class Question(NamedTuple):
 
 
 def latency_question(target: Target, options: Mapping[str, str]) -> Question:
-    """Ask for the estimate, for the nearest arch that the compiler has costs for. A device is timed instead."""
+    """Ask for the estimate, with the nearest arch's costs and the chip's own VTCM. A device is timed instead."""
     if host.has_npu():
         return Question(target.soc_model, options=options, timed=True)
-    return Question(target.costs.soc_model, options=options, estimate=True)
+    return Question(target.costs.soc_model, options={"vtcm_mb": str(target.vtcm_mb), **options}, estimate=True)
 
 
 class _Job(NamedTuple):
@@ -181,10 +181,12 @@ def estimate(model: ir.Model, target: Target, options: Mapping[str, str] | None 
     return ask(model, latency_question(target, options or {}))
 
 
-def try_tiny_model(soc_model: int | None, runner: Runner = run_here) -> HtpRun:
+def try_tiny_model(
+    soc_model: int | None, runner: Runner = run_here, options: Mapping[str, str] = MappingProxyType({})
+) -> HtpRun:
     """Run a model that any working backend runs, so that a failure is the machine's."""
     model = onnx.parser.parse_model(_TINY)
-    run = ask(ir.from_proto(model), Question(soc_model, [{"x": np.array([1, 2], np.uint8)}]), runner)
+    run = ask(ir.from_proto(model), Question(soc_model, [{"x": np.array([1, 2], np.uint8)}], options=options), runner)
     if not run.failure and (not run.partitions or run.outputs[0]["y"].tolist() != [2, 4]):
         run.failure = "its answer is wrong" if run.partitions else "the provider leaves it to the CPU"
     return run

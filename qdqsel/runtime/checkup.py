@@ -25,7 +25,7 @@ def checkup() -> dict[str, str]:
         facts |= provider.versions()
         chip = chip_described(facts["processor"])
         on_device = Target.of(chip).label if chip else "an NPU of unknown name, so pass --soc"
-        facts["chip"] = on_device if host.has_npu() else "none, so the emulator is used"
+        facts["chip"] = on_device if host.has_npu() else host.emulation_advice() or "none, so the emulator is used"
         failure = try_tiny_model(None if host.has_npu() else find_target().soc_model).failure
     except QdqselError as error:
         failure = str(error)

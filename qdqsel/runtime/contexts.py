@@ -6,12 +6,12 @@ A stock context has no checksum and no reliable target: most single-bit faults g
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 from qdqsel.errors import QdqselError
 from qdqsel.htp.targets import Target, find_target
-from qdqsel.runtime import manifests
+from qdqsel.runtime import host, manifests
+from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.version import VERSION
 
 _FORMAT = manifests.Format(
@@ -32,12 +32,13 @@ def check_spelling(path: Path, fix: str) -> None:
         raise QdqselError(f"On Windows the provider needs a compiled model's path in ASCII, and {path} is not. {fix}")
 
 
-def write_manifest(model: Path, target: Target, versions: Mapping[str, str], domains: list[str]) -> None:
+def write_manifest(model: Path, target: Target, run: HtpRun, domains: list[str]) -> None:
     """Write a manifest for every file in the model's folder, which holds nothing but what was compiled."""
     contents = {
         "arch": target.arch,
         "soc_model": target.soc_model,
-        "versions": {"qdqsel": VERSION, **versions},
+        "versions": {"qdqsel": VERSION, **run.versions},
+        "floats": bool(run.in_float) or "float" in run.placements.values(),
         "domains": domains,
         "model": model.name,
     }
@@ -50,15 +51,28 @@ def files_of(model: Path) -> list[str]:
     return list(manifests.read(manifest_path(model), _FORMAT)["files"])
 
 
-def check(model: Path, arch: str | None = None, soc: str | int | None = None) -> tuple[Target, list[str]]:
+def check(model: Path) -> tuple[Target, list[str]]:
     """The context's target and op domains, once every file is known to be as it was written."""
     manifest = manifests.read(manifest_path(model), _FORMAT)
     for name, recorded in manifest["files"].items():
         manifests.check_file(model if name == manifest["model"] else model.with_name(name), recorded, _FORMAT)
-    target = find_target(manifest["arch"], manifest["soc_model"])
-    wanted = find_target(arch, soc) if arch or soc else target
+    return find_target(manifest["arch"], manifest["soc_model"]), manifest["domains"]
+
+
+def check_to_run(model: Path, arch: str | None, soc: str | int | None) -> tuple[Target, list[str]]:
+    """The same, for a context that is to run on this machine's NPU, or else as the chip that is named."""
+    target, domains = check(model)
+    wanted = host.target(arch, soc) if arch or soc or host.has_npu() else target
     if wanted.arch != target.arch or (soc and wanted.soc_model != target.soc_model):
-        raise QdqselError(
-            f"{model} was compiled for {target.label}, not for {wanted.label}. Compile it for that target."
-        )
-    return target, manifest["domains"]
+        raise _wrong_chip(model, target, wanted, "")
+    if host.has_npu() and not wanted.fp16 and _may_have_floats(model, target):
+        raise _wrong_chip(model, target, wanted, ", which has no floats")
+    return target, domains
+
+
+def _may_have_floats(model: Path, target: Target) -> bool:
+    return manifests.read(manifest_path(model), _FORMAT).get("floats", target.fp16)
+
+
+def _wrong_chip(model: Path, target: Target, wanted: Target, why: str) -> QdqselError:
+    return QdqselError(f"{model} was compiled for {target.label}, not for {wanted.label}{why}. Compile it for that.")

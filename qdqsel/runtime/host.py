@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
+import re
 import sys
+import warnings
 from pathlib import Path
 
 from qdqsel.errors import QdqselError
@@ -18,10 +21,7 @@ _WITHOUT_BACKEND = (
 )
 
 
-def _is_arm() -> bool:
-    return platform.machine().lower() in ("aarch64", "arm64")
-
-
+@functools.cache
 def description() -> str:
     """What the system calls its processor."""
     if sys.platform == "win32":
@@ -34,8 +34,14 @@ def description() -> str:
 
 
 def has_npu() -> bool:
-    """Whether this machine has an NPU. Where there can be none, the provider is not loaded."""
-    return _is_arm() and provider.is_installed() and provider.has_npu()
+    return provider.has_npu()
+
+
+def emulation_advice() -> str:
+    """What to do if this is a Snapdragon whose Python is for x86-64, and so can reach only the emulator."""
+    if provider.is_arm_build() or not re.search("snapdragon|qualcomm", description(), re.IGNORECASE):
+        return ""
+    return "This Snapdragon has a Python for x86-64, which runs the emulator. For the NPU, install ARM64 Python."
 
 
 def target(arch: str | None, soc: str | int | None) -> Target:
@@ -47,7 +53,7 @@ def obstacle() -> str | None:
     if not provider.is_installed():
         fix = "It has no macOS build" if sys.platform == "darwin" else "Run `pip install onnxruntime-qnn`"
         return f"The QNN provider is not installed. {fix}."
-    if _is_arm() and not provider.has_npu():
+    if provider.is_arm_build() and not has_npu():
         return "The QNN provider finds no NPU here, and its emulator is for x86-64 alone."
     return None
 
@@ -55,3 +61,5 @@ def obstacle() -> str | None:
 def require_backend() -> None:
     if cause := obstacle():
         raise QdqselError(f"{cause} {_WITHOUT_BACKEND}")
+    if advice := emulation_advice():
+        warnings.warn(advice, stacklevel=1)  # from one line, so that it is shown once

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import queue
+import re
 import shutil
 import subprocess
 import sys
@@ -17,11 +18,14 @@ from pathlib import Path
 from typing import IO, Self
 
 from qdqsel import limits
+from qdqsel.errors import gist
 from qdqsel.runtime import host
 
 SAMPLE, DONE, LAST = b"sample\n", b"done\n", b"last\n"  # what the child says. After LAST it exits
 _KILLED = (9, 15)  # SIGKILL and SIGTERM come from outside: a crash of its own gives another signal
 _LEAST_FREE_BYTES = 1 << 20
+_LOG = "log.txt"
+_START_FIX = "Check the install of onnxruntime-qnn and, on a device, of the NPU's driver"
 
 
 def record_failure(folder: Path, failure: str, kind: str = "failure") -> None:
@@ -86,6 +90,8 @@ class BackendProcess:
         self.folder = Path(tempfile.mkdtemp(prefix="qdqsel-"))  # for jobs, and the libraries' noise
         self._child: _Child | None = None
         self._busy, self._closed = threading.Lock(), False
+        self._log_read = 0
+        (self.folder / _LOG).touch()
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +107,7 @@ class BackendProcess:
     def start(self) -> _Child:
         """Start the child if there is none. Calling this early lets it load its libraries while we load the model."""
         host.require_backend()
-        self._child = self._child or _Child(self.folder / "log.txt")
+        self._child = self._child or _Child(self.folder / _LOG)
         return self._child
 
     def _stop(self) -> int:
@@ -109,24 +115,40 @@ class BackendProcess:
         return child.stop() if child else 0
 
     def run(self, folder: Path, timeout: float = limits.BACKEND_SECONDS, on_sample: Callable[[], object] = int) -> None:
-        """Run the job in `folder`. Only a crash that repeats in a fresh child is the model's fault."""
+        """Run the job in `folder`, and leave the outcome there."""
         with self._busy:
-            crashes = status = 0
-            while crashes < 2 and not self._closed:
-                child = self.start()
-                try:
-                    word = child.serve(folder, timeout, on_sample)
-                except queue.Empty:
-                    self._stop()
-                    return record_silence(folder, timeout)
-                if word == DONE:
-                    return None
-                status = 0 if word else child.popen.wait()
+            self._run(folder, timeout, on_sample)
+            with (self.folder / _LOG).open("rb") as log:
+                log.seek(self._log_read)
+                news, self._log_read = log.read(), log.tell()
+        if cause := _why_not_started(news):
+            record_failure(folder, cause, "trouble")
+
+    def _run(self, folder: Path, timeout: float, on_sample: Callable[[], object]) -> None:
+        """Only a crash that repeats in a fresh child is the model's fault."""
+        crashes = status = 0
+        while crashes < 2 and not self._closed:
+            child = self.start()
+            try:
+                word = child.serve(folder, timeout, on_sample)
+            except queue.Empty:
                 self._stop()
-                if word == LAST:
-                    return None
-                crashes += child.jobs == 1 or -status in _KILLED
+                return record_silence(folder, timeout)
+            if word == DONE:
+                return None
+            status = 0 if word else child.popen.wait()
+            self._stop()
+            if word == LAST:
+                return None
+            crashes += child.jobs == 1 or -status in _KILLED
         return _record_loss(folder, status)
+
+
+def _why_not_started(log: bytes) -> str:
+    """The provider's words, if its backend did not start. It only logs that, and leaves every node to the CPU."""
+    text = re.sub(r"\x00|\x1b\[[\d;]*m", "", log.decode(errors="replace"))  # Windows logs wide characters
+    found = re.search(r"QNN SetupBackend failed(.*)", text)
+    return f"it did not start ({gist(found[1]).rstrip('.')}). {_START_FIX}" if found else ""
 
 
 def _record_loss(folder: Path, status: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import sys
+import sysconfig
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -17,6 +18,8 @@ from qdqsel.errors import QdqselError, unknown
 from qdqsel.htp.targets import TESTED_PROVIDER, provider_version
 
 NAME = "QNNExecutionProvider"
+_NPU = ort.OrtHardwareDeviceType.NPU
+RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 EXTENSIONS_DOMAIN = "ai.onnx.contrib"
 _PERFORMANCE_MODES = (
     "burst", "sustained_high_performance", "high_performance", "balanced", "low_balanced", "default",
@@ -61,11 +64,17 @@ def devices() -> list[Any]:
     if not any(device.ep_name == NAME for device in ort.get_ep_devices()):
         ort.register_execution_provider_library(NAME, library())
     found = [device for device in ort.get_ep_devices() if device.ep_name == NAME]
-    return [device for device in found if device.device.type == ort.OrtHardwareDeviceType.NPU] or found
+    return [device for device in found if device.device.type == _NPU] or found
+
+
+def is_arm_build() -> bool:
+    """Whether this Python is for ARM64. One for x86-64 loads the emulator, also on a Snapdragon."""
+    return sysconfig.get_platform().endswith(("arm64", "aarch64"))
 
 
 def has_npu() -> bool:
-    return any(device.device.type == ort.OrtHardwareDeviceType.NPU for device in devices())
+    """Whether the backend is a real NPU. That one is listed does not settle it, since a PC may list a virtual one."""
+    return is_arm_build() and is_installed() and any(each.device.type == _NPU for each in devices())
 
 
 def plain_options(soc_model: int | None, extra: Mapping[str, str] | None = None) -> dict[str, str]:

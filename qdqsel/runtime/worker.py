@@ -75,7 +75,7 @@ def _deliver_context(destination: Path) -> None:
 def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
     extra = {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": "."}
     extra |= {"enable_framework_op_trace": "1", "framework_op_trace_dir": "."} if job["trace"] else {}
-    config = {"session.record_ep_graph_assignment_info": "1"}
+    config = {provider.RECORD_PLACEMENT: "1"}
     if job["estimate"]:
         extra |= {"profiling_level": "basic", "profiling_file_path": "profile.csv"}
     if job["context"]:

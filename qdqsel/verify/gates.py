@@ -114,9 +114,9 @@ def still_usable(errors: Sequence[OutputError]) -> bool:
 
 
 def describe(errors: Sequence[OutputError]) -> str:
+    """The worst error beyond the model's own rounding, which is all that a gate judges."""
     worst = max(errors, key=lambda each: (not each.passed, each.error))
-    figures = f"worst error {worst.error:.3%}" + (f", cosine {worst.cosine:.6f}" if worst.cosine is not None else "")
-    return f"{figures} ({worst.section or worst.name}{'; ' + worst.note if worst.note else ''})"
+    return f"adds an error of {worst.error:.3%} at most ({worst.section or worst.name}{'; ' + worst.note if worst.note else ''})"
 
 
 def _within_trip_limit(bench: Bench, model: ir.Model, feeds: list[Feed]) -> list[Feed]:
