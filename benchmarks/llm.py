@@ -1,6 +1,6 @@
 """LLM bundles against transformers: `python benchmarks/llm.py PYTHON_WITH_TRANSFORMERS [FOLDER] [BUILD...]`.
 
-transformers needs an older tokenizers than qdqsel, and so an environment of its own. Bundles in FOLDER are reused.
+Bundles in FOLDER are reused. The build `large` takes 40 minutes, and is made only if it is named.
 """
 
 import json
@@ -20,11 +20,11 @@ from qdqsel.htp.targets import find_target
 from qdqsel.llm.model import Model
 from qdqsel.runtime.backend import estimate
 
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 BUILDS = {
     "int8": (SMALL, "--context", 4096),
     "int4": (SMALL, "--context", 128, "--weights", "int4"),
-    "parts": (LARGE, "--context", 128, "--max-part-size", "150MB"),
+    "large": (LARGE, "--context", 1024, "--weights", "int4"),
 }
 CHOICES = """
 import json, sys, torch, transformers
@@ -93,10 +93,11 @@ def rows(folder, name, *flags):
     )
     yield "estimate for a token", speed(folder, "decode")
     yield "estimate for 32 tokens of a prompt", speed(folder, "prefill")
-    yield from accuracy(name, folder)
+    if name == SMALL:  # the emulator would take an hour on the other
+        yield from accuracy(name, folder)
 
 
 with tempfile.TemporaryDirectory() as scratch:
-    for build in sys.argv[3:] or BUILDS:
+    for build in sys.argv[3:] or ["int8", "int4"]:
         folder = Path(sys.argv[2] if sys.argv[2:] else scratch, build)
         table([" ".join(map(str, BUILDS[build])), ""], rows(folder, *BUILDS[build]))

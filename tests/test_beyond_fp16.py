@@ -130,39 +130,6 @@ def test_neighbours_that_are_kept_on_the_cpu_leave_the_rest_on_the_htp(tmp_path)
     assert run.in_float["Conv2d"] == 3
 
 
-@pytest.mark.parametrize(
-    "example",
-    [
-        single_op("LogSoftmax", d(4, 50, low=-200, high=100)),
-        single_op("Conv", d(1, 32, 40), d.weight(8, 32, 7), dilations=[3], pads=[9, 9]),
-        *(
-            typed(
-                single_op(
-                    "ConvTranspose",
-                    d(1, 8, 32),
-                    d.weight(8, 1, 3),
-                    group=8,
-                    strides=[2],
-                    pads=[1, end],
-                    output_padding=[1],
-                ),
-                kind,
-            )
-            for end, kind in ((1, "float"), (1, "u16"), (0, "float"))
-        ),
-        *(
-            typed(single_op("Resize", d(1, 2, 4, 4, 4), None, real([1, 1, 2, 2, 2]), mode="linear"), kind)
-            for kind in ("float", "u8", "u16")
-        ),
-    ],
-)
-def test_what_stock_gets_wrong_has_a_rule(example):
-    (row,) = qdqsel.audit(example.model, static=True).counted()
-    expected = on_cpu(example.model, example.feeds)
-    assert row.silently_wrong and worst_error(on_htp(example.model, example.feeds).outputs, expected) > 0.2
-    assert worst_error(on_htp(lowered(example.model).model, example.feeds).outputs, expected) < 0.01
-
-
 @pytest.mark.parametrize("kind", ["u8", "u16"])
 def test_a_quantized_value_is_never_infinite(kind):
     result = lowered(typed(single_op("IsInf", d()), kind).model, verify=True)

@@ -129,6 +129,7 @@ def test_a_wrong_import_is_refused_though_the_gates_pass(d, monkeypatch, tmp_pat
         "com.microsoft.QLinearLeakyRelu",
         [(importer[0], lambda e, *inputs, alpha: importer[1](e, *inputs, alpha=0.1), None)],
     )
+    monkeypatch.setattr("qdqsel.pipeline.job.kernel_check", lambda _: None)  # which would catch it first
     for command in (qdqsel.lower, qdqsel.compile, lambda model, _: qdqsel.InferenceSession(model)):
         with pytest.raises(qdqsel.GateError, match="exam failed") as failure:
             command(model, tmp_path / "o.onnx")

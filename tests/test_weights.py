@@ -149,3 +149,22 @@ def test_a_depthwise_convolution_has_no_offset_on_the_htp(tmp_path):
     error = on_htp(tmp_path / "o.onnx", feeds).outputs[0]["out0"] - on_cpu(model, feeds)[0]["out0"]
     input_step = 1.5 * np.ptp(x) / 65535
     assert np.sqrt(np.mean(error[0, 1:].mean((1, 2)) ** 2)) < 1.5 * input_step * abs(weight).max()
+
+
+def test_the_factor_in_blocks_is_numpys(d):
+    rows = correlated(d, 2, 999, 300)
+    moments = rows.swapaxes(1, 2) @ rows
+    order, shares = sharing(moments, 999)
+    damping = 0.02 * moments.diagonal(0, 1, 2).mean(1)[:, None, None] * np.eye(300)
+    upper = np.linalg.cholesky((moments[:, order][:, :, order] + damping)[:, ::-1, ::-1])[:, ::-1, ::-1]
+    expected = (upper / upper.diagonal(0, 1, 2)[:, None]).swapaxes(1, 2)
+    np.testing.assert_allclose(np.tril(shares), expected, atol=1e-3)
+
+
+def test_only_weights_that_meet_the_same_rows_share_their_moments(d):
+    weights = {name: d.weight(8, 8) for name in "uvw"}
+    model, feeds = from_text(
+        "a = MatMul(x, u)  b = MatMul(x, v)  c = Mul(a, b)  y = MatMul(c, w)", {"x": d(4, 8), **weights}
+    )
+    products = [node for node in planned(model, feeds)[1].nodes if node.op_type == "MatMul"]
+    assert list(map(len, weight_edits._sources(products))) == [2, 1]

@@ -14,7 +14,8 @@ from typing import NamedTuple
 _BY_VTCM_MB = {
     2: (32, 35, 38, 41, 45, 46, 50, 58, 61, 64, 73, 74, 76, 78, 93),
     4: (30, 34, 37, 54, 68, 70, 86, 95, 96),
-    16: (72, 103),
+    12: (103,),
+    16: (72,),
 }
 _VTCM_MB = {number: size for size, numbers in _BY_VTCM_MB.items() for number in numbers}  # the rest have 8
 

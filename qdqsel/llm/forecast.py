@@ -8,7 +8,7 @@ from qdqsel.llm.blocks import block_weights
 from qdqsel.llm.bundle import Bundle
 from qdqsel.llm.memory import block_bytes
 
-_QUANTIZING, _COMPILING = 0.5e-6, 0.25e-6  # seconds for each weight, and for each weight of each graph
+_QUANTIZING, _COMPILING = 0.75e-6, 0.25e-6  # seconds for each weight, and for each weight of each graph
 _BASE_MEMORY, _MEMORY_PER_BLOCK_WEIGHT, _MEMORY_PER_PART_WEIGHT = 1e9, 40, 14  # bytes
 
 

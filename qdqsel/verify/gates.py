@@ -116,7 +116,8 @@ def still_usable(errors: Sequence[OutputError]) -> bool:
 def describe(errors: Sequence[OutputError]) -> str:
     """The worst error beyond the model's own rounding, which is all that a gate judges."""
     worst = max(errors, key=lambda each: (not each.passed, each.error))
-    return f"adds an error of {worst.error:.3%} at most ({worst.section or worst.name}{'; ' + worst.note if worst.note else ''})"
+    where = "; ".join(filter(None, [worst.section or worst.name, worst.note]))
+    return f"an added error of {worst.error:.3%} at most ({where})"
 
 
 def _within_trip_limit(bench: Bench, model: ir.Model, feeds: list[Feed]) -> list[Feed]:

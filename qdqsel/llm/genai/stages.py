@@ -135,6 +135,8 @@ def logits(bundle: Bundle, ports: Ports) -> ir.Model:
         last = op("Gather", op.input(name, port.dtype, "tokens", columns.stop - columns.start), op("Sub", count, 1))
         slices.append(op(DEQUANTIZE, last, port.scale, port.zero_point))
     stop = np.where(np.isin(np.arange(vocabulary), bundle.stop_tokens), 0, _NEVER).astype(np.float32)
-    chosen = op("Where", op("Equal", count, 0), stop, op("Concat", *slices, np.float32([[_NEVER]]), axis=1))
+    chosen = op(
+        "Where", op("Equal", count, 0), stop, op("Concat", *slices, np.full((1, 1), _NEVER, np.float32), axis=1)
+    )
     op.output("logits", op("Unsqueeze", chosen, [0]), np.float32, 1, 1, vocabulary)
     return op.editor.model
