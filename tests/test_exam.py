@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import numpy as np
 import onnx
 import pytest
-from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, on_cpu, on_htp, parse, real, typed
+from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, on_cpu, on_htp, parse, real, typed, worst_error
 
 import qdqsel
 from qdqsel.exam.verdict import is_beyond_chance
@@ -146,7 +146,7 @@ def test_fp16_noise_is_no_excuse_under_the_floor(d, tmp_path):
     model, feeds = angles(d)
     assert qdqsel.audit(model, data=feeds).trips("wrong")
     qdqsel.lower(model, tmp_path / "o.onnx", data=feeds)
-    assert decibels(on_cpu(model, feeds)[0]["y"], on_htp(tmp_path / "o.onnx", feeds).outputs[0]["y"]) > 30
+    assert worst_error(on_htp(tmp_path / "o.onnx", feeds).outputs, on_cpu(model, feeds)) < 0.01
 
 
 def test_a_live_audit_calls_wrong_only_what_it_saw(d):

@@ -165,7 +165,7 @@ def test_a_session_still_takes_floats_also_from_a_compiled_context(with_ports, t
 
 @needs_estimates
 def test_an_arch_without_costs_borrows_the_nearest_and_says_so(with_ports):
-    assert "for v73, since it has no costs for v75" in str(with_ports[0])
+    assert "for v73 (it has no costs for v75)" in str(with_ports[0])
     assert with_ports[0].result["fp16"]["estimated_us"] > with_ports[0].result["estimated_us"]
 
 

@@ -41,7 +41,7 @@ def test_the_public_api():
     assert set(qdqsel.__all__) == {*SIGNATURES, "GateError", "QdqselError", "Report", "llm"}
     assert {name: " ".join(inspect.signature(getattr(qdqsel, name)).parameters) for name in SIGNATURES} == SIGNATURES
     assert qdqsel.llm.__all__ == ["Model", "Token", "build", "export", "generate"]
-    common = "arch soc data shape freeze state from_ to gate_samples policy tolerance tolerances patch keep_float keep_cpu max_trips node_budget gate_seconds bucket pad_value cache_length"
+    common = "arch soc data shape freeze state from_ to gate_samples policy tolerance tolerances patch keep_float keep_cpu max_trips node_budget gate_seconds bucket cache_length pad_value"
     assert " ".join(flags_of(Options)) == common
     assert " ".join(flags_of(QuantizeOptions)) == f"{common} metric max_drop snr_outputs validation io nhwc"
     assert " ".join(flags_of(SessionOptions)) == f"{common} verify cache performance_mode"

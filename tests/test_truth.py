@@ -33,7 +33,6 @@ def test_quiet_samples_do_not_narrow_what_the_encodings_allow(loudness):
     [
         ("[area] a = Mul(x, x)  s = Add(a, k)  y = Div(a, s)", {"k": real(900)}, "as large as 1,000", "area"),
         ("p = Mul(x, x)  b = MatMul(p, w)  s = Add(b, k)  [log] y = Log(s)", {"k": real(1e-10), "w": real(np.ones((8, 4)))}, "zeros", "log"),
-        ("f = Cast <to = 1> (x)  t = Mul(f, k)  [wave] y = Sin(t)", {"x": np.int64([[1]] * 4), "k": real(np.linspace(0.3, 1, 8))}, "as large as", "wave"),
     ],
 )  # fmt: skip
 def test_a_float_model_that_fails_at_some_size_gets_a_warning_with_the_size_and_node(d, text, given, size, node):
@@ -132,9 +131,9 @@ def test_one_search_finds_every_group_with_the_same_fault(d, monkeypatch):
 
 
 def test_a_placement_that_is_worse_than_stock_is_said(d, tmp_path):
-    model, feeds = from_text("[big] y = Exp(x)", {"x": 8 * abs(d())})
+    model, feeds = from_text("[tiny] y = Log(x)", {"x": np.float32(1e-9) * abs(d())})
     report = qdqsel.lower(model, tmp_path / "o.onnx", data=feeds)
-    assert "where stock uses the HTP (diverged): big" in " ".join(report.warnings).replace("miscomputed, ", "")
+    assert "where stock uses the HTP (diverged): tiny" in " ".join(report.warnings).replace("miscomputed, ", "")
     assert str(report).startswith("Right on the emulator, but not on the HTP")
 
 

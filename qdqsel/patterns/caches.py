@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qdqsel.graph.values import attribute, behind, made_by, op_of, operand, rank_of, static_shape
+from qdqsel.graph.values import attribute, behind, input_at, made_by, op_of, rank_of, static_shape
 
 
 class Growing(NamedTuple):
@@ -20,22 +20,24 @@ class Growing(NamedTuple):
 
 
 def growing_caches(graph: ir.Graph) -> list[Growing]:
-    """The model's caches, in the order in which it extends them."""
-    found = []
-    for present in graph.outputs:
-        joint = made_by(behind(present, {"Identity"}), "Concat")
-        past = behind(operand(joint), {"Identity"}) if joint and len(joint.inputs) == 2 else None
-        if joint and past and past.is_graph_input() and rank_of(past):
-            found.append(Growing(past, joint, present))
+    """The model's caches, in the order in which it extends them. The graph need not have been validated."""
+    found = [each for each in (_growing(present, graph) for present in graph.outputs) if each and rank_of(each.past)]
     order = {node: n for n, node in enumerate(graph)} if found else {}
     return sorted(found, key=lambda each: order[each.joint])
 
 
+def _growing(present: ir.Value, graph: ir.Graph) -> Growing | None:
+    joint = made_by(behind(present, {"Identity"}), "Concat")
+    if not (joint and len(joint.inputs) == 2 and (first := joint.inputs[0])):
+        return None
+    return Growing(past, joint, present) if (past := behind(first, {"Identity"})) in graph.inputs else None
+
+
 def cache_switch(graph: ir.Graph) -> ir.Node | None:
     """The If of a merged decoder: an input chooses between a first step, and one that has a past."""
-    for node in (node for node in graph if op_of(node) == "If" and operand(node).is_graph_input()):
-        joints = (made_by(behind(value, {"Identity"}), "Concat") for value in attribute(node, "then_branch").outputs)
-        if any(joint and behind(operand(joint), {"Identity"}) in graph.inputs for joint in joints):
+    for node in (node for node in graph if op_of(node) == "If" and input_at(node, 0) in graph.inputs):
+        branch = attribute(node, "then_branch")
+        if isinstance(branch, ir.Graph) and any(_growing(value, graph) for value in branch.outputs):
             return node
     return None
 
