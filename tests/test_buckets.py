@@ -1,5 +1,6 @@
 """Inputs of varying length. The reference is ONNX Runtime's CPU provider on the unpadded input."""
 
+import dataclasses
 import json
 import shutil
 from contextlib import nullcontext
@@ -14,8 +15,10 @@ from support import ROOT, cli, on_cpu, parse
 
 import qdqsel
 from qdqsel.lengths import padding
-from qdqsel.lengths.buckets import Axis, Buckets
+from qdqsel.lengths.buckets import Axis, Buckets, Crop, Staircase
 from qdqsel.lengths.padding import find_crops
+from qdqsel.pipeline.opening import open_job
+from qdqsel.runtime.cpu import run_on_cpu
 from qdqsel.verify.measures import snr_db
 
 EMBEDDER = """
@@ -275,3 +278,12 @@ def test_padding_that_is_cropped_off_sets_no_range(d, tmp_path):
     report = qdqsel.quantize(model, tmp_path / "out", data=[{"x": d(1 + n % 8, 16)} for n in range(30)], bucket="x:0=8")
     assert (report.promotions, report.result.float_ops) == ([], 0)
     assert_answers(qdqsel.InferenceSession(tmp_path / "out"), model, [{"x": d(3, 16)}], 40)
+
+
+def test_the_search_sees_nothing_of_what_answers_padding(d):
+    model = with_weights("g (float[1, n] x) => (float[1, n] y) {y = Exp(x)}")
+    job = open_job(model, {"data": [{"x": d(1, 4)}, {"x": d(1, 16)}], "bucket": "x:1=16"})
+    crop = Crop("y", 1, 0, Staircase(1, 1, 0, 0))
+    padded = dataclasses.replace(job.buckets, crops=(crop,)).padded({"x": d(1, 4)}, (16,))
+    (answer,) = run_on_cpu(job.prepared, [padded])
+    assert (answer["y"][0] != 0).tolist() == [True] * 4 + [False] * 12

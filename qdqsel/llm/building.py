@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +36,7 @@ from qdqsel.quantization.recipe import WEIGHT_FORMATS
 from qdqsel.report.printable import Report
 from qdqsel.runtime import host, provider
 from qdqsel.runtime.backend import Backend
-from qdqsel.runtime.feeds import save_feed
+from qdqsel.runtime.feeds import Feed, save_feed
 from qdqsel.version import VERSION
 
 _CHUNK, _LONGEST_CONTEXT = 32, 32768
@@ -106,20 +106,8 @@ def build(
 
     source = Checkpoint(checkpoint, context, check)
     check_output_folder(folder, source.folder, earlier := files.bundle_files(folder), files.is_bundle_file)
-    tokenizer, chat = read_tokenizer(source), chat_settings(source)
-    words = Text(tokenizer, chat)
-    bundle = Bundle(
-        source.config,
-        context,
-        chunk,
-        _first_token(source, words),
-        _stop_tokens(source, words, chat),
-        chat,
-        share_weights,
-        sampling=checkpoints_sampling(source.optional("generation_config.json")),
-        one_graph=one_graph,
-        tokenizer_class=source.optional("tokenizer_config.json").get("tokenizer_class"),
-    )
+    words = Text(read_tokenizer(source), chat_settings(source))
+    bundle = replace(_described(source, words, context, chunk), shared_weights=share_weights, one_graph=one_graph)
     inputs = [VERSION, provider.versions(), target, bundle, weights, kv_cache, part_bytes, verify, cpu_graphs, passages]
     work = unfinished.working_folder(folder.resolve(), [*inputs, *map(sha256, source.files())])
     with _kept_if_resumable(work), Backend() as backend:
@@ -137,14 +125,31 @@ def build(
                 file.unlink()
             unfinished.save(work, done, carried)
         with staged_folder(folder, earlier) as draft:
-            for file in (file for file in work.iterdir() if files.is_bundle_file(file.name)):
-                link_or_copy(file, draft / file.name)
-            (draft / files.TOKENIZER).write_text(json.dumps(tokenizer, ensure_ascii=False), "utf-8")
-            save_feed(draft / files.FIRST_TOKEN, carried.first_cache)
-            replace(bundle, parts=done.parts).write(draft)
+            _assemble(draft, work, replace(bundle, parts=done.parts), words, carried.first_cache)
     unfinished.remove_working_folders(folder.resolve())
     _conclude(done, carried, bundle, weights, source.architecture.caveat)
     return done.reports
+
+
+def _described(source: Checkpoint, words: Text, context: int, chunk: int) -> Bundle:
+    return Bundle(
+        source.config,
+        context,
+        chunk,
+        _first_token(source, words),
+        _stop_tokens(source, words),
+        words.settings,
+        sampling=checkpoints_sampling(source.optional("generation_config.json")),
+        tokenizer_class=source.optional("tokenizer_config.json").get("tokenizer_class"),
+    )
+
+
+def _assemble(folder: Path, work: Path, bundle: Bundle, words: Text, first_cache: Feed) -> None:
+    for file in (file for file in work.iterdir() if files.is_bundle_file(file.name)):
+        link_or_copy(file, folder / file.name)
+    (folder / files.TOKENIZER).write_text(json.dumps(words.definition, ensure_ascii=False), "utf-8")
+    save_feed(folder / files.FIRST_TOKEN, first_cache)
+    bundle.write(folder)
 
 
 @contextmanager
@@ -209,6 +214,6 @@ def _first_token(source: Checkpoint, words: Text) -> int:
     return candidates[0]
 
 
-def _stop_tokens(source: Checkpoint, words: Text, chat: Mapping[str, str]) -> list[int]:
-    named = words.encode(chat["eos_token"]) if chat["eos_token"] else []
+def _stop_tokens(source: Checkpoint, words: Text) -> list[int]:
+    named = words.encode(eos) if (eos := words.settings["eos_token"]) else []
     return list(dict.fromkeys(source.token_ids("eos_token_id") + (named if len(named) == 1 else [])))

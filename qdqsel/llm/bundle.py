@@ -57,7 +57,7 @@ class Bundle:
     first_token: int  # every sequence starts with it, and its keys and values were computed in float
     stop_tokens: list[int]
     chat: dict[str, Any]
-    shared_weights: bool
+    shared_weights: bool = False
     sha256: dict[str, str] = field(default_factory=dict)
     parts: int = 1
     sampling: dict[str, Any] | None = None  # the checkpoint's own settings

@@ -84,7 +84,7 @@ class Text:
             raise QdqselError(
                 f"Cannot use the checkpoint's tokenizer.json: {gist(error)}. Download it again."
             ) from None
-        self._chat, self.has_template = chat, bool(chat.get("template"))
+        self.definition, self.settings, self.has_template = tokenizer, dict(chat), bool(chat.get("template"))
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         if any("\ud800" <= char <= "\udfff" for char in text):
@@ -111,9 +111,9 @@ class Text:
         )
         environment.globals |= {"raise_exception": _raise, "strftime_now": datetime.datetime.now().strftime}
         environment.filters["tojson"] = _to_json
-        given = {"tools": None, "documents": None, "add_generation_prompt": False, **self._chat, **(arguments or {})}
+        given = {"tools": None, "documents": None, "add_generation_prompt": False, **self.settings, **(arguments or {})}
         try:
-            text = environment.from_string(self._chat["template"]).render(given | {"messages": messages})
+            text = environment.from_string(self.settings["template"]).render(given | {"messages": messages})
         except (jinja2.TemplateError, TypeError) as error:  # a TypeError is from what the template makes of a message
             raise QdqselError(
                 f"The checkpoint's chat template fails: {gist(error)}. Check the messages, or use --raw."

@@ -35,15 +35,14 @@ def latency_rows(result: Row) -> list[tuple[str, str]]:
 
 
 def gain(result: Row) -> str:
-    """The result's time beside that of the user's own file, in a few words."""
+    """The result's time beside that of the user's file. No figure covers CPU nodes, so with any there is no ratio."""
     before, source = result["before"], "measured" if result["estimated_for"] == "device" else "by estimate"
-    ours = micros(result["estimated_us"], result["uncosted_ops"], result.get("cpu_nodes", 0))
+    time, cpu_nodes = result["charged_us"] or result["estimated_us"], result.get("cpu_nodes", 0)
     if before["estimated_us"] is None:
-        return f"{ours}, {source}"
+        return f"{micros(time, 0, cpu_nodes)}, {source}"
     theirs = micros(before["estimated_us"], before["uncosted_ops"], before["cpu_nodes"])
-    whole = not (before["cpu_nodes"] or result.get("cpu_nodes")) and result["uncosted_ops"] <= before["uncosted_ops"]
-    ratio = f"{before['estimated_us'] / max(result['estimated_us'], 1):.1f} times as fast, " if whole else ""
-    return f"{ratio}{source}: {ours}, against {theirs}"
+    ratio = "" if cpu_nodes or before["cpu_nodes"] else f"{before['estimated_us'] / max(time, 1):.1f} times as fast, "
+    return f"{ratio}{source}: {micros(time, 0, cpu_nodes)} against {theirs}"
 
 
 def latency_heading(result: Row, arch: str) -> str:

@@ -39,11 +39,12 @@ def _columns(*rows: tuple[object, ...], styles: tuple[str, ...] = ("dim",)) -> P
     return Padding.indent(table, 2)
 
 
-def _topic(topic: Topic, result: Result) -> Iterator[RenderableType]:
-    rows = topic.groups
+def _topic(topic: Topic, report: ReportData) -> Iterator[RenderableType]:
+    rows, result = topic.groups, report.result
     moves = Counter(f"{row.stock} → {row.plan} ({row.after})" for row in rows)
     heading = plain(topic.reason.code, "bold") + plain(f"  {count(len(rows), 'group')}  {', '.join(moves)}", "cyan")
-    yield heading + plain("  WRONG ON STOCK", "bold red") if topic.silently_wrong else heading
+    alarm = plain("  WRONG ON STOCK", "bold red") if report.compared else plain("  can be wrong on stock", "yellow")
+    yield heading + alarm if topic.silently_wrong else heading
     lines = [("why", topic.reason.message), ("nodes", some([row.node for row in rows]))]
     if topic.silently_wrong and topic.reason.evidence == MEASURED:
         lines.insert(1, ("seen", SEEN))
@@ -56,7 +57,9 @@ def _errors(report: ReportData) -> Iterator[RenderableType]:
     rows = [row for row in report.groups if row.error is not None]
     if not rows:
         return
-    first = next((n for n, row in enumerate(rows) if row.diverges), 0)
+    if (first := next((n for n, row in enumerate(rows) if row.diverges), None)) is None:
+        yield from (Text(), plain("On the HTP, no group of the untouched model diverges. --json has each one's error."))
+        return
     shown = rows[max(min(first - _ROWS // 3, len(rows) - _ROWS), 0) :][:_ROWS]
     cut = f" ({len(shown)} of {len(rows):,}; --json has all)" if len(shown) < len(rows) else ""
     yield Text()
@@ -155,7 +158,7 @@ def render(report: ReportData) -> Iterator[RenderableType]:
     found = topics(report)
     for topic in found[:_TOPICS]:
         yield Text()
-        yield from _topic(topic, report.result)
+        yield from _topic(topic, report)
     if len(found) > _TOPICS:
         yield Text()
         yield plain(f"{count(len(found) - _TOPICS, 'more reason')}; --json has all.", "dim")
