@@ -29,7 +29,7 @@ def visit(browser):
 def test_the_audit_page(visit, tmp_path):
     qdqsel.audit(QDQ_MODEL, data=SAMPLES, html=tmp_path / "a.html")
     page = visit(tmp_path / "a.html")
-    assert page.inner_text("h1").startswith("The stock provider can give wrong answers")
+    assert page.inner_text("h1").startswith("The stock provider gives wrong answers")
     assert [page.locator(f".strip >> nth={n} >> .cpu").count() for n in (0, 1)] == [1, 0]
     assert page.locator(".chart circle.wrong").count() == 1
     page.fill("#filter", "GRU wrong")
