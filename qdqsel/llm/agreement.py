@@ -16,8 +16,8 @@ class Agreement(NamedTuple):
 
 
 def slice_summary(truth: np.ndarray, got: np.ndarray) -> np.ndarray:
-    """Seven figures for each token, which are all that `agreement` needs of one slice's logits."""
-    both = np.array([truth, got]).reshape(2, -1, truth.shape[-1])
+    """Seven figures for each token of a row, which are all that `agreement` needs of one slice's logits."""
+    both = np.array([truth, got])
     peaks = both.max(2)
     shares = np.exp(both - peaks[..., None])
     masses = shares.sum(2)

@@ -118,7 +118,7 @@ class Quantizer:
             sample = quantized(self._sample(block, first, results[0], tokens), ports)
             made.samples[tokens] = {each: array for each, array in sample.items() if each in ports}
         if block.layer is None:
-            carried.summaries.append(slice_summary(truth, got))
+            carried.summaries.append(np.hstack(list(map(slice_summary, truth, got))))
         else:
             carried.first, carried.seen = next_first, np.array([each[block.writes] for each in results])
             carried.truth, carried.got, carried.entry = truth, got, encoding_of_port(ports[block.writes])
