@@ -5,6 +5,8 @@ from support import parse
 
 from qdqsel import QdqselError
 from qdqsel.pipeline.opening import open_job
+from qdqsel.samples.splitting import three_sets
+from qdqsel.sweeps.small_models import single_op
 
 MODEL = parse("g (float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
 FEEDS = [{"x": np.float32([n, -n]), "i": np.int64([n % 2])} for n in range(12)]
@@ -145,3 +147,11 @@ def test_raw_ids_under_a_sanitised_name(saved_as, tmp_path):
 def test_a_tolerance_that_was_surely_meant_in_per_cent_is_refused():
     with pytest.raises(QdqselError, match=r"0\.4%"):
         open_job(MODEL, {"tolerance": "0.4"})
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes"), [(2, (2, 0, 0)), (10, (8, 0, 2)), (14, (11, 0, 3)), (15, (10, 2, 3)), (50, (32, 8, 10))]
+)
+def test_where_samples_are_few_tuning_shares_calibrations(d, given, sizes):
+    samples = open_job(single_op("Tanh", d()).model, {"data": [{"in0": d()} for _ in range(given)]}).samples
+    assert tuple(len(each or ()) for each in three_sets(samples, None, False)) == sizes

@@ -168,3 +168,10 @@ def test_only_weights_that_meet_the_same_rows_share_their_moments(d):
     )
     products = [node for node in planned(model, feeds)[1].nodes if node.op_type == "MatMul"]
     assert list(map(len, weight_edits._sources(products))) == [2, 1]
+
+
+def test_depthwise_weights_get_16_bits_where_nothing_else_is_left(d, tmp_path):
+    model = single_op("Conv", d(1, 8, 8, 8), d.weight(8, 1, 3, 3), group=8).model
+    feeds = [{"in0": d(1, 8, 8, 8)} for _ in range(6)]
+    report = qdqsel.quantize(model, tmp_path / "o.onnx", data=feeds, target_snr=58, soc="8s Gen 3")
+    assert [each.to for each in report.promotions] == ["16-bit weights"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from qdqsel.exam.standard import Standard
@@ -17,6 +18,7 @@ from qdqsel.verify.quality import Tally, sections_of
 _SATURATED = 0.1  # the mean of 1 - p, weighted by p
 _TOSS_UP_DB = 20  # with scores this much better than their goal, labels that still differ were too close to call
 _LEAST_AGREEMENT = 0.95
+_MOST_LOUDNESS = 10  # decibels
 
 
 class Goal(NamedTuple):
@@ -78,5 +80,12 @@ def behind_saturation(model: ir.Model, goals: Iterable[Goal], truth: Sequence[Fe
             made_by(behind(outputs[goal.section.output], MOVERS), "Softmax", "Sigmoid"),
         )
         if squash and operand(squash).producer() and (p * (1 - p)).sum() < _SATURATED * p.sum():
-            found.append(Goal(Section(operand(squash).name or "", goal.section.name), goal.decibels))
+            found.append(Goal(Section(operand(squash).name or "", goal.section.name), goal.decibels + _loudness(p)))
     return found
+
+
+def _loudness(p: np.ndarray) -> float:
+    """The decibels by which large logits flatter their SNR. An uncertain answer feels only the error's own size."""
+    p = p.clip(1e-6, 1 - 1e-6)
+    power = np.average(np.square(np.log(p / (1 - p)) / 2), weights=p)
+    return float(np.clip(10 * np.log10(power), 0, _MOST_LOUDNESS))

@@ -166,9 +166,11 @@ class Plan:
         return editor.model
 
     def takes_wide(self, unit: Unit) -> bool:
-        """Whether these weights can be promoted to 16 bits. A depthwise sum would lose more than they gain."""
-        nodes = self.touching[unit]
-        return self.base.wide_products and all(map(gains_by_wide, nodes)) and not any(map(is_depthwise, nodes))
+        """Whether these weights can be promoted to 16 bits."""
+        return self.base.wide_products and all(map(gains_by_wide, self.touching[unit]))
+
+    def is_depthwise(self, unit: Unit) -> bool:
+        return unit.kind == WEIGHTS and any(map(is_depthwise, self.touching[unit]))
 
     def cost(self, unit: Unit) -> float:
         """What a promotion adds to each run, in bytes moved. Arithmetic counts as the bytes that take as long."""

@@ -52,9 +52,10 @@ class Search:
         """The noise, with the `assumed` promotions as if they were made."""
         return self._noise({**assumed, **self._levels})
 
-    def _integer_promotions(self) -> dict[Unit, str]:
+    def _integer_promotions(self, depthwise: bool = False) -> dict[Unit, str]:
         plan, levels = self.plan, self._levels
         units = [unit for unit in self._simulation.units if levels.get(unit) in (None, BYTE_WEIGHTS)]
+        units = [unit for unit in units if plan.is_depthwise(unit) == depthwise]
         weights = {unit: WIDE_WEIGHTS for unit in units if unit.kind == WEIGHTS and plan.takes_wide(unit)}
         return weights | {unit: WIDE for unit in units if unit.kind != WEIGHTS and plan.base.activations != U16}
 
@@ -109,6 +110,8 @@ class Search:
         in_bytes = {unit: BYTE_WEIGHTS for unit in units if unit in self._simulation.in_4_bits}
         self._promote(self._integer_promotions(), in_bytes, allowed * (_LEFT_FOR_16_BITS if in_bytes else 1))
         self._promote({unit: BYTE_WEIGHTS for unit in in_bytes if unit not in self._made}, {}, allowed)
+        # With 16-bit weights, a depthwise sum often loses more on the HTP than they gain. So those come last.
+        self._promote(self._integer_promotions(depthwise=True), {}, allowed)
         return tuple(self._made.values())
 
     @property

@@ -22,7 +22,7 @@ from qdqsel.quantization.calibration import METHODS
 from qdqsel.quantization.goals import Goal, Shortfall, goals_for, worst_of
 from qdqsel.runtime.cpu import open_on_cpu, run_on_cpu, watch
 from qdqsel.runtime.feeds import Feed, Run, stream
-from qdqsel.samples.splitting import MOST_JUDGED
+from qdqsel.samples.splitting import FEWEST_TO_TUNE, MOST_JUDGED
 from qdqsel.verify.bench import FloatAnswers
 from qdqsel.verify.gates import GateResults
 from qdqsel.verify.outputs import Kind, outputs_of
@@ -85,7 +85,8 @@ class Tuning:
         self.job, self.standard, self._flat, self._row_sets = job, standard, flat, row_sets(job.prepared.graph)
         self.outputs = {name: each for name, each in outputs_of(flat).items() if name != TRIP_LIMIT_HIT}
         self.hidden = [output.source for output in self.outputs.values() if output.source]
-        room = min(max(int(_SEEN_WORK / work_of(flat).on_cpu), _FEWEST_SEEN), MOST_JUDGED)
+        fewest = _FEWEST_SEEN if job.tuning else FEWEST_TO_TUNE  # shared ones are all judged, not just the extremes
+        room = min(max(int(_SEEN_WORK / work_of(flat).on_cpu), fewest), MOST_JUDGED)
         self._seen = (
             job.samples.pick(room, consecutive=True) if job.state else most_extreme(job.samples, room, job.truth)
         )

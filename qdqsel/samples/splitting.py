@@ -14,6 +14,7 @@ MOST_JUDGED = 32  # enough to know an SNR to within a decibel
 ENOUGH_TO_EXAMINE = 3
 _ONE_IN = 5  # samples is set aside, which leaves calibration most of the range
 _FEWEST_TO_SPLIT = 3  # with fewer, calibration needs them all
+FEWEST_TO_TUNE = 12  # with fewer, a second cut costs calibration more than one or two tuning samples can tell
 _MOST_COMPARED, _VALUES_COMPARED = 256, 4096
 _FEWEST_FOR_LIKENESS = 256  # values. Fewer can be alike by chance
 _ALIKE = 0.9  # the correlation of two samples, or their share of equal ids
@@ -28,9 +29,9 @@ class Sets(NamedTuple):
 def three_sets(samples: Samples, validation: Samples | None, is_stream: bool) -> Sets:
     """Give the exam the `validation` samples or else a fifth, and tuning a fifth of the rest."""
     samples, exam = held_out(samples, is_stream) if validation is None else (samples, validation)
-    if len(samples) < _FEWEST_TO_SPLIT:
+    if len(samples) < FEWEST_TO_TUNE:
         return Sets(samples, None, exam)
-    return Sets(*_split(samples, max(round(len(samples) / _ONE_IN), 1), is_stream), exam)
+    return Sets(*_split(samples, round(len(samples) / _ONE_IN), is_stream), exam)
 
 
 def held_out(samples: Samples, is_stream: bool) -> tuple[Samples, Samples | None]:
