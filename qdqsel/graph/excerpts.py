@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,15 +18,15 @@ from qdqsel.graph.values import is_constant, is_used, operand, reads
 
 def showing(model: ir.Model, shown: Iterable[str], only: bool = False) -> ir.Model:
     """A copy with these values of the main graph as further outputs, or as the only ones."""
-    copy = model.clone()
-    values = {value.name: value for node in copy.graph for value in node.outputs} | {
-        v.name: v for v in copy.graph.outputs
+    clone = model.clone()
+    values = {value.name: value for node in clone.graph for value in node.outputs} | {
+        v.name: v for v in clone.graph.outputs
     }
     if only:
-        copy.graph.outputs.clear()
-    copy.graph.outputs.extend(values[name] for name in shown if not values[name].is_graph_output())
-    remove_dead(copy.graph)
-    return copy
+        clone.graph.outputs.clear()
+    clone.graph.outputs.extend(values[name] for name in shown if not values[name].is_graph_output())
+    remove_dead(clone.graph)
+    return clone
 
 
 def excerpt(model: ir.Model, nodes: Sequence[ir.Node]) -> ir.Model:
@@ -32,18 +34,27 @@ def excerpt(model: ir.Model, nodes: Sequence[ir.Node]) -> ir.Model:
     inside = set(nodes)
     leaving = {value for node in model.graph if node not in inside for value in reads(node)}
     made = [value for node in nodes for value in node.outputs if is_used(value) and not is_constant(value)]
-    copy = showing(model, [v.name or "" for v in made if v in leaving or v.is_graph_output()], only=True)
-    kept = {node.name for node in nodes}
-    for node in list(copy.graph):
-        for value in node.outputs if node.name not in kept and not is_constant(node.outputs[0]) else ():
-            stand_in = ir.Value(name=value.name, type=value.type, shape=value.shape)
-            value.replace_all_uses_with(stand_in)
-            copy.graph.inputs.append(stand_in)
-    remove_dead(copy.graph)
-    used = [value for value in copy.graph.inputs if value.uses()]
-    copy.graph.inputs.clear()
-    copy.graph.inputs.extend(used)
-    return copy
+    outputs = list(dict.fromkeys(value for value in made if value in leaving or value.is_graph_output()))
+    needed, kept = set(outputs), list[ir.Node]()
+    for node in reversed(model.graph):
+        if not needed.isdisjoint(node.outputs) and (node in inside or is_constant(node.outputs[0])):
+            needed.update(reads(node))
+            kept.append(node)
+    outside = needed.difference(value for node in kept for value in node.outputs)
+    fed = itertools.chain(model.graph.inputs, (value for node in model.graph for value in node.outputs))
+    view = ir.GraphView(
+        [value for value in fed if value in outside],
+        outputs,
+        nodes=kept[::-1],
+        initializers=[value for value in model.graph.initializers.values() if value in outside],
+        opset_imports=model.opset_imports,
+        name=model.graph.name,
+        doc_string=model.graph.doc_string,
+        metadata_props=model.graph.metadata_props,
+    )
+    shell = copy.copy(model)  # around a view, so that a small excerpt of a large model is cheap to clone
+    shell.graph = view  # type: ignore[assignment]
+    return shell.clone()
 
 
 class Severed(NamedTuple):

@@ -72,14 +72,11 @@ def in_fp16(model: ir.Model) -> ir.Model:
 
 def nudged(model: ir.Model, sign: int, seed: int | None) -> ir.Model | None:
     """Every op that can jump sees its computed input a little off: all one way, or with a seed, this way and that."""
-    editor, changed, rng = Editor(model.clone()), False, np.random.default_rng(seed)
-    for node in list(walk(editor.model.graph)):
-        if op_of(node) not in _JUMPING or (node.op_type == "Cast" and is_float(node.outputs[0])):
-            continue
-        slots = (0, 1) if node.op_type in ORDERINGS else (0,)
-        slot = next((n for n in slots if is_float(node.inputs[n]) and is_computed(operand(node, n))), None)
-        if slot is None or (value := operand(node, slot)).dtype != ir.DataType.FLOAT:
-            continue
+    if not _jumping_inputs(model):
+        return None
+    editor, rng = Editor(model.clone()), np.random.default_rng(seed)
+    for node, slot in _jumping_inputs(editor.model):
+        value = operand(node, slot)
         shape, carried = static_shape(value), carried_encoding(value)
         pattern = np.float32(sign) * (rng.choice([-1, 1], shape) if seed is not None and shape else 1)
         if carried:
@@ -87,5 +84,17 @@ def nudged(model: ir.Model, sign: int, seed: int | None) -> ir.Model | None:
         else:
             offset = editor.add("Mul", [value, editor.constant(np.float32(pattern * _FLOAT_NUDGE))], node)
         node.replace_input_with(slot, editor.add("Add", [value, offset], node))
-        changed = True
-    return editor.model if changed else None
+    return editor.model
+
+
+def _jumping_inputs(model: ir.Model) -> list[tuple[ir.Node, int]]:
+    """Each op whose result can jump, and the slot of its computed float input."""
+    found = []
+    for node in walk(model.graph):
+        if op_of(node) not in _JUMPING or (node.op_type == "Cast" and is_float(node.outputs[0])):
+            continue
+        slots = (0, 1) if node.op_type in ORDERINGS else (0,)
+        slot = next((n for n in slots if is_float(node.inputs[n]) and is_computed(operand(node, n))), None)
+        if slot is not None and operand(node, slot).dtype == ir.DataType.FLOAT:
+            found.append((node, slot))
+    return found
