@@ -383,8 +383,6 @@ def test_encodings_that_the_provider_gets_wrong(name):
     worst_on_stock = min(worst_error(on_htp(model, feeds).outputs, on_cpu(model, feeds)), 1)
     assert worst_on_stock > 0.02
     assert qdqsel.audit(model, static=True).summary["silently_wrong"]
-    if name == "ruined":  # the data is lost in the model itself, so no rewrite can bring it back
-        return
     result = lowered(model, verify=True, data=feeds)
     assert worst_error(on_htp(result.model, feeds).outputs, on_cpu(model, feeds)) < worst_on_stock / 2
 
@@ -463,3 +461,12 @@ def test_a_strided_depthwise_kernel_on_negative_inputs_is_mended(taps, tmp_path,
     assert error() < 2e-4
     forget_rules(monkeypatch, "Conv")
     assert error() > 0.1
+
+
+@pytest.mark.parametrize("masking", ["t = Mul(m, k)  s = Add(x, t)", "s = Add(x, m)"])
+def test_a_ruined_encoding_follows_its_ops_to_the_cpu(masking):
+    flags = np.eye(2, 8, dtype=np.float32)
+    given = {"m": flags, "k": real(-3e38)} if "k" in masking else {"m": flags * np.float32(-3e38)}
+    example = typed(from_text(f"{masking}  y = Softmax(s)", {"x": RAMP, **given}), "u16")
+    result = lowered(example.model, verify=True, data=example.feeds)
+    assert worst_error(on_htp(result.model, example.feeds).outputs, on_cpu(example.model, example.feeds)) < 0.001

@@ -33,6 +33,7 @@ from qdqsel.pipeline.folding import fold_signals
 from qdqsel.pipeline.large_values import mend_large_values
 from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
+from qdqsel.policy.every_op import is_ruined_rounding
 from qdqsel.policy.folding import IN_ROWS_DETAIL
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt, Settings
@@ -89,6 +90,7 @@ def rewrite(
             keep_qdq_off_high_ranks(editor)
             quantize_inputs_directly(editor)
             driver.pin_cheap_partitions()
+            pin(editor, list(filter(is_ruined_rounding, editor.model.graph)))
             result.expected = {node: where for node, where in result.expected.items() if node.graph is not None}
             if Dialect.HALF in (DIALECTS.get(prepared) or ()) and not settings.stage.quantizing:
                 store_in_fp16(editor)

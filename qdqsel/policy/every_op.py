@@ -65,6 +65,12 @@ def _has_ruined_encoding(group: Group) -> bool:
     return group.quantized and any(port.encoding and port.encoding.step > _RUINED_STEP for port in group.ports)
 
 
+def is_ruined_rounding(node: ir.Node) -> bool:
+    """Whether it is a Q or DQ whose step the HTP cannot hold, so that it must follow its op to the CPU."""
+    encoding = encoding_of(node) if node.op_type in ops.QDQ else None
+    return encoding is not None and encoding.step > _RUINED_STEP
+
+
 def _above_rank(group: Group) -> bool:
     return any(rank_of(port.value) > MAX_RANK for port in group.ports)
 
