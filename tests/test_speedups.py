@@ -12,9 +12,13 @@ from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, real, typ
 
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.recovery import recover
+from qdqsel.pipeline.rewrite import rewrite
+from qdqsel.policy.settings import Attempt
 from qdqsel.runtime.backend import Backend
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Fixed, from_text
+from qdqsel.verify import gates
 
 LINEAR = "m = MatMul(x, w)  a = Add(m, b)"
 HEADS = "r = Reshape(a, split)  q = Transpose <perm = [0, 2, 1, 3]> (r)"
@@ -167,3 +171,21 @@ def test_an_instance_norm_takes_over_a_scale_and_a_shift():
         ["InstanceNormalization"],
         True,
     )
+
+
+def test_a_speedup_that_the_compiler_cannot_place_is_undone_before_any_op_goes_to_the_cpu(d):
+    """The start of wav2vec2, which loads as it is, and not once the norm has taken in its scale and shift."""
+    text = """c = Conv<strides = [5]>(x, first)  n = InstanceNormalization(c, ones, zeros)
+        [scale] m = Mul(n, k)  [shift] a = Add(m, b)  g = Gelu(a)  y = Conv<strides = [2]>(g, second)"""
+    weights = {"first": (512, 1, 10), "ones": (512,), "zeros": (512,), "k": (512, 1), "b": (512, 1)}
+    stored = {name: d.weight(*shape) for name, shape in (weights | {"second": (512, 512, 3)}).items()}
+    feed = {"x": d(1, 1, 24000)}
+    job, attempt = open_job(from_text(text, feed | stored).model, {"data": [feed]}), Attempt()
+    with Backend() as backend:
+        bench = job.bench(backend)
+        for _ in range(2):  # by hand, since the emulator would take minutes once it loads
+            made = rewrite(job.prepared, job.settings, attempt)
+            verdict = gates.verify(bench, made.model, made.expected, made.allowances(job.prepared, 1))
+            attempt = recover(job, bench, made, attempt, verdict).attempt
+        run = backend.estimate(rewrite(job.prepared, job.settings, attempt).model, job.settings.target, {}).result()
+    assert (run.failure, run.partitions, run.on_cpu.total()) == ("", 1, 0)
