@@ -91,7 +91,7 @@ def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
             save_feed(folder / f"out-{n}.npz", _run(session, load_feed(folder / f"in-{n}.npz")))
     if job["sharing"]:
         config |= {"ep.stop_share_ep_contexts": "1"}
-    return _open(folder / "model.onnx", job, extra, config)
+    return _open(Path("model.onnx"), job, extra, config)
 
 
 def _graph_dumps(folder: Path) -> list[Path]:
