@@ -190,6 +190,19 @@ def test_few_runs_find_the_loud_sources_among_many():
     assert powers[np.argsort(-found)[:20]].sum() > 0.95 * np.sort(powers)[-20:].sum()
 
 
+def test_a_unit_that_is_amplified_only_while_it_is_small_does_not_drown_the_others():
+    sources = np.random.default_rng(0).standard_normal((100, 3000)) * np.geomspace(0.01, 1, 100)[:, None]
+
+    def errors(dials):  # the first saturates, as behind a norm over silence
+        return sum(sources[n] * (np.clip(1e4 * dial, -100, 100) if n == 0 else dial) for n, dial in dials.items())
+
+    simulation = SimpleNamespace(work=math.inf, errors=errors, noise=lambda dials: np.square(errors(dials)).sum())
+    found = noise_of_each(simulation, dict.fromkeys(range(100), 1))
+    alone = np.array([simulation.noise({n: 1}) for n in range(100)])
+    assert found[0] == pytest.approx(alone[0])
+    assert alone[sorted(found, key=found.get)[-10:]].sum() > 0.9 * np.sort(alone)[-10:].sum()
+
+
 def test_the_ranking_of_a_deep_model_agrees_with_a_run_for_each_unit(d):
     given = {"h0": d(1024, 32), **{f"w{n}": d.weight(32, 32, reach=0.35) for n in range(16)}}
     given["w9"].value[0] *= 20  # which costs its other rows their steps

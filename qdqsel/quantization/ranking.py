@@ -18,6 +18,7 @@ from qdqsel.quantization.simulation import Dials, Simulation
 
 _HAIR = 1 / 128  # of a unit's error: too little to change how the tensors after it round
 _ALONE_WORK = 3  # in the seconds of `Work`. Within this, each unit simply gets a run of its own
+_IMPOSSIBLE = 2  # times the noise of all units together
 _STEPS = 400
 
 
@@ -26,12 +27,23 @@ def noise_of_each(simulation: Simulation, dials: Dials) -> dict[Unit, float]:
     units = [unit for unit, dial in dials.items() if dial]
     runs = math.ceil(2 * math.sqrt(len(units))) + 1
     if len(units) <= max(runs, _ALONE_WORK / simulation.work):
-        return {unit: simulation.noise({unit: dials[unit]}) for unit in progress.track(units, "Ranking", len(units))}
+        return _each_alone(simulation, {unit: dials[unit] for unit in units})
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (runs, len(units)))
     errors = [
         simulation.errors(dict(zip(units, _HAIR * row))) / _HAIR for row in progress.track(signs, "Ranking", runs)
     ]
-    return {unit: noise * dials[unit] ** 2 for unit, noise in zip(units, powers_of(signs, np.array(errors)).tolist())}
+    found = {unit: noise * dials[unit] ** 2 for unit, noise in zip(units, powers_of(signs, np.array(errors)).tolist())}
+    # No unit makes more noise than all together. One that seems to is amplified only while its error is small, as by
+    # a norm over silence, and it drowns the others. So it is measured alone, and they are ranked without it.
+    together = np.square(simulation.errors(dials)).sum()
+    if not (amplified := {unit: dials[unit] for unit in units if found[unit] > _IMPOSSIBLE * together}):
+        return found
+    others = {unit: dials[unit] for unit in units if unit not in amplified}
+    return _each_alone(simulation, amplified) | noise_of_each(simulation, others)
+
+
+def _each_alone(simulation: Simulation, dials: Dials) -> dict[Unit, float]:
+    return {unit: simulation.noise({unit: dials[unit]}) for unit in progress.track(dials, "Ranking", len(dials))}
 
 
 def powers_of(signs: np.ndarray, errors: np.ndarray) -> np.ndarray:
