@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ from qdqsel.pipeline.attempts import lower_unverified
 from qdqsel.pipeline.opening import open_job
 from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.backend import Backend, Question, ask, estimate
+from qdqsel.runtime.cores import on_one_core
 from qdqsel.runtime.remote import command_words, quoted_for_host
 
 X2 = "Snapdragon(R) X2 Elite Extreme - X2E94100 - Qualcomm Oryon(TM) CPU"
@@ -211,6 +213,20 @@ def test_a_backend_that_has_served_other_chips_answers_as_a_fresh_one(soc_model)
         used, fresh = backend.ask(model, question), ask(model, question)
     assert (worst_error(used.outputs, fresh.outputs), used.placements) == (0, fresh.placements)
     assert estimates[1].estimated_us == estimate(model, find_target("v73")).estimated_us
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds the emulator to a core")
+def test_every_thread_keeps_to_one_core_and_then_gets_the_others_back():
+    with ThreadPoolExecutor(1) as other:
+
+        def cores():
+            return os.sched_getaffinity(0), other.submit(os.sched_getaffinity, 0).result()
+
+        before = cores()
+        with pytest.raises(KeyError), on_one_core():
+            held = cores()
+            raise KeyError
+        assert (len(held[0] | held[1]), cores()) == (1, before)
 
 
 @pytest.fixture(scope="module")

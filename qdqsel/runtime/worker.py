@@ -28,6 +28,7 @@ from qdqsel.errors import QdqselError, gist
 from qdqsel.files import fingerprint
 from qdqsel.runtime import host, provider
 from qdqsel.runtime.bf16 import run_session
+from qdqsel.runtime.cores import on_one_core
 from qdqsel.runtime.feeds import Feed, contents, load_feed, save_feed, stream
 from qdqsel.runtime.process import DONE, LAST, SAMPLE
 
@@ -170,7 +171,7 @@ def _load(folder: Path, job: dict[str, Any]) -> _Loaded:
 
 def _run(session: ort.InferenceSession, feed: Feed) -> Feed:
     given = {each.name: feed[each.name] for each in session.get_inputs()}
-    with _by_the_backend():
+    with contextlib.nullcontext() if provider.has_npu() else on_one_core(), _by_the_backend():
         return run_session(session, given)
 
 
