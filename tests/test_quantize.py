@@ -102,6 +102,25 @@ def test_ids_carried_in_floats_keep_their_values(d, out):
     assert worst_error(on_htp(out, unseen).outputs, on_cpu(model, unseen)) < 0.03
 
 
+@pytest.mark.parametrize(
+    ("rows", "activations", "dtype"), [(3125, "u16", "uint16"), (3126, "u16", "uint8"), (2, "u8", "uint8")]
+)
+def test_only_a_small_table_has_16_bits(d, out, rows, activations, dtype):
+    given = {"ids": np.int64([0, 1]), "table": d.weight(rows, 64)}
+    model, feeds = from_text("found = Gather(table, ids)  y = Tanh(found)", given)
+    qdqsel.quantize(model, out, data=feeds, activations=activations, verify=False)
+    (table,) = (each for each in onnx.load(out).graph.initializer if each.dims == [rows, 64])
+    assert onnx.numpy_helper.to_array(table).dtype == dtype
+
+
+def test_a_large_table_is_promoted_after_the_small_weights_that_help_as_much(d, out):
+    given = {"ids": np.arange(64), "table": d.weight(20_000, 64), "w": d.weight(64, 64)}
+    model, feeds = from_text("found = Gather(table, ids)  y = MatMul(found, w)", given)
+    plain = qdqsel.quantize(model, out, data=feeds, verify=False).result["snr_db"]
+    report = qdqsel.quantize(model, out, data=feeds, verify=False, target_snr=plain + 2)
+    assert [each.op for each in report.promotions] == ["MatMul"]
+
+
 def test_state_is_fed_back_in_calibration_and_verification(d, out):
     model = from_text("k = Mul(h, decay)  y = Add(k, x)", {"x": d(), "h": d(), "decay": real(0.9)}).model
     feeds = [{"x": abs(d())} for _ in range(30)]

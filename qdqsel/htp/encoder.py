@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qdqsel.graph.encodings import I16, U8, U16, Encoding, carried_encoding, clamp_bounds, constant, saturates_within
 from qdqsel.graph.ops import CHOOSERS, CLAMPS, MOVERS, PRODUCTS, WEIGHTED, names
 from qdqsel.graph.qdq import real_inputs, real_outputs
-from qdqsel.graph.values import input_at, is_constant, operand
+from qdqsel.graph.values import input_at, is_constant, operand, size_of
 from qdqsel.htp import activations, weights
 from qdqsel.htp.bounds import Bounds, Observed
 from qdqsel.htp.precision import Precision
@@ -68,11 +68,12 @@ class _Chooser:
         return self._constants[key]
 
     def _moved_type(self, source: ir.Value, precision: Precision) -> np.dtype:
-        """Moving data needs no conversion. A table that is looked up is a weight."""
+        """Moving data needs no conversion. A table that is looked up is a weight, unless it is small."""
         carried = self._carried(source)
         if carried and carried.per_tensor and carried.dtype in (U8, U16):
             return carried.dtype
-        return U8 if is_constant(source) and precision.weights.bits <= 8 and not carried else precision.activations
+        is_weight = is_constant(source) and not carried and size_of(source) > weights.FREE_TO_WIDEN
+        return U8 if is_weight and precision.weights.bits <= 8 else precision.activations
 
     def _conversions(
         self, node: ir.Node, slot: int, read: Sequence[Encoding], precision: Precision

@@ -178,8 +178,7 @@ class Plan:
         sums = sum(map(multiplications, nodes)) / _SUMS_PER_BYTE
         held = (value for node in nodes for value in (*node.inputs, *node.outputs) if value)
         moved = {value for value in held if is_constant(value) == (unit.kind == WEIGHTS)}
-        looked_up = all(node.op_type == "Gather" for node in nodes)  # only some of a table's rows are read
-        return sums + sum(map(size_of, [node.outputs[0] for node in nodes] if looked_up else moved)) + _LEAST_COST
+        return sums + sum(map(size_of, moved)) + _LEAST_COST  # a Gather too is charged for its whole table
 
     def fits_fp16(self, unit: Unit) -> bool:
         values = (value for node in self.touching[unit] for value in (*node.inputs, *node.outputs) if value)
