@@ -33,10 +33,11 @@ from qdqsel.quantization.simulation import Simulation
 from qdqsel.quantization.tuning import Accuracy
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.htp_run import HtpRun
-from qdqsel.sweeps.small_models import from_text
+from qdqsel.sweeps.small_models import Fixed, from_text
 from qdqsel.verify import bench
 from qdqsel.verify.outputs import Section
 from qdqsel.verify.quality import Tally
+from qdqsel.verify.references import in_fp16
 
 GOAL = Goal(Section("y", "y"), 30)
 PROMOTION = Promoted(Unit("tensor", "t"), "u16", 0.5)
@@ -116,7 +117,7 @@ def test_nodes_on_the_cpu_outrank_any_estimate():
 
 
 @pytest.mark.parametrize(
-    ("us", "decibels", "searched"), [(480, 25, False), (470, 25, True), (455, 10, False), (445, 10, True)]
+    ("us", "decibels", "searched"), [(480, 25, False), (470, 25, True), (405, 10, False), (395, 10, True)]
 )
 def test_promotions_are_only_searched_for_a_candidate_that_can_win_clearly(us, decibels, searched):
     recipe, _, table = race(Facts(900), Facts(500), Facts(us, on_cpu=decibels), u8_mixed=Facts(490))
@@ -180,6 +181,14 @@ def test_fp16_is_judged_by_what_the_htp_gave(d):
         20 * np.log10(np.linalg.norm(x) / np.linalg.norm(x - np.float16(x))), abs=1
     )
     assert (proof.accuracy.place, proof.accuracy.missing > 0) == ("emulator", True)
+
+
+@pytest.mark.parametrize("largest", [60_001, 70_001])
+def test_fp16_on_the_cpu_rounds_each_weight_and_overflows_none(largest):
+    weight = np.float32([1.0003, 2049, largest])
+    model, feeds = from_text("y = Mul(x, w)", {"x": np.ones(3, np.float32), "w": Fixed(weight)})
+    (answer,) = on_cpu(in_fp16(ir.from_proto(model)), feeds)
+    assert answer["y"].tolist() == [1, 2048, {60_001: 60_000, 70_001: 70_001}[largest]]
 
 
 def test_few_runs_find_the_loud_sources_among_many():

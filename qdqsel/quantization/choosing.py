@@ -24,7 +24,7 @@ CHOSEN, SHORT, SLOWER, REFUSED = "chosen", "under the target", "slower", "refuse
 _PROOFS, _IMPROVEMENTS = 4, 10  # for one candidate, and before each of its proofs
 # Promotions cost time. So a candidate that is this many decibels short, once its weights are edited, is only searched
 # while it takes this share of the others' time.
-_LEAST_WIN = {15: 0.9, 0: 0.95}
+_LEAST_WIN = {15: 0.8, 0: 0.95}
 _GAIN_OF_EDITS = 6  # decibels, as a rule
 _OTHER_MODE = 0.8  # of the time, at best
 

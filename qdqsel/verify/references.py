@@ -6,17 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor, remove_dead
-from qdqsel.graph.encodings import carried_encoding, encoding_of
+from qdqsel.graph.encodings import carried_encoding, encoding_of, interval_of
 from qdqsel.graph.ops import DEQUANTIZE, ORDERINGS, QDQ, QUANTIZE, names
-from qdqsel.graph.values import (
-    is_constant,
-    is_float,
-    made_by,
-    op_of,
-    operand,
-    static_shape,
-    walk,
-)
+from qdqsel.graph.values import array_of, is_constant, is_float, made_by, op_of, operand, static_shape, walk
 from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.verify.outputs import is_computed
 
@@ -50,6 +42,11 @@ def in_fp16(model: ir.Model) -> ir.Model:
     rounded: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
 
     def round_before(node: ir.Node, value: ir.Value) -> ir.Value:
+        weight = None if value.const_value is None else array_of(value.const_value)
+        if weight is not None and interval_of(weight).reach < FP16_MAX:  # the nodes below would hold four copies of it
+            stored = editor.add("Cast", [editor.constant(weight.astype(np.float16))], node, to=ir.DataType.FLOAT)
+            stored.type = value.type
+            return stored
         half = editor.add("Cast", [value], node, to=ir.DataType.FLOAT16)
         back = editor.add("Cast", [half], node, to=ir.DataType.FLOAT)
         fits = editor.add("Less", [editor.add("Abs", [value], node), editor.constant(np.float32(FP16_MAX))], node)
@@ -67,6 +64,7 @@ def in_fp16(model: ir.Model) -> ir.Model:
                 if (value, node.graph) not in rounded:
                     rounded[value, node.graph] = round_before(node, value)
                 node.replace_input_with(slot, rounded[value, node.graph])
+    remove_dead(editor.model.graph)
     return editor.model
 
 
