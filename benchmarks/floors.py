@@ -21,7 +21,7 @@ def cost(path, backend):
     job = open_job(path, {})
     target = job.settings.target
     best = min((Cost(job.original, target, {MODE: mode}, backend) for mode in MODES), key=lambda each: each.rank)
-    return best.charged_us, best.run.read_bytes / target.costs.bytes_per_us
+    return best.charged_us, target.costs.floor_us(best.run.read_bytes)
 
 
 def rows(out, backend):

@@ -79,7 +79,7 @@ def speed(folder, graph):
     models = map(loading.load, sorted(folder.glob(f"{graph}*.qdq.onnx")))
     found = [estimate(model, TARGET, usage_of(model.metadata_props).provider_options) for model in models]
     micros, uncosted = sum(each.estimated_us for each in found), sum(each.uncosted_ops for each in found)
-    floor = sum(each.read_bytes for each in found) / TARGET.costs.bytes_per_us
+    floor = TARGET.costs.floor_us(sum(each.read_bytes for each in found))
     return f"{micros / 1000:.2f} ms, {micros / floor:.2f} times the floor, {uncosted} uncosted"
 
 

@@ -152,7 +152,7 @@ def _give_channels_last(editor: Editor, output: ir.Value) -> None:
 def _figures(job: Job, outcome: HtpRun) -> dict[str, Any]:
     return {
         "us": outcome.estimated_us,
-        "floor_us": round(outcome.read_bytes / job.settings.target.costs.bytes_per_us),
+        "floor_us": round(job.settings.target.costs.floor_us(outcome.read_bytes)),
         "read_bytes": outcome.read_bytes,
         "spilled_bytes": outcome.spilled_bytes,
         "uncosted_ops": outcome.uncosted_ops,

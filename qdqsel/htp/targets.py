@@ -30,6 +30,10 @@ class Costs(NamedTuple):
     bytes_per_us: int  # the best rate at which it reckons that weights are read
     sums_per_us: int  # the multiplications of a u16 Conv in 1-D, which is its slowest product
 
+    def floor_us(self, read_bytes: int) -> float:
+        """The time that reading so many bytes takes, which no rewrite can beat."""
+        return read_bytes / self.bytes_per_us
+
 
 _V73_COSTS, _V81_COSTS = Costs("v73", 52, 44_000, 250_000), Costs("v81", 72, 66_000, 500_000)
 

@@ -22,7 +22,6 @@ from qdqsel.policy.by_rules import refinements
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN
 from qdqsel.policy.reasons import reason
 from qdqsel.policy.settings import Attempt, LargeValues, Settings
-from qdqsel.policy.speedups import FASTER
 from qdqsel.progress import log
 from qdqsel.report.wording import some
 from qdqsel.runtime.backend import try_tiny_model
@@ -155,17 +154,13 @@ def _culprits(job: Job, bench: Bench, rewritten: Rewritten, verdict: gates.GateR
     groups = {group.node: group for group in diagnose.groups_of(rewritten.model)}
     if verdict.could_be_spread():
         faults = [fault for fault in faults if not diagnose.is_rounding(fault, groups, verdict.tolerance)]
-    if not loads and (hastened := [node for fault in faults for node in fault.stretch if _is_speedup(node, rewritten)]):
+    speedups = {origin for origin, decision in rewritten.tried.items() if decision.is_speedup}
+    hastened = [node for fault in faults for node in fault.stretch if lineage(node).origin in speedups]
+    if hastened and not loads:
         return hastened  # the user's own form may load, and costs less than any fallback
     blamed = [node for fault in faults for node in _to_blame(fault.stretch, rewritten)]
     kinds = {diagnose.likeness(groups[node]) for node in blamed if not _depends_on_values(groups[node])}
     return [*blamed, *(node for node, group in groups.items() if kinds and diagnose.likeness(group) in kinds)]
-
-
-def _is_speedup(node: ir.Node, rewritten: Rewritten) -> bool:
-    """Whether the node was built for speed."""
-    decision = rewritten.tried.get(lineage(node).origin)
-    return decision is not None and decision.plan == REWRITTEN and any(each.code == FASTER for each in decision.reasons)
 
 
 def _depends_on_values(group: Group) -> bool:

@@ -35,9 +35,8 @@ from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
 from qdqsel.policy.every_op import is_ruined_rounding
 from qdqsel.policy.folding import IN_ROWS_DETAIL
-from qdqsel.policy.reasons import Reason, reason
+from qdqsel.policy.reasons import FASTER, Reason, reason
 from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt, Settings
-from qdqsel.policy.speedups import FASTER
 from qdqsel.runtime.provider import RUNTIME_VERSION
 from qdqsel.selectors import select
 from qdqsel.selectors.unfinished import unfinished
@@ -210,7 +209,7 @@ class _Driver:
                 )
                 continue
             self._commit(e, group, results)
-            self.result.drops_roundings |= group.quantized and any(each.code == FASTER for each in decision.reasons)
+            self.result.drops_roundings |= group.quantized and decision.is_speedup
             if group.quantized and decision.plan in (NATIVE, REWRITTEN):
                 nodes = [node for node, arithmetic in e.nodes.items() if arithmetic]
                 exact = "weights-rounded-again" in self.attempt.refinements

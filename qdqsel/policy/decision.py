@@ -11,7 +11,7 @@ from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import CONTROL_FLOW, QDQ
 from qdqsel.graph.values import is_float
-from qdqsel.policy.reasons import Reason, reason
+from qdqsel.policy.reasons import FASTER, Reason, reason
 from qdqsel.policy.settings import Attempt, Settings
 from qdqsel.policy.tolerances import lookup, percent
 
@@ -43,6 +43,11 @@ class Decision:
     options: Mapping[str, Any] = field(default_factory=dict)
     matched: Any = None
     allowance: float = 0.0  # the error that this path may have, where that is more than --tolerance
+
+    @property
+    def is_speedup(self) -> bool:
+        """Whether the group is rewritten only to be faster."""
+        return self.plan == REWRITTEN and any(each.code == FASTER for each in self.reasons)
 
 
 def as_written(group: Group) -> str:

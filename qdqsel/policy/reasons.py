@@ -14,6 +14,7 @@ STRUCTURE = "follows from the graph"
 ESTIMATED = "estimated by the compiler"
 THIS_RUN = "measured in this run"
 LOWER = "Run `qdqsel optimize`, or `qdqsel lower` to keep the precision."
+FASTER = "faster-form"  # the code of every rewrite that is only for speed
 
 
 class Reason(NamedTuple):
@@ -38,7 +39,7 @@ CATALOGUE = {row.code: row for row in (
     Reason("output-is-graph-output", "An output is a graph output with no Q, so the op runs in float.",
            "Add Q and DQ before the output.", STRUCTURE),
     Reason("not-quantized", "The op has no Q/DQ nodes, so it runs in float.", _REQUANTIZE, STRUCTURE),
-    Reason("faster-form", "The op has a faster equal: {detail}.", LOWER, ESTIMATED),
+    Reason(FASTER, "The op has a faster equal: {detail}.", LOWER, ESTIMATED),
     # What the HTP cannot take
     Reason("custom-op", "{op} is not a standard ONNX op, so it stays on the CPU.",
            "Export the model with standard ops in its place, or run it before or after the model.", STRUCTURE),

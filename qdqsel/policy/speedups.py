@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from qdqsel.patterns import slow_forms
+from qdqsel.policy.reasons import FASTER
 from qdqsel.policy.rule import Rule
 from qdqsel.policy.settings import UNQUANTIZED
 
-FASTER = "faster-form"
 _ARITHMETIC = "Add Sub Mul Div"
 
 # For a group that no other rule is about. The first row that holds is taken.

@@ -24,10 +24,10 @@ _STEPS = 400
 
 def noise_of_each(simulation: Simulation, dials: Dials) -> dict[Unit, float]:
     """The noise of each unit at its dial, were it alone, as a multiple of what the goals allow."""
-    units = [unit for unit, dial in dials.items() if dial]
+    units = {unit: dial for unit, dial in dials.items() if dial}
     runs = math.ceil(2 * math.sqrt(len(units))) + 1
     if len(units) <= max(runs, _ALONE_WORK / simulation.work):
-        return _each_alone(simulation, {unit: dials[unit] for unit in units})
+        return _each_alone(simulation, units)
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (runs, len(units)))
     errors = [
         simulation.errors(dict(zip(units, _HAIR * row))) / _HAIR for row in progress.track(signs, "Ranking", runs)
@@ -35,11 +35,9 @@ def noise_of_each(simulation: Simulation, dials: Dials) -> dict[Unit, float]:
     found = {unit: noise * dials[unit] ** 2 for unit, noise in zip(units, powers_of(signs, np.array(errors)).tolist())}
     # No unit makes more noise than all together. One that seems to is amplified only while its error is small, as by
     # a norm over silence, and it drowns the others. So it is measured alone, and they are ranked without it.
-    together = np.square(simulation.errors(dials)).sum()
-    if not (amplified := {unit: dials[unit] for unit in units if found[unit] > _IMPOSSIBLE * together}):
-        return found
-    others = {unit: dials[unit] for unit in units if unit not in amplified}
-    return _each_alone(simulation, amplified) | noise_of_each(simulation, others)
+    together = np.square(simulation.errors(units)).sum()
+    amplified = {unit: units.pop(unit) for unit, noise in found.items() if noise > _IMPOSSIBLE * together}
+    return _each_alone(simulation, amplified) | noise_of_each(simulation, units) if amplified else found
 
 
 def _each_alone(simulation: Simulation, dials: Dials) -> dict[Unit, float]:

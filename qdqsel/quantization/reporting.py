@@ -8,8 +8,7 @@ from dataclasses import replace
 from qdqsel.graph.lineage import lineage
 from qdqsel.pipeline.job import Job
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
-from qdqsel.policy.reasons import UNQUANTIZED, reason
-from qdqsel.policy.speedups import FASTER
+from qdqsel.policy.reasons import FASTER, UNQUANTIZED, reason
 from qdqsel.quantization.recipe import Built
 from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
