@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -151,6 +152,7 @@ class Chooser:
             self.raced = {
                 each.recipe.name: functools.partial(evaluator.unproven, each.recipe) for each in choice.candidates
             }
+            gc.collect()  # graphs are cyclic, so the losers' weights would still be held in the exam
         if self._lead is None and job.buckets:
             self.starts, self._lead = [replace(choice.recipe, edits=choice.recipe.edits or ())], evaluator.calibrated
             self.standard = self.standard._replace(metric=None)  # its feeds need not fit a smaller bucket

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -52,6 +52,10 @@ class CpuSession:
         finally:
             watchdog.cancel()
 
+    def close(self) -> None:
+        """Free its weights, whoever may still hold this object."""
+        del self._session
+
 
 @contextmanager
 def open_on_cpu(model: ir.Model, many_runs: bool = False) -> Iterator[CpuSession]:
@@ -68,10 +72,11 @@ def open_on_cpu(model: ir.Model, many_runs: bool = False) -> Iterator[CpuSession
         path = folder / "model.onnx"
         tags = write_tagged(runnable(model), path)
         try:
-            session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+            session = CpuSession(ort.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0), tags)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise CpuError(*tags.read(gist(error).replace(str(path), "the model"))) from None
-        yield CpuSession(session, tags)
+        with closing(session):
+            yield session
 
 
 def run_on_cpu(model: ir.Model, feeds: Iterable[Feed], state: State | None = None) -> list[Feed]:
