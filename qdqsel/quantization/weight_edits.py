@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.encodings import I4, I8, Encoding, carried_encoding, constant
 from qdqsel.graph.matrices import as_matrices, as_rows, as_weight, is_plain_product
-from qdqsel.graph.values import attribute, attributes, input_at, is_constant, operand, shape_of
+from qdqsel.graph.values import attribute, attributes, input_at, is_constant, operand, shape_of, size_of
 from qdqsel.htp.table import Entry
 from qdqsel.patterns.chains import maker
 from qdqsel.pipeline.job import Job
@@ -25,6 +26,8 @@ from qdqsel.runtime.cpu import watch
 _ROWS = 1024  # of each product's input, from each sample
 _MOST_SAMPLES = 64
 _MOST_MOMENTS = 1 << 27  # numbers held at once, which is 512 MB
+# Weights in one product. With fewer, BLAS's threads mostly wait for each other: ten times as long, if a core is busy.
+_WORTH_THREADS = 2_000_000
 _Source = list[list[ir.Node]]  # for each of the weights that meet the same rows, its readers
 
 
@@ -97,13 +100,15 @@ class _Moments:
 
 def with_compensated_rounding(job: Job, plan: Plan) -> Plan | None:
     encodings, edits = _narrow_products(plan), dict[str | None, Edit]()
-    for batch in filter(None, _in_batches(_sources(encodings))):
-        sums = [_Moments() for _ in batch]
-        sum_of = {node: moments for source, moments in zip(batch, sums) for node in source[0]}
-        for node, rows in _inputs(job, plan, list(sum_of)):
-            sum_of[node].add(rows)
-        for source, moments in zip(batch, sums):
-            edits |= _rounded(source, moments, encodings)
+    largest = max((size_of(operand(node, 1)) for node in encodings), default=0)
+    with threadpool_limits(None if largest > _WORTH_THREADS else 1, "blas"):
+        for batch in filter(None, _in_batches(_sources(encodings))):
+            sums = [_Moments() for _ in batch]
+            sum_of = {node: moments for source, moments in zip(batch, sums) for node in source[0]}
+            for node, rows in _inputs(job, plan, list(sum_of)):
+                sum_of[node].add(rows)
+            for source, moments in zip(batch, sums):
+                edits |= _rounded(source, moments, encodings)
     return replace(plan, edits=edits) if edits else None
 
 
