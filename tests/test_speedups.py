@@ -8,8 +8,9 @@ import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, real, typed, worst_error
+from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, parse, real, typed, worst_error
 
+import qdqsel
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.recovery import recover
@@ -17,7 +18,7 @@ from qdqsel.pipeline.rewrite import rewrite
 from qdqsel.policy.settings import Attempt
 from qdqsel.runtime.backend import Backend
 from qdqsel.sweeps.cases import Draw
-from qdqsel.sweeps.small_models import Fixed, from_text
+from qdqsel.sweeps.small_models import Fixed, from_text, single_op
 from qdqsel.verify import gates
 
 LINEAR = "m = MatMul(x, w)  a = Add(m, b)"
@@ -123,6 +124,42 @@ def test_pytorchs_transposed_keys_take_one_transpose(d):
     text = "a = Transpose <perm = [0, 2, 1, 3]> (k)  r = Reshape(a, flat)  t = Transpose <perm = [0, 2, 1]> (r)  y = Reshape(t, back)"
     model, _ = example(text, d, k=d(1, 5, 2, 4), flat=Fixed([2, 5, 4]), back=Fixed([1, 2, 4, 5]))
     assert arithmetic(lowered(model).model) == Counter(["Transpose"])
+
+
+def stem(d, shape=(1, 3, 64, 64), kernel=(3, 3), bias=True, **form):
+    weights = d.weight(6, shape[1] // form.get("group", 1), *kernel), *[d.weight(6)] * bias
+    return single_op("Conv", d(*shape), *weights, **{"strides": [2, 2]} | form)
+
+
+@settings(max_examples=60)
+@given(
+    st.tuples(st.integers(1, 2), st.integers(1, 4), st.sampled_from([64, 66]), st.sampled_from([64, 70])),
+    st.tuples(*[st.integers(1, 7)] * 2),
+    st.booleans(),
+    st.fixed_dictionaries({"pads": st.lists(st.integers(0, 4), min_size=4, max_size=4)})
+    | st.fixed_dictionaries({"auto_pad": st.sampled_from(["SAME_UPPER", "SAME_LOWER", "VALID"])}),
+)
+def test_any_strided_stem_runs_on_blocks_with_the_same_answer(shape, kernel, bias, padding):
+    model, feeds = stem(Draw(0, 1), shape, kernel, bias, **padding)
+    result = lowered(model).model
+    assert ops(result)[0] == "SpaceToDepth"
+    assert worst_error(on_cpu(result, feeds), on_cpu(model, feeds)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{"shape": (1, 5, 64, 64)}, {"shape": (1, 3, 64, 62)}, {"shape": (1, 3, 65, 64)}, {"strides": [2, 1]}, {"dilations": [2, 2]}, {"group": 3}],
+)  # fmt: skip
+def test_other_convolutions_keep_their_pixels(d, form):
+    assert ops(lowered(stem(d, **form).model).model) == ["Conv"]
+
+
+@pytest.mark.parametrize("activations", ["u8", "u16"])
+def test_a_quantized_stem_is_right_on_the_htp(d, tmp_path, activations):
+    model, feeds = stem(d, kernel=(7, 7), pads=[3] * 4)
+    result = qdqsel.quantize(model, out := tmp_path / "o.onnx", data=feeds, activations=activations).result
+    assert (ops(ir.load(out)), result["cpu_nodes"], result["float_ops"]) == (["SpaceToDepth", "Conv"], 0, 0)
+    assert worst_error(on_htp(out, feeds).outputs, on_cpu(model, feeds)) < 0.01
 
 
 GUARDED = "s = MatMul(x, w)  {}  a = Add(s, m)  p = Softmax(a)  n = IsNaN(p)  y = Where(n, zero, p)"

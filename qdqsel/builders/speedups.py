@@ -1,7 +1,8 @@
-"""The faster equals of the forms in `patterns.slow_forms`."""
+"""The faster equals of the forms in `patterns.slow_forms` and `patterns.stems`."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -14,8 +15,10 @@ from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.encodings import carried_encoding, constant
 from qdqsel.graph.ops import RESHAPES
 from qdqsel.graph.values import attributes, input_at, operand, shape_of
+from qdqsel.graph.windows import Windows
 from qdqsel.patterns.chains import Link, is_rounded
 from qdqsel.patterns.slow_forms import CHANNELS_FIRST, Affine, Shuffle, scaled_weight
+from qdqsel.patterns.stems import BLOCK
 
 
 def _again(link: Link, inputs: Sequence[Term | None]) -> Term:
@@ -74,6 +77,24 @@ def hard_swish(e: Emitter, *_: Term, matched: ir.Value) -> Term:
 @builds("tanh_gelu")
 def tanh_gelu(e: Emitter, *_: Term, matched: ir.Value) -> Term:
     return e.term(matched).apply("Gelu", approximate="tanh")
+
+
+@builds("on_blocks")
+def on_blocks(_: Emitter, x: Term, weight: Term, *bias: Term | None, matched: list[Windows], **__: object) -> Term:
+    """Each block of 2 by 2 pixels becomes channels, and the Conv steps from block to block."""
+    zeros, before, after = [], [], []
+    for each in matched:
+        lead = each.before % BLOCK  # so that the first window begins where a block does
+        before.append((each.before + lead) // BLOCK)
+        unpadded = each.size // BLOCK + before[-1] - each.number + 1  # the taps with which no padding follows
+        taps = max(math.ceil((lead + each.kernel) / BLOCK), unpadded)
+        zeros.append((lead, taps * BLOCK - lead - each.kernel))
+        after.append(taps - unpadded)
+    filled = np.pad(weight.array, [(0, 0), (0, 0), *zeros])
+    outputs, channels, height, width = filled.shape
+    blocks = filled.reshape(outputs, channels, height // BLOCK, BLOCK, -1, BLOCK).transpose(0, 3, 5, 1, 2, 4)
+    kernel = blocks.reshape(outputs, -1, height // BLOCK, width // BLOCK)
+    return x.apply("SpaceToDepth", blocksize=BLOCK).apply("Conv", kernel, *bias, pads=[*before, *after])
 
 
 @builds("by_head")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qdqsel.patterns import slow_forms
+from qdqsel.patterns import slow_forms, stems
 from qdqsel.policy.reasons import FASTER
 from qdqsel.policy.rule import Rule
 from qdqsel.policy.settings import UNQUANTIZED
@@ -22,6 +22,8 @@ SPEEDUPS = (
          detail="its constant is folded into the weights and bias before it"),
     Rule("Transpose", FASTER, lambda g: slow_forms.cancelling_transposes(g.node), builder="one_transpose",
          detail="it is merged with the transposes before it"),
+    Rule("Conv", FASTER, lambda g: stems.strided_stem(g.node), builder="on_blocks", scope=UNQUANTIZED,
+         detail="its image has few channels, so blocks of pixels become channels"),
 )
 # fmt: on
 
