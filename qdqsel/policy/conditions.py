@@ -172,6 +172,13 @@ def factors(group: Group, among: Container[int] | None = None) -> int | None:
     return int(count) if count is not None and count in allowed and len(group.shape(1)) <= len(group.shape()) else None
 
 
+def squares_negative_zero(group: Group) -> int | None:
+    """A float Pow's small even exponent, unless its base has no sign, or is the distance from a mean, as in a norm."""
+    centred = (difference := made_by(group.value(), "Sub")) and made_by(difference.inputs[1], "ReduceMean")
+    safe = centred or made_by(group.value(), "Abs", "Relu") or is_integer(group)
+    return None if safe else factors(group, among=[2, 4])
+
+
 def masks_beyond_fp16(group: Group) -> list[int]:
     return mask_slots(group.node) if mask_slots(group.node, -FP16_MAX) else []
 

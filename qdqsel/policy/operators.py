@@ -184,6 +184,8 @@ RULES = (
     Rule("Pow", _FORM, lambda g: not is_float(g.value(1)) and conditions.factors(g), builder="repeated_product",
          detail="an integer exponent"),
     Rule("Pow", _FORM, lambda g: not is_float(g.value(1)), detail="an integer exponent"),
+    Rule("Pow", _WRONG, conditions.squares_negative_zero, WRONG, "repeated_product", UNQUANTIZED,
+         "the square of -0, or of a negative number too small for fp16, is -4"),
     Rule("Pow", "unsupported-op", conditions.factors, builder="repeated_product", on_request=True,
          detail="a small whole exponent"),
     # Softmax
