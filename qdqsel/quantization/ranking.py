@@ -36,8 +36,11 @@ def noise_of_each(simulation: Simulation, dials: Dials) -> dict[Unit, float]:
     # No unit makes more noise than all together. One that seems to is amplified only while its error is small, as by
     # a norm over silence, and it drowns the others. So it is measured alone, and they are ranked without it.
     together = np.square(simulation.errors(units)).sum()
-    amplified = {unit: units.pop(unit) for unit, noise in found.items() if noise > _IMPOSSIBLE * together}
-    return _each_alone(simulation, amplified) | noise_of_each(simulation, units) if amplified else found
+    amplified = {unit: dial for unit, dial in units.items() if found[unit] > _IMPOSSIBLE * together}
+    if not amplified:
+        return found
+    others = {unit: dial for unit, dial in units.items() if unit not in amplified}
+    return _each_alone(simulation, amplified) | noise_of_each(simulation, others)
 
 
 def _each_alone(simulation: Simulation, dials: Dials) -> dict[Unit, float]:
