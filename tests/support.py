@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 import qdqsel
@@ -114,3 +115,31 @@ def forget_rules(monkeypatch, op):
 
 def real(value):
     return Fixed(np.float32(value))
+
+
+def with_weights(text, **shapes):
+    model, rng = parse(text), np.random.default_rng(0)
+    del model.opset_import[1:]
+    for name, shape in shapes.items():
+        weight = rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(weight), name))
+    return model
+
+
+DETECTOR = """g (float[1, 40, 16] x) => (float[k, 4] found, float[k] confidence)
+<int64[1] most = {10}, float[1] overlap = {0.5}, float[1] least = {0.6}, int64 two = {2}, int64[1] flat = {-1}, int64[2] rows = {-1, 4}> {
+    h = MatMul(x, w0)  r = Relu(h)  raw = MatMul(r, to_boxes)  boxes = Sigmoid(raw)
+    logits = MatMul(r, to_scores)  s = Sigmoid(logits)  scores = Transpose<perm = [0, 2, 1]>(s)
+    [nms] chosen = NonMaxSuppression(boxes, scores, most, overlap, least)  index = Gather<axis = 1>(chosen, two)
+    listed = Reshape(boxes, rows)  found = Gather(listed, index)  all = Reshape(scores, flat)  confidence = Gather(all, index)}"""
+
+
+def detector():
+    return with_weights(DETECTOR, w0=(16, 32), to_boxes=(32, 4), to_scores=(32, 1))
+
+
+def plain_session(model):
+    """Plain ONNX Runtime on the CPU, with answers that do not depend on the CPU's make."""
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or u8 by s8 products saturate without VNNI
+    return ort.InferenceSession(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options)

@@ -15,8 +15,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from support import ROOT, on_htp
-from test_parts import detector
+from support import ROOT, detector, on_htp
 
 from qdqsel.exam.written import Written
 from qdqsel.htp.targets import find_target

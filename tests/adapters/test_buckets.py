@@ -7,11 +7,10 @@ from contextlib import nullcontext
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, cli, on_cpu, parse
+from support import ROOT, cli, on_cpu, plain_session, with_weights
 
 import qdqsel
 from qdqsel.lengths import padding
@@ -31,15 +30,6 @@ g (int64[batch, seq] ids, int64[batch, seq] mask) => (float[batch, seq, 64] toke
 }"""
 
 
-def with_weights(text, **shapes):
-    model, rng = parse(text), np.random.default_rng(0)
-    del model.opset_import[1:]
-    for name, shape in shapes.items():
-        weight = rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(weight), name))
-    return model
-
-
 def embedder():
     return with_weights(EMBEDDER, table=(500, 64), wq=(64, 64), wo=(64, 64))
 
@@ -50,7 +40,7 @@ def sentences(lengths, seed=0):
 
 
 def assert_answers(session, model, feeds, least_db=30):
-    plain = ort.InferenceSession(model.SerializeToString())
+    plain = plain_session(model)
     for feed in feeds:
         for got, expected in zip(session.run(None, feed), plain.run(None, feed), strict=True):
             assert snr_db(expected, got) >= least_db  # which also needs equal shapes

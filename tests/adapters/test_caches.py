@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
-from support import ROOT, cli, on_htp, parse
+from support import ROOT, cli, on_htp, parse, plain_session
 
 import qdqsel
 from qdqsel.exam.written import Written
@@ -119,21 +118,18 @@ def decode(session, prompt=1, steps=4, source=None):
         past = past | dict(zip(["a", "c", "heard"][: 2 if step else 3], answer[1:]))
 
 
-def plain(model):
-    return ort.InferenceSession(model.SerializeToString())
-
-
 def recorded(model, *runs):
     return [
         feed
         for run in runs or ({"steps": 3}, {"steps": 5, "prompt": 2}, {"steps": 6})
-        for feed, _ in decode(plain(model), **run)
+        for feed, _ in decode(plain_session(model), **run)
     ]
 
 
 def assert_decodes_alike(model, folder, least_db=35, **run):
     ours, theirs = (
-        [answer for _, answer in decode(each, **run)] for each in (qdqsel.InferenceSession(folder), plain(model))
+        [answer for _, answer in decode(each, **run)]
+        for each in (qdqsel.InferenceSession(folder), plain_session(model))
     )
     for got, right in (pair for step in zip(ours, theirs, strict=True) for pair in zip(*step, strict=True)):
         assert got.shape == right.shape
@@ -164,7 +160,7 @@ def test_an_app_keeps_the_cache_in_integers_and_writes_one_slot_a_step(tmp_path)
         ports[each["output"]] for each in manifest["entries"]
     ]
     cache = {name: np.full((1, 10, 8), 60_000, np.uint16) for name in "ac"}  # empty slots may hold anything
-    for position, (feed, (right, *_)) in enumerate(decode(plain(model), steps=10)):
+    for position, (feed, (right, *_)) in enumerate(decode(plain_session(model), steps=10)):
         given = cache | {
             "ids": feed["ids"],
             "mask": np.ones((1, 11), np.int64),
@@ -190,7 +186,9 @@ def test_a_metric_holds_its_own_loop(tmp_path):
     model = decoder()
 
     def agreement(run):
-        pairs = zip(decode(SimpleNamespace(run=lambda _, feed: run(feed)), steps=8), decode(plain(model), steps=8))
+        pairs = zip(
+            decode(SimpleNamespace(run=lambda _, feed: run(feed)), steps=8), decode(plain_session(model), steps=8)
+        )
         return np.mean([got[0].argmax() == right[0].argmax() for (_, got), (_, right) in pairs])
 
     found = qdqsel.quantize(model, tmp_path / "o", cache_length=8, data=recorded(model), metric=agreement).result.metric

@@ -8,9 +8,8 @@ from contextlib import nullcontext
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
-from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, real
+from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, plain_session, real
 
 import qdqsel
 from qdqsel.exam.boxes import same_boxes
@@ -25,10 +24,7 @@ def classifier(d):
 
 
 def top1(model, path, feeds):
-    tops = [
-        [ort.InferenceSession(each).run(None, feed)[0].argmax(-1) for feed in feeds]
-        for each in (model.SerializeToString(), path)
-    ]
+    tops = [[plain_session(each).run(None, feed)[0].argmax(-1) for feed in feeds] for each in (model, path)]
     return np.mean(np.equal(*tops))
 
 
@@ -44,7 +40,7 @@ def test_a_metric_says_when_to_stop_and_replaces_the_floor(d, tmp_path, drop, pr
 
 def test_the_users_function_scores_every_candidate(d, tmp_path):
     (model, feeds), calls = classifier(d), []
-    labels = [ort.InferenceSession(model.SerializeToString()).run(None, feed)[0].argmax(-1) for feed in feeds]
+    labels = [plain_session(model).run(None, feed)[0].argmax(-1) for feed in feeds]
 
     def accuracy(run):
         calls.append(np.mean([run(feed)[0].argmax(-1) == each for feed, each in zip(feeds, labels)]))

@@ -4,10 +4,8 @@ import shlex
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
-from support import QDQ_MODEL, cli, codes, on_cpu, on_htp, worst_error
-from test_buckets import with_weights
+from support import QDQ_MODEL, cli, codes, detector, on_cpu, on_htp, plain_session, with_weights, worst_error
 
 import qdqsel
 
@@ -15,12 +13,6 @@ LAYERS = """g (float[1, n, 16] x) => (float[1, n, 16] y) {
     ["/0/MatMul"] a = MatMul(x, w0)  ["/0/Tanh"] b = Tanh(a)
     ["/1/MatMul"] c = MatMul(b, w1)  ["/1/Add"] d = Add(c, bias)  ["/1/Tanh"] e = Tanh(d)
     ["/2/MatMul"] y = MatMul(e, w2)}"""
-DETECTOR = """g (float[1, 40, 16] x) => (float[k, 4] found, float[k] confidence)
-<int64[1] most = {10}, float[1] overlap = {0.5}, float[1] least = {0.6}, int64 two = {2}, int64[1] flat = {-1}, int64[2] rows = {-1, 4}> {
-    h = MatMul(x, w0)  r = Relu(h)  raw = MatMul(r, to_boxes)  boxes = Sigmoid(raw)
-    logits = MatMul(r, to_scores)  s = Sigmoid(logits)  scores = Transpose<perm = [0, 2, 1]>(s)
-    [nms] chosen = NonMaxSuppression(boxes, scores, most, overlap, least)  index = Gather<axis = 1>(chosen, two)
-    listed = Reshape(boxes, rows)  found = Gather(listed, index)  all = Reshape(scores, flat)  confidence = Gather(all, index)}"""
 SPEAKER = """g (float[8, 16] x, float[8] seconds) => (float[frames, 16] y)
 <float rate = {4}, int64 zero = {0}, int64 step = {1}, int64 eight = {8}> {
     h = MatMul(x, w0)  text = Tanh(h)
@@ -31,10 +23,6 @@ SPEAKER = """g (float[8, 16] x, float[8] seconds) => (float[frames, 16] y)
 
 def layers():
     return with_weights(LAYERS, w0=(16, 16), w1=(16, 16), w2=(16, 16), bias=(16,))
-
-
-def detector():
-    return with_weights(DETECTOR, w0=(16, 32), to_boxes=(32, 4), to_scores=(32, 1))
 
 
 def speaker():
@@ -134,7 +122,7 @@ def test_a_detector_with_nms_is_one_partition_and_its_tail(d, out, command):
         "cpu",
         "joined to its tail",
     )
-    session, plain = qdqsel.InferenceSession(out), ort.InferenceSession(detector().SerializeToString())
+    session, plain = qdqsel.InferenceSession(out), plain_session(detector())
     feed = {"x": d(1, 40, 16)}
     for got, expected in zip(session.run(None, feed), plain.run(None, feed), strict=True):
         assert len(expected) > 2

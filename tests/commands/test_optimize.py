@@ -5,9 +5,8 @@ import json
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 import pytest
-from support import FLOAT_MODEL, SAMPLES, V73, cli, needs_estimates, on_cpu, worst_error
+from support import FLOAT_MODEL, SAMPLES, V73, cli, needs_estimates, on_cpu, plain_session, worst_error
 
 import qdqsel
 from qdqsel.htp.ports import MODE
@@ -150,9 +149,7 @@ def test_integer_channels_last_ports_work_as_the_report_says(with_ports):
     x, y = (report.result["io"][name] for name in "xy")
     assert (x["type"], x["layout"], y["type"], "layout" in y) == ("uint8", "NHWC", "uint8", False)
     image = np.clip(np.rint(np.moveaxis(FEEDS[0]["x"], 1, -1) / x["scale"]) + x["zero_point"], 0, 255).astype("uint8")
-    options = ort.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or u8 by s8 products saturate on some CPUs
-    (got,) = ort.InferenceSession(path, options).run(None, {"x": image})
+    (got,) = plain_session(path).run(None, {"x": image})
     assert worst_error([{"y": (got.astype(float) - y["zero_point"]) * y["scale"]}], on_cpu(CNN, FEEDS[:1])) < 0.05
 
 
