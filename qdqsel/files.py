@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import ctypes
 import hashlib
 import os
@@ -21,15 +20,13 @@ _ANY_FOLDER, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 
 def read_text(path: StrPath, what: str) -> str:
-    """A text file in UTF-8 or UTF-16, with or without a byte order mark, with its line ends made plain."""
+    """A text file in UTF-8, with or without a byte order mark, with its line ends made plain."""
     try:
-        raw = Path(path).read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return Path(path).read_text("utf-8-sig")
     except OSError as error:
         raise QdqselError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise QdqselError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def sha256(path: Path) -> str:

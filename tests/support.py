@@ -17,7 +17,6 @@ from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import by_rules
 from qdqsel.runtime.backend import Question, ask, backend_if
 from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.runtime.provider import RUNTIME_VERSION
 from qdqsel.sweeps.small_models import Fixed, with_qdq
 
 ROOT = Path(__file__).parent.parent
@@ -26,7 +25,6 @@ TYPES = {"u8": U8, "u16": U16}
 V73 = 43
 ESTIMATES = sys.platform != "win32"
 needs_links = pytest.mark.skipif(sys.platform == "win32", reason="a link needs special rights on Windows")
-needs_runtime_1_32 = pytest.mark.skipif(RUNTIME_VERSION < (1, 32), reason="it needs onnxruntime 1.32")
 needs_estimates = pytest.mark.skipif(not ESTIMATES, reason="the provider's Windows build gives no estimates")
 
 

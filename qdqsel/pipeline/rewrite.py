@@ -37,7 +37,6 @@ from qdqsel.policy.every_op import is_ruined_rounding
 from qdqsel.policy.folding import IN_ROWS_DETAIL
 from qdqsel.policy.reasons import FASTER, Reason, reason
 from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt, Settings
-from qdqsel.runtime.provider import RUNTIME_VERSION
 from qdqsel.selectors import select
 from qdqsel.selectors.unfinished import unfinished
 
@@ -88,8 +87,7 @@ def rewrite(
         driver.visit(editor.model.graph)
         if not (driver.built or driver.mend_large_values() or driver.fold_signals()):
             keep_qdq_off_high_ranks(editor)
-            if RUNTIME_VERSION >= (1, 32):  # before it, a Q needs a scale of its input's type
-                quantize_inputs_directly(editor)
+            quantize_inputs_directly(editor)
             driver.pin_cheap_partitions()
             pin(editor, list(filter(is_ruined_rounding, editor.model.graph)))
             result.expected = {node: where for node, where in result.expected.items() if node.graph is not None}

@@ -25,7 +25,6 @@ _PERFORMANCE_MODES = (
     "burst", "sustained_high_performance", "high_performance", "balanced", "low_balanced", "default",
     "high_power_saver", "power_saver", "low_power_saver", "extreme_power_saver",
 )  # fmt: skip
-RUNTIME_VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
 
 
 def is_installed() -> bool:

@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from support import assert_on_htp, codes, lowered, needs_runtime_1_32, on_cpu, ops, parse, typed, worst_error
+from support import assert_on_htp, codes, lowered, on_cpu, ops, parse, typed, worst_error
 
 import qdqsel
 from qdqsel.frontend.dialects.registry import IMPORTERS
 from qdqsel.pipeline.opening import open_job
-from qdqsel.runtime.provider import RUNTIME_VERSION
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Example, Fixed, from_text
 
@@ -325,7 +324,6 @@ def test_group_query_attention(d, lengths, packed, rotary, interleaved, window, 
     )
 
 
-@needs_runtime_1_32
 @pytest.mark.parametrize("op", ["Log1p", "Expm1"])
 def test_ops_of_a_later_opset_keep_their_precision_near_zero(op):
     x = np.float32([1e-7, -1e-5, 0.01, -0.06, 0.07, -0.5, 3])
@@ -333,7 +331,6 @@ def test_ops_of_a_later_opset_keep_their_precision_near_zero(op):
     assert_imported(example, 0, expected=[getattr(np, op.lower())(x)])
 
 
-@needs_runtime_1_32
 def test_a_gemm_of_any_rank(d):
     example = node_model(
         "Gemm", d(2, 3, 5), d.weight(4, 5), d.weight(4), domain="", opset=29, transB=1, alpha=0.5, beta=2.0
@@ -390,8 +387,7 @@ def test_a_half_model_is_quantized_and_keeps_its_types(d, kind, tmp_path):
     report = qdqsel.quantize(model, tmp_path / "q.onnx", data=feeds)
     written = ir.load(tmp_path / "q.onnx")
     assert [value.dtype for value in (*written.graph.inputs, *written.graph.outputs)] == [dtype, dtype]
-    keeps_its_cast = kind == "float16" and RUNTIME_VERSION < (1, 32)
-    assert (report.result["integer_ops"], report.result["float_ops"]) == (1, keeps_its_cast)
+    assert (report.result["integer_ops"], report.result["float_ops"]) == (1, 0)
     expected = [{"y": np.maximum(feed["x"] @ weight.astype(float), 0)} for feed in feeds]
     assert worst_error(on_cpu(written, feeds), expected) < 0.02
 
@@ -453,7 +449,6 @@ def test_partial_rotation_with_a_full_width_cache(d):
     assert_imported(node_model("RotaryEmbedding", *operands, num_heads=2, rotary_embedding_dim=8))
 
 
-@needs_runtime_1_32  # 1.24's own kernel differs, so there the node stays as it is
 @few
 @given(draws, st.integers(5, 8), bits, bits)
 def test_an_integer_pool_with_a_partial_window(d, size, counts_padding, pad):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, cli, needs_runtime_1_32
+from support import ROOT, cli
 from tiny_llm import (
     IDS,
     KEPT_ROWS,
@@ -446,7 +446,6 @@ def test_a_bundle_of_format_1_answers_as_it_did_when_it_was_built():
     ]
 
 
-@needs_runtime_1_32  # which compiled them
 @pytest.mark.parametrize("name", ["bundle-2", "bundle-3"])
 def test_a_stored_bundle_still_opens(name):
     got, truth = Model(STORED / name).logits(IDS)[KEPT_ROWS], np.load(LOGITS)["llama"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import lowered, parse, plan_of, typed
 
+import qdqsel
 from qdqsel import QdqselError
 from qdqsel.graph.encodings import I16, U16
 from qdqsel.htp.targets import find_target
@@ -45,7 +46,6 @@ def test_a_chip_without_fp16_has_no_degraded_path(gru):
     [
         b"\xef\xbb\xbf" + TABLE.encode(),
         TABLE.replace("\n", "\r\n\r\n").encode(),
-        TABLE.encode("utf-16"),
         TABLE.upper().encode(),
         TABLE.lower().encode(),
         TABLE.replace('"2%"', "0.02").encode(),
@@ -120,3 +120,9 @@ def test_the_gru_kernel_is_not_given_a_state_beyond_its_range(d):
     inputs = (d(3, 1, 4), d.weight(1, 6, 4), d.weight(1, 6, 2), d.weight(1, 12), None, np.float32([[[-2, 2]]]))
     gru = single_op("GRU", *inputs, outputs=[True, True], hidden_size=2, linear_before_reset=1)
     assert plan_of(typed(gru, "u8").model, "GRU", policy="conservative").plan == "degraded"
+
+
+def test_a_table_that_is_not_utf_8_is_refused_with_the_cause(tmp_path):
+    (tmp_path / "t.toml").write_text(TABLE, "utf-16")
+    with pytest.raises(qdqsel.QdqselError, match="Save it as UTF-8"):
+        tolerances.load(tmp_path / "t.toml")
