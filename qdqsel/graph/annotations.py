@@ -45,8 +45,6 @@ IS_BODY: Annotation[bool] = Annotation("is_body")
 LINEAGE: Annotation[Lineage] = Annotation("lineage")
 # On a node in a body: why it could not run. That is no error, since its branch may never be taken.
 INVALID: Annotation[str] = Annotation("invalid")
-# On a node: it works on a signal that was folded into rows.
-IN_ROWS: Annotation[bool] = Annotation("in_rows")
 # On a node that an importer made: the name of the user's node that it is a part of.
 IMPORTED_FROM: Annotation[str] = Annotation("imported_from")
 # On a node of a dialect: why it was left as it is.

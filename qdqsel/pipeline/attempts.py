@@ -14,7 +14,7 @@ from qdqsel.errors import GateError
 from qdqsel.files import StrPath
 from qdqsel.htp.activations import with_finer_inputs
 from qdqsel.htp.ports import as_shipped
-from qdqsel.pipeline.islands import cheap_partitions
+from qdqsel.passes.cheap_partitions import CHEAP_PARTITIONS, cheap_partitions
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.recovery import broken_node, has_strays, recover
@@ -162,7 +162,7 @@ def _with_finer_inputs(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, 
 
 def _without_cheap_partitions(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, bool]]:
     if first.verdict and (nodes := cheap_partitions(first.model, first.verdict.outcome)):
-        second = _tried(first.job, bench, replace(first.attempt, not_worth_a_partition=nodes))
+        second = _tried(first.job, bench, first.attempt.with_setting(CHEAP_PARTITIONS.name, nodes))
         verdict = second.verdict
         assert verdict
         yield second, not verdict.failed and verdict.outcome.partitions < first.verdict.outcome.partitions

@@ -11,9 +11,9 @@ from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.values import made_by, op_of
 from qdqsel.htp.bounds import Observed
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.observe import observe, values_of
 from qdqsel.pipeline.rewrite import Observer
 from qdqsel.runtime.feeds import Feed
+from qdqsel.samples.observe import observe, values_of
 from qdqsel.samples.stress import answered, stress_samples
 
 _HEADROOM = 4  # over what was seen. It costs 2 of 16 bits, and bounds still cap it

@@ -10,18 +10,18 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qdqsel.errors import QdqselError
-from qdqsel.graph.annotations import IN_ROWS
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.values import bodies
 from qdqsel.htp.pinning import PINNED
+from qdqsel.passes import REWRITES
+from qdqsel.passes.interface import Failure
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.large_values import find_large_values
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.by_rules import refinements
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN
 from qdqsel.policy.reasons import reason
-from qdqsel.policy.settings import Attempt, LargeValues, Settings
+from qdqsel.policy.settings import Attempt, Settings
 from qdqsel.progress import log
 from qdqsel.report.wording import some
 from qdqsel.runtime.backend import try_tiny_model
@@ -62,23 +62,23 @@ def recover(
         return Recovery(None, "Check the space and rights of the temporary folder, or set TMPDIR to another.")
     if gate.name == gates.PLACEMENT and not verdict.outcome.partitions:
         _check_backend(job.settings.target.soc_model)
-    if gate.name == gates.ON_HTP and attempt.large is None:
-        feeds = verdict.feeds if job.state else [*verdict.feeds, *verdict.suspects[:1]]
-        attempt = replace(attempt, large=find_large_values(rewritten.model, rewritten.expected, feeds, job.state))
-        if attempt.large and attempt.large.ranges:
-            return Recovery(attempt)
+    feeds = verdict.feeds if job.state else [*verdict.feeds, *verdict.suspects[:1]]
+    failure = Failure(rewritten.model, rewritten.expected, gate.name == gates.ON_HTP, feeds, job.state)
+    for each in REWRITES:
+        if each.name not in attempt.passes and (setting := each.mend(failure)) is not None:
+            return Recovery(attempt.with_setting(each.name, setting))
     if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
         return Recovery(replace(attempt, refinements=attempt.refinements | fresh))
     culprits = _culprits(job, bench, rewritten, verdict)
-    if rewritten.in_rows and (gate.name != gates.ON_HTP or any(map(IN_ROWS.get, culprits))):
-        return Recovery(replace(attempt, unfolded=True))
-    if (large := attempt.large) and any(lineage(node).origin in rewritten.mended for node in culprits):
-        return Recovery(replace(attempt, large=LargeValues(large.ranges if large.rescale else {})))
+    origins = dict.fromkeys(lineage(node).origin for node in culprits)
+    for each in (each for each in reversed(REWRITES) if each.name in rewritten.changed_by):
+        blamed = not origins.keys().isdisjoint(rewritten.changed_by[each.name])
+        if (setting := each.remedy(failure._replace(blamed=blamed), attempt.passes.get(each.name))) is not None:
+            return Recovery(attempt.with_setting(each.name, setting))
     if not culprits and verdict.could_be_spread():
         return Recovery(replace(attempt, error_is_spread=True))
     if reproducer is not None and culprits and culprits[0].graph is rewritten.model.graph:
         diagnose.save_reproducer(rewritten.model, culprits[0], verdict.feeds, reproducer)
-    origins = dict.fromkeys(lineage(node).origin for node in culprits)
     paths = [(origin, rewritten.tried[origin].plan) for origin in origins if origin in rewritten.tried]
     if not paths:
         at_fault = list(origins or dict.fromkeys(origin for origin, _ in attempt.failed))

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qdqsel.graph import io
 from qdqsel.graph.ops import DEQUANTIZE
 from qdqsel.graph.values import is_float, op_of, stored_tensor, walk
+from qdqsel.passes.large_values import LARGE_VALUES
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.rewrite import Rewritten
@@ -76,7 +77,7 @@ def _accuracy_warnings(job: Job, verdict: GateResults) -> Iterator[str]:
 
 
 def _on_large_values(rewritten: Rewritten) -> Iterator[str]:
-    for why in dict.fromkeys((mended := rewritten.mended).values()):
+    for why in dict.fromkeys((mended := rewritten.changed_by.get(LARGE_VALUES.name, {})).values()):
         yield f"From {next(name for name in mended if mended[name] == why)!r} on: {why.message}"
 
 

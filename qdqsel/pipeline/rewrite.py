@@ -12,10 +12,8 @@ import onnx_ir as ir
 from qdqsel import limits
 from qdqsel.builders import build
 from qdqsel.errors import InternalError, gist
-from qdqsel.frontend.dialects.half import quantize_inputs_directly, store_in_fp16
-from qdqsel.graph.annotations import DIALECTS, HAS_USERS_NAME, IN_ROWS
-from qdqsel.graph.dialect import Dialect
-from qdqsel.graph.editing import Editor, detach, remove_dead, return_constants_to_bodies
+from qdqsel.graph.annotations import DIALECTS, HAS_USERS_NAME
+from qdqsel.graph.editing import Editor, detach, remove_dead
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import U16
 from qdqsel.graph.group import Group
@@ -24,18 +22,15 @@ from qdqsel.graph.simplify import simplify
 from qdqsel.graph.values import bodies, is_used, reads, walk
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.encoder import choose
-from qdqsel.htp.high_ranks import keep_qdq_off_high_ranks
 from qdqsel.htp.kernels import MAX_RANK
-from qdqsel.htp.pinning import PINNED, pin
+from qdqsel.htp.pinning import PINNED
 from qdqsel.htp.precision import Precision, precision_for
 from qdqsel.htp.table import apply
-from qdqsel.pipeline.folding import fold_signals
-from qdqsel.pipeline.large_values import mend_large_values
+from qdqsel.passes import FINISHES, REWRITES
+from qdqsel.passes.interface import Changes, Pass, PassInput
 from qdqsel.policy import decide
 from qdqsel.policy.decision import CPU, DEGRADED, NATIVE, REWRITTEN, Decision
-from qdqsel.policy.every_op import is_ruined_rounding
-from qdqsel.policy.folding import IN_ROWS_DETAIL
-from qdqsel.policy.reasons import FASTER, Reason, reason
+from qdqsel.policy.reasons import Reason, reason
 from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt, Settings
 from qdqsel.selectors import select
 from qdqsel.selectors.unfinished import unfinished
@@ -50,16 +45,8 @@ class Rewritten:
     setbacks: dict[str, list[tuple[str, Reason]]] = field(default_factory=dict)  # and worse plans for parts of it
     expected: dict[ir.Node, str] = field(default_factory=dict)  # where each op of the result should run
 
+    changed_by: dict[str, dict[str, Reason]] = field(default_factory=dict)  # by pass: the user's nodes, and why
     drops_roundings: bool = False  # quantized groups were merged for speed, so a value between them no longer saturates
-
-    @property
-    def in_rows(self) -> bool:
-        return any(map(IN_ROWS.get, self.model.graph))
-
-    @property
-    def mended(self) -> dict[str, Reason]:
-        """The user's nodes whose values fp16 did not hold, with what was done."""
-        return {name: why for name, each in self.setbacks.items() for _, why in each if why.code == "large-values"}
 
     def allowances(self, prepared: ir.Model, tolerance: float) -> dict[str, float]:
         """Each output's tolerance: the user's, or more after a group that took a path with a looser bound."""
@@ -75,54 +62,67 @@ def rewrite(
     prepared: ir.Model, settings: Settings, attempt: Attempt = FIRST_ATTEMPT, observer: Observer | None = None
 ) -> Rewritten:
     """Rewrite a copy of the model for the HTP. `observer` measures the ranges of new nodes, if there is data."""
-    driver = _Driver(Editor(prepared.clone()), settings, attempt)
-    editor, result = driver.editor, driver.result
+    driver = _Driver(Editor(prepared.clone()), settings, attempt, observer)
+    result = driver.result
+    DIALECTS.set(result.model, DIALECTS.get(prepared))  # a clone has no notes
     driver.set_kept_apart()
-    if settings.stage.completing and (
-        nodes := [node for node in unfinished(editor.model.graph) if driver.can_quantize(node)]
-    ):
-        _encode(driver, dict.fromkeys(nodes, Precision(U16, wide_products=settings.target.wide_products)), observer)
-    for _ in range(limits.ROUNDS):
-        driver.start_round()
-        driver.visit(editor.model.graph)
-        if not (driver.built or driver.mend_large_values() or driver.fold_signals()):
-            keep_qdq_off_high_ranks(editor)
-            quantize_inputs_directly(editor)
-            driver.pin_cheap_partitions()
-            pin(editor, list(filter(is_ruined_rounding, editor.model.graph)))
-            result.expected = {node: where for node, where in result.expected.items() if node.graph is not None}
-            if Dialect.HALF in (DIALECTS.get(prepared) or ()) and not settings.stage.quantizing:
-                store_in_fp16(editor)
-            return_constants_to_bodies(editor)
-            return result
-        remove_dead(editor.model.graph)
-        _encode(driver, {node: each for node, each in driver.planned.items() if node.graph is not None}, observer)
-    names = ", ".join(sorted(driver.built)[:3])
-    raise InternalError(f"{names} is rebuilt over and over")
-
-
-def _encode(driver: _Driver, planned: Mapping[ir.Node, Precision], observer: Observer | None) -> None:
-    editor = driver.editor
-    table, unbounded = choose(planned, observer(editor.model, list(planned)) if observer and planned else {})
-    apply(editor, table)
-    for node in unbounded:
-        driver.leave_in_float(node)
-    simplify(editor)
+    driver.complete()
+    driver.settle()
+    for each in REWRITES:
+        if driver.run(each):
+            driver.encode({})
+            driver.settle()
+    for each in FINISHES:
+        driver.run(each)
+    result.expected = {node: where for node, where in result.expected.items() if node.graph is not None}
+    return result
 
 
 class _Driver:
-    def __init__(self, editor: Editor, settings: Settings, attempt: Attempt) -> None:
-        self.editor, self.result = editor, Rewritten(editor.model)
+    def __init__(self, editor: Editor, settings: Settings, attempt: Attempt, observer: Observer | None) -> None:
+        self.editor, self.result, self.observer = editor, Rewritten(editor.model), observer
         self.failed = dict(attempt.failed)
         self.settings, self.attempt = settings, replace(attempt, failed=self.failed)
         self.built: set[str] = set()
         self.planned: dict[ir.Node, Precision] = {}
-        self.large = attempt.large
-        self.may_fold = not (settings.stage.quantizing or attempt.unfolded)
 
-    def start_round(self) -> None:
-        self.built, self.planned, self.result.expected = set(), {}, {}
-        self.settings = replace(self.settings, opset=self.editor.opset)
+    def complete(self) -> None:
+        """Quantize what a half-quantized model leaves in float."""
+        nodes = unfinished(self.editor.model.graph) if self.settings.stage.completing else ()
+        if nodes := list(filter(self.can_quantize, nodes)):
+            self.encode(dict.fromkeys(nodes, Precision(U16, wide_products=self.settings.target.wide_products)))
+
+    def settle(self) -> None:
+        """Run rounds of select, decide and build, until one builds nothing."""
+        for _ in range(limits.ROUNDS):
+            self.built, self.planned, self.result.expected = set(), {}, {}
+            self.settings = replace(self.settings, opset=self.editor.opset)
+            self.visit(self.editor.model.graph)
+            if not self.built:
+                return
+            self.encode(self.planned)
+        raise InternalError(f"{', '.join(sorted(self.built)[:3])} is rebuilt over and over")
+
+    def encode(self, planned: Mapping[ir.Node, Precision]) -> None:
+        """Put Q/DQ nodes around the planned nodes that are still alive."""
+        remove_dead(self.editor.model.graph)
+        planned = {node: each for node, each in planned.items() if node.graph is not None}
+        observed = self.observer(self.editor.model, list(planned)) if self.observer and planned else {}
+        table, unbounded = choose(planned, observed)
+        apply(self.editor, table)
+        for node in unbounded:
+            self.leave_in_float(node)
+        simplify(self.editor)
+
+    def run(self, each: Pass) -> Changes:
+        given = PassInput(self.editor, self.settings, self.result.expected, self.attempt.passes.get(each.name))
+        changes = each.run(given) or {}
+        for node, why in changes.items():
+            self.set_back(node, each.plan, [why])
+            self.result.changed_by.setdefault(each.name, {})[lineage(node).origin] = why
+            if each.plan == CPU:
+                self.result.expected[node] = CPU
+        return changes
 
     def can_quantize(self, node: ir.Node) -> bool:
         group = select(node)
@@ -147,29 +147,6 @@ class _Driver:
                 self._note(node, self._carry_out(group))
         if self.built:
             simplify(self.editor)
-
-    def mend_large_values(self) -> bool:
-        """Bring values within fp16, once all else is built. Says whether there were any."""
-        large, self.large = self.large, None
-        mended = mend_large_values(self.editor, self.result.expected, large) if large and large.ranges else {}
-        for node, why in mended.items():
-            self.set_back(node, REWRITTEN, [why])
-        return bool(mended)
-
-    def fold_signals(self) -> bool:
-        """Put long signals in rows, once all else is built. Says whether there were any."""
-        replaced, self.may_fold = fold_signals(self.editor, self.settings.target) if self.may_fold else [], False
-        for node in replaced:
-            self.set_back(node, REWRITTEN, [reason(FASTER, detail=IN_ROWS_DETAIL)])
-        return bool(replaced)
-
-    def pin_cheap_partitions(self) -> None:
-        names = self.attempt.not_worth_a_partition
-        nodes = [node for node in self.editor.model.graph if node.name in names] if names else []
-        for node in (node for node in nodes if node in self.result.expected):
-            self.result.expected[node] = CPU
-            self.set_back(node, CPU, [reason("cheap-partition")])
-        pin(self.editor, nodes)
 
     def _note(self, node: ir.Node, decision: Decision) -> None:
         origin = lineage(node)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from qdqsel import limits
-from qdqsel.graph.encodings import Interval
 from qdqsel.htp.targets import Target, find_target
 from qdqsel.policy import tolerances
 from qdqsel.policy.reasons import Reason
@@ -56,23 +55,17 @@ class Settings:
         return (self.target, self.policy, self.tolerance, self.max_trips, self.node_budget, self.calibrated, *tables)
 
 
-class LargeValues(NamedTuple):
-    """What the samples showed of a model in which fp16 does not hold every value."""
-
-    ranges: Mapping[str, Interval] = {}  # by value. Empty if there is nothing to mend
-    rescale: bool = False  # or else their stretch runs in u16
-
-
 @dataclass(frozen=True)
 class Attempt:
     """What the gates have shown in earlier tries at a model."""
 
     refinements: frozenset[str] = frozenset()  # the codes of those that a failed gate has called for
     failed: Mapping[tuple[str, str], Reason] = field(default_factory=dict)  # (node, plan): what happened when tried
-    not_worth_a_partition: frozenset[str] = frozenset()  # nodes of the result, which go to the CPU
-    unfolded: bool = False  # a signal in rows went wrong, so all stay as they are
-    large: LargeValues | None = None  # None until they have been looked for
+    passes: Mapping[str, Any] = field(default_factory=dict)  # by name: the setting of a pass over the whole graph
     error_is_spread: bool = False  # a search found no op at fault, so the next attempt need not search again
+
+    def with_setting(self, name: str, setting: Any) -> Attempt:
+        return replace(self, passes={**self.passes, name: setting})
 
 
 FIRST_ATTEMPT = Attempt()

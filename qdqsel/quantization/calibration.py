@@ -19,8 +19,8 @@ from qdqsel.htp.bounds import Observed
 from qdqsel.lengths.decoding import state_of
 from qdqsel.patterns.masks import MASK_LEVEL, mask_slots, softmaxes_masked_by
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.observe import observe, values_of
 from qdqsel.runtime.cpu import watch
+from qdqsel.samples.observe import observe, values_of
 
 METHODS = {"minmax": 0.0, "percentile": 1e-4}  # the share of values that may be cut off at either end
 _STATE_HEADROOM = 1.5  # on top of any other, since state drifts

@@ -11,6 +11,7 @@ import onnx
 
 from qdqsel.errors import QdqselError, public
 from qdqsel.files import fingerprint
+from qdqsel.passes.rows import OFF, SIGNALS_IN_ROWS
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.opening import open_job
@@ -99,7 +100,8 @@ def run_task(task: Task) -> Row:
         return task.row(SKIPPED, "With 16-bit weights and no v73 or later chip, the emulator's GRU returns a constant.")
     try:
         job, feeds = _job(task)
-        attempt = Attempt(unfolded=isinstance(task.case, Case) and task.case.form == UNFOLDED)
+        plain = isinstance(task.case, Case) and task.case.form == UNFOLDED
+        attempt = Attempt(passes={SIGNALS_IN_ROWS.name: OFF} if plain else {})
         rewritten = rewrite(job.prepared, job.settings, attempt, observer_for(job))
         runner = runner_for(task.place, task.timeout)
         outcome = ask(rewritten.model, Question(job.settings.target.soc_model, feeds, job.state, timed=True), runner)

@@ -13,13 +13,11 @@ from hypothesis import strategies as st
 from support import assert_on_htp, codes, lowered, needs_estimates, on_cpu, typed, worst_error
 
 import qdqsel
-from qdqsel import builders
 from qdqsel.graph.editing import Editor
 from qdqsel.htp.targets import find_target
-from qdqsel.patterns.signals import WINDOWED
-from qdqsel.pipeline.folding import fold_signals
+from qdqsel.passes.rows import builders, fold_signals, widths
+from qdqsel.passes.rows.signals import WINDOWED
 from qdqsel.pipeline.opening import open_job
-from qdqsel.policy import folding
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Fixed, from_text
 
@@ -85,7 +83,7 @@ def test_any_stack_gives_the_same_numbers(data, lift, length, batch):
     except (qdqsel.QdqselError, onnx.shape_inference.InferenceError):
         assume(False)  # the signal became too short for a window
     editor = Editor(open_job(model, {}).prepared)
-    with mock.patch.object(folding, "_gains", lambda *_: True):
+    with mock.patch.object(widths, "_gains", lambda *_: True):
         assume(fold_signals(editor, find_target()))
     # A few steps, where a sum rounds apart.
     assert worst_error(on_cpu(editor.model, feeds), on_cpu(model, feeds)) < 3e-4
@@ -124,7 +122,7 @@ def test_quantizing_folds_and_the_estimate_falls(tmp_path):
     result = qdqsel.quantize(
         model, tmp_path / "o.onnx", data=[{"x": d(1, 32, 4096)} for _ in range(4)], gate_samples=1
     ).result
-    with mock.patch.object(folding, "_SHORTEST", 1 << 30):
+    with mock.patch.object(widths, "_SHORTEST", 1 << 30):
         plain = qdqsel.quantize(
             model, tmp_path / "p.onnx", data=[{"x": d(1, 32, 4096)} for _ in range(4)], gate_samples=1
         ).result
@@ -151,7 +149,7 @@ def test_with_state_and_with_buckets(tmp_path):
 
 
 def test_rows_that_go_wrong_are_given_up(monkeypatch):
-    monkeypatch.setattr(builders.folding, "_cleared", lambda x, _: x)
+    monkeypatch.setattr(builders, "_cleared", lambda x, _: x)
     example = typed(stack(1001), "u16")
     result = lowered(example.model, verify=True, data=example.feeds)
     assert (in_rows(result.model), "diverged" in codes(result.report)) == ([], False)

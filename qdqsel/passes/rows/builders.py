@@ -17,7 +17,7 @@ from qdqsel.graph.group import Group
 from qdqsel.graph.ops import BROADCASTING, RESHAPES
 from qdqsel.graph.values import attributes, rank_of, shape_of
 from qdqsel.htp.weights import norm_bias_encoding
-from qdqsel.patterns.signals import BY_CHANNEL, WINDOWED, shift_of, window_of
+from qdqsel.passes.rows.signals import BY_CHANNEL, WINDOWED, shift_of, window_of
 
 
 def _kept(y: Term, like: Term) -> Term:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -23,11 +24,10 @@ from qdqsel.htp.encoder import choose
 from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.table import apply
-from qdqsel.pipeline.observe import observe, values_of
+from qdqsel.passes.interface import Changes, Failure, Pass, PassInput
 from qdqsel.policy.decision import FLOAT
 from qdqsel.policy.reasons import Reason, reason
-from qdqsel.policy.settings import LargeValues
-from qdqsel.runtime.feeds import Feed, State
+from qdqsel.samples.observe import observe, values_of
 
 _HEADROOM = 4  # over what the samples gave
 _LEAST_NORMAL = 2.0**-14
@@ -36,19 +36,31 @@ _LARGE_ANGLE = 32  # fp16 moves it by 0.016
 _LINEAR = MOVERS | names("Add Sub Mul Div Neg Concat Resize CumSum MatMul Gemm")
 
 
+class LargeValues(NamedTuple):
+    """What the samples showed of a model in which fp16 does not hold every value."""
+
+    ranges: Mapping[str, Interval] = {}  # by value. Empty once the pass has been given up
+    rescale: bool = False  # or else their stretch runs in u16
+
+
 def _float_nodes(expected: Mapping[ir.Node, str], graph: ir.Graph) -> list[ir.Node]:
     return [node for node in graph if expected.get(node) == FLOAT and op_of(node) not in QDQ and real_inputs(node)]
 
 
-def find_large_values(
-    model: ir.Model, expected: Mapping[ir.Node, str], feeds: Sequence[Feed], state: State
-) -> LargeValues:
-    """Watch the values of the ops that run in fp16. The result is empty if they all fit."""
-    nodes = _float_nodes(expected, model.graph)
-    found = observe(model, values_of(nodes), feeds, len(feeds), state) if nodes else {}
+def _find(failure: Failure) -> LargeValues | None:
+    """Watch the values of the ops that run in fp16. None if they all fit."""
+    nodes, feeds = _float_nodes(failure.expected, failure.model.graph), failure.feeds
+    if not (nodes and failure.is_wrong_on_htp):
+        return None
+    found = observe(failure.model, values_of(nodes), feeds, len(feeds), failure.state)
     ranges = {name: each.interval() for name, each in found.items() if each.seen and each.interval().reach < _SENTINEL}
     overflows = any(each.reach > FP16_MAX for each in ranges.values())
-    return LargeValues(ranges, rescale=overflows) if overflows or _behind_large_angles(nodes, ranges) else LargeValues()
+    return LargeValues(ranges, rescale=overflows) if overflows or _behind_large_angles(nodes, ranges) else None
+
+
+def _remedy(failure: Failure, large: LargeValues) -> LargeValues | None:
+    """After rescaling comes u16, and after u16 the pass is given up."""
+    return LargeValues(large.ranges if large.rescale else {}) if failure.blamed else None
 
 
 def _reach(value: ir.Value, ranges: Mapping[str, Interval]) -> float:
@@ -67,8 +79,11 @@ def _behind_large_angles(nodes: Sequence[ir.Node], ranges: Mapping[str, Interval
     return set(queue)
 
 
-def mend_large_values(editor: Editor, expected: Mapping[ir.Node, str], large: LargeValues) -> dict[ir.Node, Reason]:
-    """Rescale or encode the ops that need it, and return them with what was done."""
+def _run(given: PassInput) -> Changes:
+    """Rescale or encode the ops that need it."""
+    editor, _, expected, large = given
+    if not (large and large.ranges):
+        return {}
     nodes, ranges = _float_nodes(expected, editor.model.graph), large.ranges
     values = {node: [*(value for _, value in real_inputs(node)), *real_outputs(node)] for node in nodes}
     peak = max((_reach(value, ranges) for each in values.values() for value in each), default=0)
@@ -137,3 +152,6 @@ def _operand(e: Emitter, value: ir.Value, scaled: Mapping[ir.Value, Scaled], ran
     if not is_constant(value) and _reach(value, ranges) > FP16_MAX:
         raise Unbuildable("a large value enters the HTP")
     return Scaled(e.term(value))
+
+
+LARGE_VALUES = Pass("large values", _run, mend=_find, remedy=_remedy)

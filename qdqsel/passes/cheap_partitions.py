@@ -8,6 +8,10 @@ import onnx_ir as ir
 
 from qdqsel.graph.values import size_of
 from qdqsel.htp.costs import multiplications
+from qdqsel.htp.pinning import pin
+from qdqsel.passes.interface import Changes, Pass, PassInput
+from qdqsel.policy.decision import CPU
+from qdqsel.policy.reasons import reason
 from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.selectors import select
 
@@ -28,3 +32,12 @@ def cheap_partitions(model: ir.Model, outcome: HtpRun) -> frozenset[str]:
         members[partition].add(name)
     busiest = max(members, key=work.__getitem__)
     return frozenset().union(*(members[n] for n in members if n != busiest and work[n] < _WORTH_A_CALL))
+
+
+def _pin_to_cpu(given: PassInput) -> Changes:
+    nodes = [node for node in given.editor.model.graph if node.name in (given.setting or ())]
+    pin(given.editor, nodes)
+    return {node: reason("cheap-partition") for node in nodes if node in given.expected}
+
+
+CHEAP_PARTITIONS = Pass("cheap partitions", _pin_to_cpu, CPU)  # its setting is what `cheap_partitions` found

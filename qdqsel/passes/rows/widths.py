@@ -17,7 +17,7 @@ from qdqsel.graph.ops import BROADCASTING, CLAMPS, PRODUCTS, QDQ
 from qdqsel.graph.values import behind, made_by, op_of, operand, size_of
 from qdqsel.htp.pinning import PINNED
 from qdqsel.htp.targets import Target
-from qdqsel.patterns.signals import POINTWISE, WINDOWED, signal_inputs, signal_of, stride_of, window_of
+from qdqsel.passes.rows.signals import POINTWISE, WINDOWED, signal_inputs, signal_of, stride_of, window_of
 
 ROWS = 8
 IN_ROWS_DETAIL = "its signal is kept in 8 rows, which fill the integer kernels' tiles"

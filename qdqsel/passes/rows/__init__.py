@@ -1,11 +1,9 @@
-"""Running long signals in rows: policy chooses the ops, and each hands its rows on to the next."""
+"""Running long signals in rows: `widths` chooses the ops, and each hands its rows on to the next."""
 
 import functools
 
 import onnx_ir as ir
 
-from qdqsel.builders.folding import folded, in_rows, reshaped, unfolded
-from qdqsel.graph.annotations import IN_ROWS
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import Encoding, encoding_of
@@ -13,9 +11,14 @@ from qdqsel.graph.group import Group
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.values import made_by, operand, rank_of, shape_of
 from qdqsel.htp.targets import Target
-from qdqsel.patterns.signals import WINDOWED, signal_inputs, signal_of, stride_of
-from qdqsel.policy.folding import ROWS, row_widths
+from qdqsel.passes.interface import Changes, Failure, Pass, PassInput
+from qdqsel.passes.rows.builders import folded, in_rows, reshaped, unfolded
+from qdqsel.passes.rows.signals import WINDOWED, signal_inputs, signal_of, stride_of
+from qdqsel.passes.rows.widths import IN_ROWS_DETAIL, ROWS, row_widths
+from qdqsel.policy.reasons import FASTER, reason
 from qdqsel.selectors import select
+
+OFF = "off"  # its setting, once a gate has blamed it
 
 
 def fold_signals(editor: Editor, target: Target) -> list[ir.Node]:
@@ -38,8 +41,6 @@ def fold_signals(editor: Editor, target: Target) -> list[ir.Node]:
         for old, new in plain.items():
             editor.replace(old, new.value)
             rows[new.value] = results[old].value
-        for each in e.nodes:
-            IN_ROWS.set(each, True)
         replaced.append(node)
     remove_dead(graph)
     return replaced
@@ -82,3 +83,16 @@ def _operand(e: Emitter, group: Group, slot: int, width: int, rows: dict[ir.Valu
     made = folded(x if x.shape == shape else reshaped(x, *shape), ROWS, width)
     rows.setdefault(value, made.value)
     return made
+
+
+def _run(given: PassInput) -> Changes:
+    if given.setting == OFF or given.settings.stage.quantizing:
+        return {}
+    return dict.fromkeys(fold_signals(given.editor, given.settings.target), reason(FASTER, detail=IN_ROWS_DETAIL))
+
+
+def _remedy(failure: Failure, _: object) -> str | None:
+    return OFF if failure.blamed or not failure.is_wrong_on_htp else None
+
+
+SIGNALS_IN_ROWS = Pass("signals in rows", _run, remedy=_remedy)
