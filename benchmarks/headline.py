@@ -11,11 +11,11 @@ import qdqsel
 from qdqsel.graph.encodings import U16
 from qdqsel.pipeline.opening import open_job
 from qdqsel.runtime.backend import Question, ask, estimate
+from qdqsel.runtime.comparator import snr_db
 from qdqsel.runtime.cpu import run_on_cpu
 from qdqsel.runtime.feeds import joined
 from qdqsel.sweeps.cases import PATCHED, Draw, recurrent
 from qdqsel.sweeps.small_models import with_qdq
-from qdqsel.verify.measures import snr_db
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 

@@ -18,8 +18,8 @@ import onnxruntime as ort
 
 import qdqsel
 from qdqsel.runtime import provider
+from qdqsel.runtime.comparator import snr_db
 from qdqsel.sweeps.small_models import Fixed, assemble
-from qdqsel.verify.measures import snr_db
 
 V73 = 43
 LEAST_DB = {"float": 35, "u16": 35, "u8": 20}  # well under what the HTP's own rounding leaves

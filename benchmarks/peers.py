@@ -19,10 +19,10 @@ from qdqsel.htp.ports import MODE
 from qdqsel.pipeline.opening import open_job
 from qdqsel.report.speed import megabytes, micros
 from qdqsel.runtime.backend import Question, ask, estimate
+from qdqsel.runtime.comparator import snr_db
 from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.verify.measures import snr_db
 from qdqsel.verify.outputs import outputs_of
-from qdqsel.verify.quality import compared, sections_of
+from qdqsel.verify.quality import paired, sections_of
 
 AIMET = [sys.argv[1], Path(__file__).with_name("aimet_recipe.py")]
 TOOLS = {
@@ -39,7 +39,7 @@ def judged(path, float_job, halved):
     if outcome.failure:
         return "does not load", "", ""
     truth, outputs = run_on_cpu(float_job.original, feeds), outputs_of(float_job.prepared)
-    worst = min(snr_db(*compared(part, truth, outcome.outputs)) for part in sections_of(outputs.values(), truth))
+    worst = min(snr_db(*paired(part, truth, outcome.outputs)) for part in sections_of(outputs.values(), truth))
     best = min((estimate(model, target, {MODE: mode}) for mode in "03"), key=lambda each: each.estimated_us or 1e9)
     size = io.weight_bytes(model) / (2 if halved else 1)
     return f"{worst:.1f} dB", micros(best.estimated_us, best.uncosted_ops, best.on_cpu.total()), megabytes(size)

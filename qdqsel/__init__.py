@@ -10,13 +10,13 @@ from qdqsel.version import VERSION
 
 if TYPE_CHECKING:
     from qdqsel import llm
-    from qdqsel.auditing import audit
-    from qdqsel.comparing import compare
-    from qdqsel.compiling import compile
-    from qdqsel.optimizing import optimize
-    from qdqsel.pipeline.lower import lower
-    from qdqsel.profiling import profile
-    from qdqsel.quantization import quantize
+    from qdqsel.commands.audit import audit
+    from qdqsel.commands.compare import compare
+    from qdqsel.commands.compile import compile
+    from qdqsel.commands.lower import lower
+    from qdqsel.commands.optimize import optimize
+    from qdqsel.commands.profile import profile
+    from qdqsel.commands.quantize import quantize
     from qdqsel.report.printable import Report
     from qdqsel.session import InferenceSession, install, register
     from qdqsel.sweeps import sweep
@@ -45,14 +45,14 @@ __all__ = [
 _HOMES = {
     "InferenceSession": "session",
     "Report": "report.printable",
-    "audit": "auditing",
-    "compare": "comparing",
-    "compile": "compiling",
+    "audit": "commands.audit",
+    "compare": "commands.compare",
+    "compile": "commands.compile",
     "install": "session",
-    "lower": "pipeline.lower",
-    "optimize": "optimizing",
-    "profile": "profiling",
-    "quantize": "quantization",
+    "lower": "commands.lower",
+    "optimize": "commands.optimize",
+    "profile": "commands.profile",
+    "quantize": "commands.quantize",
     "register": "session",
     "sweep": "sweeps",
 }

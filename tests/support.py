@@ -12,9 +12,10 @@ import pytest
 
 import qdqsel
 from qdqsel.graph.encodings import U8, U16
-from qdqsel.pipeline.attempts import lowering
+from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.opening import open_job
 from qdqsel.policy import by_rules
+from qdqsel.runtime import provider
 from qdqsel.runtime.backend import Question, ask, backend_if
 from qdqsel.runtime.cpu import run_on_cpu
 from qdqsel.sweeps.small_models import Fixed, with_qdq
@@ -40,7 +41,8 @@ def parse(text, opset=21):
 
 def lowered(model, verify=False, **options):
     with backend_if(verify) as backend:
-        return lowering(backend)(open_job(model, options))
+        job = open_job(model, options)
+        return lower_job(job, job.bench(backend)) if backend else lower_unverified(job)
 
 
 def on_cpu(model, feeds):
@@ -141,3 +143,13 @@ def plain_session(model):
     options = ort.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # or u8 by s8 products saturate without VNNI
     return ort.InferenceSession(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options)
+
+
+def in_plain_runtime(path):
+    """A session on the stock provider with nothing of ours around it, and its number of partitions."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry(provider.RECORD_PLACEMENT, "1")
+    provider.add_to(options, V73)
+    session = ort.InferenceSession(path, options, enable_fallback=0)
+    return session, [each.ep_name for each in session.get_provider_graph_assignment_info()].count(provider.NAME)

@@ -33,12 +33,12 @@ def test_a_folder_keeps_the_files_that_we_did_not_write(tmp_path, monkeypatch, f
     monkeypatch.chdir(tmp_path / "out" if from_inside else tmp_path)
     for sizes in ("4,6", "8"):
         qdqsel.lower(activation("Tanh"), tmp_path / "out", bucket=f"x:1={sizes}", verify=False)
-    assert contents(tmp_path / "out").keys() == {*mine, "8.onnx", "weights.bin", "manifest.json"}
+    assert contents(tmp_path / "out").keys() == {*mine, "8.onnx", "model.onnx", "weights.bin", "manifest.json"}
     assert (contents(tmp_path / "out").items() >= mine.items(), Path.cwd().exists()) == (True, True)
     assert [file.name for file in tmp_path.iterdir()] == ["out"]
 
 
-@pytest.mark.parametrize("name", ["4.onnx", "weights.bin", "manifest.json", "4_qnn.bin"])
+@pytest.mark.parametrize("name", ["4.onnx", "model.onnx", "weights.bin", "manifest.json", "4_qnn.bin"])
 def test_a_clash_with_one_is_refused(tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(qdqsel.QdqselError, match=name):

@@ -17,10 +17,11 @@ import onnxruntime as ort
 import pytest
 from support import ROOT, detector, on_htp
 
-from qdqsel.exam.written import Written
+from qdqsel.adapters.artifact import Artifact
+from qdqsel.exam.running import LoadedResult
 from qdqsel.htp.targets import find_target
 from qdqsel.pipeline.opening import load_model
-from qdqsel.verify.measures import snr_db
+from qdqsel.runtime.comparator import snr_db
 
 needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng speaks the text")
 UNSEEN = "A grey heron stood in the shallow water below the mill, and waited for the fish that the evening would bring."
@@ -113,10 +114,10 @@ def exported(model, folder):
 
 def assert_same_texts(made, folder, answer, inputs):
     """One partition, and on the CPU the float model's text for nine of ten inputs that it has not seen."""
-    (step,) = (file for file in Path(folder).glob("*.onnx") if file.name != "first.onnx")
+    (step,) = (file for file in Path(folder).glob("*.onnx") if file.stem == "step" or file.name[0].isdigit())
     placed, plain = on_htp(step, []), made["plain"]
     assert (placed.partitions, placed.on_cpu) == (1, {})
-    with Written(Path(folder), load_model(made["MODEL"]), find_target(), {}).on_cpu() as run:
+    with LoadedResult(Artifact.open(Path(folder)), load_model(made["MODEL"]), find_target(), {}).on_cpu() as run:
         quantized = SimpleNamespace(get_inputs=plain.get_inputs, get_outputs=plain.get_outputs)
         quantized.run = lambda _, feed: operator.itemgetter(*(each.name for each in plain.get_outputs()))(run(feed))
         pairs = [(answer(plain, each), answer(quantized, each)) for each in inputs]

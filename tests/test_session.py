@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, on_cpu
+from support import FLOAT_MODEL, QDQ_MODEL, ROOT, SAMPLES, on_cpu, parse
 
 import qdqsel
 from qdqsel.runtime import provider
@@ -115,3 +115,34 @@ def test_two_processes_share_a_cache_that_heals_and_tells_models_apart(tmp_path)
     qdqsel.InferenceSession(QDQ_MODEL, cache=tmp_path, arch="v81")
     qdqsel.InferenceSession(FLOAT_MODEL, cache=tmp_path)
     assert len(list(tmp_path.glob("*.bin"))) == 3
+
+
+def test_a_verified_result_opens_as_it_is_until_it_or_the_chip_changes(tmp_path):
+    model = parse("g (float[1,8] low, float[1,8] high) => (float[1,8] y) { d = Sub(high, low)  y = Log(d) }")
+    data = [{"low": np.full((1, 8), n / 10, "f"), "high": np.full((1, 8), 2 + n, "f")} for n in range(4)]
+    qdqsel.lower(model, path := tmp_path / "o.onnx", data=data, arch="v81")  # made-up samples would give NaN
+    for options in ({}, {"cache": tmp_path / "cache"}):
+        for source in (path, path.read_bytes(), onnx.load(path)):
+            session = qdqsel.InferenceSession(source, **options)
+            np.testing.assert_allclose(session.run(None, data[0])[0], np.full((1, 8), np.log(2)), atol=0.002)
+    changed = onnx.load(path)
+    changed.graph.node[0].op_type = "Add"
+    assert qdqsel.InferenceSession(path).qdqsel_report is None
+    assert qdqsel.InferenceSession(changed, verify=False).qdqsel_report is not None
+    assert qdqsel.InferenceSession(path, arch="v73", verify=False).qdqsel_report.arch == "v73"
+
+
+def test_a_stamp_covers_external_data(tmp_path):
+    weight = onnx.numpy_helper.from_array(np.eye(64, dtype="f"), "w")
+    (model := parse("g (float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }")).graph.initializer.append(weight)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True)
+    qdqsel.lower(tmp_path / "m.onnx", tmp_path / "o.onnx")
+    assert qdqsel.InferenceSession(tmp_path / "o.onnx").qdqsel_report is None
+    (tmp_path / "o.onnx.data").write_bytes(bytes(weight.ByteSize()))
+    assert qdqsel.InferenceSession(tmp_path / "o.onnx").qdqsel_report is not None
+
+
+def test_a_stored_stamp_of_version_1_holds():
+    session = qdqsel.InferenceSession(ROOT / "tests" / "stored" / "stamp-1.onnx")
+    assert session.qdqsel_report is None
+    np.testing.assert_allclose(session.run(None, {"x": np.float32([0, 1])})[0], np.tanh([0, 1]), atol=1e-3)

@@ -2,129 +2,117 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
+import onnx_ir as ir
 
-from qdqsel.errors import GateError
-from qdqsel.exam.marks import Marks, Questions, sit
+from qdqsel.adapters.artifact import Artifact
+from qdqsel.adapters.calls import as_calls
+from qdqsel.exam.measuring import Calls, Measurements, measure
 from qdqsel.exam.metrics import Metric, Score
 from qdqsel.exam.reference import Reference, made_names
-from qdqsel.exam.rubric import Rubric
+from qdqsel.exam.running import LoadedResult
+from qdqsel.exam.scoring import accuracy_rows
 from qdqsel.exam.standard import Standard
 from qdqsel.exam.verdict import on_metric, remarks
-from qdqsel.exam.written import Written
 from qdqsel.graph.excerpts import showing
-from qdqsel.report.printable import Report
-from qdqsel.report.result import AccuracyRow, Result
+from qdqsel.htp.targets import Target
+from qdqsel.report.result import AccuracyRow, MetricRow
 from qdqsel.report.wording import count
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.cpu import open_on_cpu
-from qdqsel.runtime.feeds import Feed, stream
-from qdqsel.verify.outputs import Section
-from qdqsel.verify.quality import Tally, tallies_of
+from qdqsel.runtime.feeds import State, stream
+from qdqsel.runtime.htp_run import HtpRun
+from qdqsel.samples.checked import Samples
+from qdqsel.verify.quality import tallies_of
 
 
-def examine(
-    reference: Reference,
-    written: Written,
-    questions: Questions,
-    standard: Standard,
-    backend: Backend | None,
-    report: Report,
-) -> None:
-    """Put the exam's figures and warnings into the report. Raises `GateError` if it refuses the result."""
-    result = report.result
-    try:
-        marks = sit(reference, written, questions, backend)
-        found = list(remarks(marks, standard, questions.noun))
-        _record(marks, reference, written, questions, result)
-        if standard.metric:
-            score = _scored(standard.metric, reference, written, questions, marks, backend, result)
-            found += on_metric(standard.metric, score)
-        report.warnings += [each.text for each in found if not each.refuses]
-        if faults := [each.text for each in found if each.refuses]:
-            raise GateError(" ".join(filter(None, ["The exam failed.", *faults[:2], standard.fix])))
-    except GateError as error:
-        error.report, report.refused, result.verified = report, True, False
-        raise
-    finally:
-        written.release()
+class Exam(NamedTuple):
+    """What a result is examined against."""
+
+    model: ir.Model  # the user's own
+    samples: Samples
+    noun: str  # what one sample is called in a report
+    state: State
+    standard: Standard
+    target: Target
+    most_on_htp: int | None = None  # samples, if the user has said
+    provider_options: Mapping[str, str] = {}
+    prepared: ir.Model | None = None  # the model in static form at some size, if that is at hand
 
 
-def accuracy_rows(rubric: Rubric, tallies: Sequence[Tally], numbers: Sequence[int]) -> list[AccuracyRow]:
-    def row(section: Section, tally: Tally) -> AccuracyRow:
-        real, each = tally.size.any(), tally.sample_db
-        return {
-            "output": section.output,
-            "part": section.name,
-            "snr_db": tally.snr_db if real else None,
-            "median_snr_db": float(np.median(each)) if real else None,
-            "worst_snr_db": tally.worst_db if real else None,
-            "worst_sample": numbers[int(each.argmin())] if real else None,
-            "cosine": tally.cosine if real else None,
-            "agreement": tally.agreement,
-        }
+@dataclass(frozen=True)
+class ExamResult:
+    accuracy: list[AccuracyRow]
+    measured_on: str
+    reference: str
+    same_shapes: float | None  # the share of samples, where the outputs' shapes depend on data
+    metric: MetricRow | None
+    run: HtpRun | None  # where the largest model that ran on the HTP was placed
+    warnings: Sequence[str]
+    refusal: str  # empty if the result passed
 
-    return list(map(row, rubric.sections, tallies))
-
-
-def _record(marks: Marks, reference: Reference, written: Written, questions: Questions, result: Result) -> None:
-    result.accuracy = accuracy_rows(marks.rubric, marks.tallies, marks.numbers)
-    samples, place = count(len(marks.numbers), questions.noun), written.runs[0].place if written.runs else "CPU"
-    if 0 < len(marks.on_htp) < len(marks.numbers):
-        result.measured_on = (
-            f"{samples}: {len(marks.on_htp)} on the {place}, and the rest on the CPU plus its added noise"
-        )
-    else:
-        result.measured_on = f"{samples}, on the {place}"
-    result.reference = reference.stand_in or "your file"
-    if reference.unshaped:
-        result.same_shapes = marks.same_shapes
-    if marks.rubric.shown:
-        result.reference += ", where its static head hands over"
-    if reference.rounds_at_run_time and reference.runs_as_it_is:
-        for row, tally in zip(result.accuracy, _against_the_file(marks, reference, written, questions)):
-            row["as_given_snr_db"] = tally.snr_db if tally.size.any() else None
+    @property
+    def verified(self) -> bool:
+        return not self.refusal and self.run is not None and self.run.partitions > 0
 
 
-def _against_the_file(marks: Marks, reference: Reference, written: Written, questions: Questions) -> list[Tally]:
-    """The figures against the file with its own rounding, on the CPU. A compiled result's reference stands in."""
-    samples, state, shown = questions.samples, questions.state, marks.rubric.shown
-    if not made_names(reference.model).issuperset(shown):
-        return []
+def examine(exam: Exam, artifact: Artifact, backend: Backend | None) -> ExamResult:
+    """Run a result beside the user's model, and judge it. Raises `GateError` only if it does not run."""
+    calls, metric = (
+        Calls(*as_calls(artifact.contract, exam.samples, exam.state), exam.most_on_htp),
+        exam.standard.metric,
+    )
+    with closing(LoadedResult(artifact, exam.model, exam.target, exam.provider_options)) as result:
+        reference = Reference(exam.model, calls.samples, exam.prepared)
+        measured = measure(reference, result, calls, backend)
+        score = metric and _score(metric, reference, result, calls, measured, backend)
+        rows = _rows(measured, reference, result, calls)
+    found = [*remarks(measured, exam.standard, exam.noun), *(on_metric(metric, score) if metric and score else ())]
+    faults = [each.text for each in found if each.refuses]
+    run = result.placements[max(result.placements)] if result.placements else None
+    samples, place = count(len(measured.numbers), exam.noun), run.place if run else "CPU"
+    partly = f"{samples}: {len(measured.on_htp)} on the {place}, and the rest on the CPU plus its added noise"
+    return ExamResult(
+        rows,
+        partly if 0 < len(measured.on_htp) < len(measured.numbers) else f"{samples}, on the {place}",
+        (reference.stand_in or "your file") + ", where its static head hands over" * bool(measured.scorer.shown),
+        measured.same_shapes if reference.unshaped else None,
+        metric.row(score, samples, place if result.is_compiled else "CPU") if metric and score else None,
+        run,
+        [each.text for each in found if not each.refuses],
+        " ".join(["The exam failed.", *faults[:2], exam.standard.fix]).strip() if faults else "",
+    )
+
+
+def _rows(measured: Measurements, reference: Reference, result: LoadedResult, calls: Calls) -> list[AccuracyRow]:
+    """Each section's figures. A file that rounds at run time also gets those against itself, on the CPU."""
+    rows, shown = accuracy_rows(measured.scorer, measured.tallies, measured.numbers), measured.scorer.shown
+    if not (reference.rounds_at_run_time and reference.runs_as_it_is and made_names(reference.model).issuperset(shown)):
+        return rows
     with (
         open_on_cpu(showing(reference.model, shown)) as given,
-        reference.running(shown) if written.is_compiled else written.on_cpu() as run,
+        reference.running(shown) if result.is_compiled else result.on_cpu() as run,  # a compiled one has no CPU form
     ):
-        return tallies_of(
-            map(marks.rubric.figures, samples, stream(given, samples, state), stream(run, samples, state))
-        )
+        answers = (stream(each, calls.samples, calls.state) for each in (given, run))
+        tallies = tallies_of(map(measured.scorer.figures, calls.samples, *answers))
+    return [row | {"as_given_snr_db": each.snr_db if each.size.any() else None} for row, each in zip(rows, tallies)]
 
 
-def _scored(
+def _score(
     metric: Metric,
     reference: Reference,
-    written: Written,
-    questions: Questions,
-    marks: Marks,
+    result: LoadedResult,
+    calls: Calls,
+    measured: Measurements,
     backend: Backend | None,
-    result: Result,
 ) -> Score:
-    def on_htp(feed: Feed) -> Feed:
-        assert backend is not None
-        return written.on_htp(backend, [feed], {})[0]
-
-    feeds = (feed for number, feed in enumerate(questions.samples) if number in marks.numbers)
-    with reference.running() as right, nullcontext(on_htp) if written.is_compiled else written.on_cpu() as run:
-        score = metric.score(run, right, feeds, questions.state)
-    data = "your function's own data" if metric.function else count(len(marks.numbers), questions.noun)
-    result.metric = {
-        "name": metric.name,
-        "before": score.before,
-        "after": score.after,
-        "measured_on": f"{data}, on the {written.runs[0].place if written.is_compiled else 'CPU'}",
-        "calls": metric.calls,
-    }
-    return score
+    feeds = (feed for number, feed in enumerate(calls.samples) if number in measured.numbers)
+    with (
+        reference.running() as right,
+        result.on_htp(backend) if backend and result.is_compiled else result.on_cpu() as run,
+    ):
+        return metric.score(run, right, feeds, calls.state)

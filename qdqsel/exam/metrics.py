@@ -8,7 +8,7 @@ import math
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from numbers import Real
@@ -24,9 +24,11 @@ from qdqsel.exam.boxes import same_boxes
 from qdqsel.files import fingerprint
 from qdqsel.graph.values import fed_inputs
 from qdqsel.options import MetricFunction, MetricOptions
+from qdqsel.report.result import MetricRow
 from qdqsel.runtime.feeds import Feed, Run, State, stream
 
 DEFAULT_DROP = 0.01
+_OWN_DATA = "your function's own data"
 Agreement = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], np.ndarray]  # whether each choice in a sample agrees
 
 
@@ -67,6 +69,10 @@ class Metric:
             raise QdqselError(f"The metric {self.name} finds nothing in your model's answers. Give other samples.")
         return Score(1.0, float(agree.mean()), agree.size)
 
+    def row(self, score: Score, samples: str, place: str) -> MetricRow:
+        data = f"{_OWN_DATA if self.function else samples}, on the {place}"
+        return MetricRow(name=self.name, before=score.before, after=score.after, measured_on=data, calls=self.calls)
+
     def _listed(self, results: Feed) -> list[np.ndarray]:
         return [results[name] for name in self.outputs]
 
@@ -87,7 +93,8 @@ class Metric:
         return float(value)
 
 
-def read_metric(options: MetricOptions, model: ir.Model) -> Metric | None:
+def read_metric(options: MetricOptions, model: ir.Model, carried: Container[str]) -> Metric | None:
+    """The metric that is asked for. One of ours does not read the outputs that are `carried` to the next call."""
     given, drop = options.get("metric"), options.get("max_drop")
     if given is None:
         if drop is not None:
@@ -98,6 +105,7 @@ def read_metric(options: MetricOptions, model: ir.Model) -> Metric | None:
     name = getattr(given, "__name__", "metric") if callable(given) else str(given)
     function = given if callable(given) else None if name in _AGREEMENTS else _from_file(name)
     inputs, outputs = ([value.name or "" for value in side] for side in (fed_inputs(model.graph), model.graph.outputs))
+    outputs = [name for name in outputs if function or name not in carried]
     return Metric(name, function, DEFAULT_DROP if drop is None else drop, inputs, outputs)
 
 

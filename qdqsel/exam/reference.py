@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.adapters.merged import unmerged
 from qdqsel.frontend.inputs import set_shapes
 from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.annotations import DIALECTS
@@ -28,12 +29,12 @@ _IMPORTED = "your file as it was imported, since ONNX Runtime cannot run it on t
 class Reference:
     """The user's model. `prepared` is the same in static form at some size, if that is at hand."""
 
-    in_sections = True  # an output that joins parts of unlike size is judged part by part
-
-    def __init__(self, model: ir.Model, first: Feed, prepared: ir.Model | None = None) -> None:
-        self.model, self.names = model, [value.name or "" for value in model.graph.outputs]
-        self._known = {_shapes(prepared): prepared} if prepared else {}
-        self.prepared = prepared or self._prepared_at(self._shapes_of(first))
+    def __init__(self, model: ir.Model, samples: Iterable[Feed], prepared: ir.Model | None = None) -> None:
+        self.model, first = model, next(iter(samples))
+        if prepared is None:  # a short sample may hide a part of the model, as an empty past does
+            decoder, largest = unmerged(model).decoder, max(samples, key=lambda feed: sum(map(np.size, feed.values())))
+            prepared = _prepare(decoder, _shapes_of(decoder, largest))
+        self.prepared, self._known = prepared, {_shapes(prepared): prepared}
         graph, dialects = self.prepared.graph, DIALECTS.get(self.prepared) or frozenset()
         self.rounds_at_run_time = Dialect.DYNAMIC in dialects and any(
             node.op_type.startswith("DynamicQuantize") for node in walk(model.graph)
@@ -46,20 +47,11 @@ class Reference:
         self.handover = list(dict.fromkeys(v.name or "" for v in handed if v.name in own and not is_constant(v)))
         self.from_tail = [value.name or "" for value in graph.outputs if value.producer() in tail]
 
-    def _shapes_of(self, feed: Feed) -> Shapes:
-        return tuple((value.name or "", np.shape(feed[value.name or ""])) for value in fed_inputs(self.model.graph))
-
     def _prepared_at(self, shapes: Shapes) -> ir.Model:
-        if shapes in self._known:
-            return self._known[shapes]
-        copy = self.model.clone()
-        set_shapes(copy, dict(shapes))
-        prepared = prepare(copy, infer_foreign, kernel_check(copy)).model
-        self._known = self._known or {shapes: prepared}
-        return prepared
+        return self._known.get(shapes) or _prepare(self.model, shapes)
 
     def prepared_for(self, feed: Feed) -> ir.Model:
-        return self._prepared_at(self._shapes_of(feed))
+        return self._prepared_at(_shapes_of(self.model, feed))
 
     @contextmanager
     def running(self, shown: Sequence[str] = ()) -> Iterator[Run]:
@@ -70,7 +62,7 @@ class Reference:
                 return showing(self._prepared_at(shapes), shown)
 
             with open_as_needed(model_at, 1) as session:
-                yield lambda feed: session(self._shapes_of(feed))(feed)
+                yield lambda feed: session(_shapes_of(self.model, feed))(feed)
         else:
             with open_on_cpu(showing(self.model, shown) if shown else self.model) as run:
                 yield run
@@ -78,6 +70,15 @@ class Reference:
 
 def made_names(model: ir.Model) -> set[str | None]:
     return {value.name for node in model.graph for value in node.outputs}
+
+
+def _prepare(model: ir.Model, shapes: Shapes) -> ir.Model:
+    set_shapes(copy := model.clone(), dict(shapes))
+    return prepare(copy, infer_foreign, kernel_check(copy)).model
+
+
+def _shapes_of(model: ir.Model, feed: Feed) -> Shapes:
+    return tuple((value.name or "", np.shape(feed[value.name or ""])) for value in fed_inputs(model.graph))
 
 
 def _shapes(model: ir.Model) -> Shapes:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from qdqsel.errors import QdqselError
 from qdqsel.exam.metrics import Metric, read_metric
 from qdqsel.options import MetricOptions
-from qdqsel.verify.measures import MOST_DB
+from qdqsel.runtime.comparator import MOST_DB
 from qdqsel.verify.quality import FLOOR_DB
 
 WARN_DB = 30.0
@@ -34,6 +34,7 @@ class Standard(NamedTuple):
 def read_standard(
     options: MetricOptions,
     model: ir.Model,
+    carried: Container[str],
     min_snr: float | None,
     target_snr: float | None = None,
     named: Sequence[str] = (),
@@ -43,7 +44,7 @@ def read_standard(
         raise QdqselError(f"--target-snr is in decibels, such as 30, and cannot be {target_snr!r}.")
     if min_snr is not None and not (isinstance(min_snr, Real) and -MOST_DB < min_snr < MOST_DB):
         raise QdqselError(f"--min-snr is in decibels, such as 20, and cannot be {min_snr!r}.")
-    metric = read_metric(options, model)
+    metric = read_metric(options, model, carried)
     floor = min_snr if min_snr is not None or metric else FLOOR_DB
     if floor is not None and target_snr is not None and not named:
         floor = min(floor, target_snr)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qdqsel.exam.marks import Marks
+from qdqsel.exam.measuring import Measurements
 from qdqsel.exam.metrics import Metric, Score
-from qdqsel.exam.rubric import Rubric
+from qdqsel.exam.scoring import Scorer
 from qdqsel.exam.standard import Standard
 from qdqsel.report.wording import count
 from qdqsel.verify.outputs import Kind, Section
@@ -27,18 +27,20 @@ class Remark(NamedTuple):
     refuses: bool = False
 
 
-def remarks(marks: Marks, standard: Standard, noun: str) -> Iterator[Remark]:
-    for section, tally in zip(marks.rubric.sections, marks.tallies):
-        worst = f"{noun} {marks.numbers[int(tally.sample_db.argmin())]}"
+def remarks(measured: Measurements, standard: Standard, noun: str) -> Iterator[Remark]:
+    for section, tally in zip(measured.scorer.sections, measured.tallies):
+        worst = f"{noun} {measured.numbers[int(tally.sample_db.argmin())]}"
         yield from _on_numbers(section, tally, standard, worst) if tally.size.any() else ()
-        yield from _on_choices(marks.rubric, section, tally, standard)
-    for section, (on_cpu, on_htp) in zip(marks.rubric.sections, marks.htp_costs if standard.floor is None else ()):
+        yield from _on_choices(measured.scorer, section, tally, standard)
+    for section, (on_cpu, on_htp) in zip(
+        measured.scorer.sections, measured.htp_costs if standard.floor is None else ()
+    ):
         if on_htp < min(on_cpu - _HTP_LOSS, FLOOR_DB):
             figures = f"{on_cpu:.0f} dB on the CPU, where the metric was measured, and {on_htp:.0f} on the HTP"
             yield Remark(f"{section.name!r} has {figures}.", refuses=True)
-    if marks.same_shapes < _LEAST_AGREEMENT:
-        unjudged = not marks.rubric.shown and marks.same_shapes < 0.5
-        text = f"The outputs are as long as your model's on only {marks.same_shapes:.0%} of the samples."
+    if measured.same_shapes < _LEAST_AGREEMENT:
+        unjudged = not measured.scorer.shown and measured.same_shapes < 0.5
+        text = f"The outputs are as long as your model's on only {measured.same_shapes:.0%} of the samples."
         yield Remark(
             text if unjudged else f"{text} Small errors change what it decides: check that this is fine.", unjudged
         )
@@ -59,14 +61,14 @@ def _on_numbers(section: Section, tally: Tally, standard: Standard, worst: str) 
         yield Remark(f"{name} has only {tally.worst_db:.1f} dB on {worst}. Check that this is enough for your task.")
 
 
-def _on_choices(rubric: Rubric, section: Section, tally: Tally, standard: Standard) -> Iterator[Remark]:
-    output, share, total = rubric.outputs[section.output], tally.agreement, int(tally.choices.sum())
+def _on_choices(scorer: Scorer, section: Section, tally: Tally, standard: Standard) -> Iterator[Remark]:
+    output, share, total = scorer.outputs[section.output], tally.agreement, int(tally.choices.sum())
     if share is None or standard.floor is None:
         return
     text = f"Only {share:.0%} of the {count(total, 'choice')} in {section.name!r} are your model's."
-    if rubric.must_agree(section) and is_beyond_chance(1 - share, total, 1 - _LEAST_AGREEMENT):
+    if scorer.must_agree(section) and is_beyond_chance(1 - share, total, 1 - _LEAST_AGREEMENT):
         yield Remark(text, refuses=True)
-    elif rubric.must_agree(section) and share < (1 if output.kind is Kind.EXACT else _GOOD_AGREEMENT):
+    elif scorer.must_agree(section) and share < (1 if output.kind is Kind.EXACT else _GOOD_AGREEMENT):
         yield Remark(f"{text} Check that this is enough for your task.")
     elif output.is_scores and share < _LEAST_AGREEMENT:
         yield Remark(f"{text} If that matters, pass --metric top1.")

@@ -27,7 +27,7 @@ ModelSource = StrPath | bytes | onnx.ModelProto
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
-def label(source: ModelSource) -> str:
+def label(source: object) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
 
 

@@ -97,6 +97,8 @@ def write_sharing(model: ir.Model, path: Path, location: str) -> None:
                 shape=ir.Shape(tensor.shape.numpy()),
                 name=value.name or "",
             )
+    for tensor in external_tensors(model):
+        tensor.release()
     ir.save(copy, path, "protobuf")
 
 

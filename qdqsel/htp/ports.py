@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, cast
 
-import numpy as np
+import msgspec
 import onnx_ir as ir
+from msgspec.structs import replace
 
 from qdqsel.errors import QdqselError
 from qdqsel.graph.editing import Editor, remove_dead
@@ -29,31 +30,42 @@ class PortChanges(NamedTuple):
     alike: tuple[tuple[str, str], ...] = ()  # an input and an output that take integers only under one encoding
 
 
-class Usage(NamedTuple):
-    """How to run a model."""
+class Port(TypedDict, total=False):
+    """How an input or output differs from the float, channels-first one that it stands for."""
 
-    io: Mapping[str, Mapping[str, Any]] = {}  # by name: type, scale and zero_point; layout
+    type: str
+    scale: float
+    zero_point: int
+    layout: str
+
+
+Ports = Mapping[str, Port]
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """How to run a model. It is stored in the model's metadata."""
+
+    io: Ports = {}
     provider_options: Mapping[str, str] = {}
+    format_version: int = FORMAT_VERSION
 
 
 def usage_of(metadata: Mapping[str, str]) -> Usage:
-    if METADATA_KEY not in metadata:
-        return Usage()
     try:
-        stored = json.loads(metadata[METADATA_KEY])
-        if stored["format_version"] > FORMAT_VERSION:
-            raise QdqselError("The model was written by a later qdqsel. Upgrade qdqsel.")
-        options = {key: str(text) for key, text in stored["provider_options"].items() if key == MODE}  # never a path
-        return Usage({name: dict(port) for name, port in stored["io"].items()}, options)
-    except (ValueError, KeyError, TypeError, AttributeError):
+        usage = msgspec.json.decode(metadata.get(METADATA_KEY, "{}"), type=Usage)
+    except msgspec.DecodeError:
         raise QdqselError(f"The model's metadata {METADATA_KEY!r} is damaged. Write the model again.") from None
+    if usage.format_version > FORMAT_VERSION:
+        raise QdqselError("The model was written by a later qdqsel. Upgrade qdqsel.")
+    options = {key: text for key, text in usage.provider_options.items() if key == MODE}  # never a path
+    return replace(usage, provider_options=options, format_version=FORMAT_VERSION)
 
 
 def set_usage(model: ir.Model, usage: Usage) -> None:
-    model.metadata_props[METADATA_KEY] = json.dumps({"format_version": FORMAT_VERSION, **usage._asdict()})
+    model.metadata_props[METADATA_KEY] = msgspec.json.encode(usage).decode()
 
 
-def checked_ports(model: ir.Model) -> Mapping[str, Mapping[str, Any]]:
+def checked_ports(model: ir.Model) -> Ports:
     """What the metadata says of the model's ports. It is refused if the graph no longer agrees."""
     ports, values = usage_of(model.metadata_props).io, {v.name: v for v in (*model.graph.inputs, *model.graph.outputs)}
     for name in (name for name, port in ports.items() if name not in values or not _is_as_noted(values[name], port)):
@@ -64,7 +76,7 @@ def checked_ports(model: ir.Model) -> Mapping[str, Mapping[str, Any]]:
     return ports
 
 
-def _is_as_noted(value: ir.Value, port: Mapping[str, Any]) -> bool:
+def _is_as_noted(value: ir.Value, port: Port) -> bool:
     if any(node and node.op_type == "EPContext" for node in (value.producer(), *value.consumers())):
         return True  # its manifest vouches for it
     if "layout" in port and not (rank_of(value) == 4 and _is_moved_first(value)):
@@ -75,7 +87,8 @@ def _is_as_noted(value: ir.Value, port: Mapping[str, Any]) -> bool:
     return (
         value.dtype is not None
         and value.dtype.numpy().name == port.get("type")
-        and all(np.isclose(seen[key], port.get(key, np.nan), 1e-6, 0) for key in ("scale", "zero_point") if seen)
+        and (not seen or (math.isclose(seen["scale"], port["scale"], rel_tol=1e-6)))
+        and (not seen or seen["zero_point"] == port.get("zero_point"))
     )
 
 
@@ -86,7 +99,7 @@ def _is_moved_first(value: ir.Value) -> bool:
     return bool(value.uses()) and all(map(moves, value.consumers()))
 
 
-def _integer_port(value: ir.Value) -> dict[str, Any]:
+def _integer_port(value: ir.Value) -> Port:
     """The encoding that the graph gives an integer input or output, if it shows one."""
     nodes = (
         [node for node in value.consumers() if op_of(node) == DEQUANTIZE]
@@ -97,26 +110,25 @@ def _integer_port(value: ir.Value) -> dict[str, Any]:
     return _noted(encoding) if encoding and encoding.per_tensor else {}
 
 
-def _noted(encoding: Encoding) -> dict[str, Any]:
+def _noted(encoding: Encoding) -> Port:
     return {"type": encoding.dtype.name, "scale": encoding.step, "zero_point": encoding.zero_point.item()}
 
 
-def added_ports(result: ir.Model, source: ir.Model) -> dict[str, Mapping[str, Any]]:
+def added_ports(result: ir.Model, source: ir.Model) -> Ports:
     """The ports of a result that are in integers or channels-last, where those of its source are not."""
     floats = {value.name for value in (*source.graph.inputs, *source.graph.outputs) if is_float(value)}
     values = (value for value in (*result.graph.inputs, *result.graph.outputs) if value.name in floats)
     shown = {value.name or "": _integer_port(value) for value in values if not is_float(value)}
     had, ports = usage_of(source.metadata_props).io, {**shown, **checked_ports(result)}
-    return {
-        name: {key: each for key, each in port.items() if key not in had.get(name, ())} for name, port in ports.items()
-    }
+    added = {name: {key: port.get(key) for key in port if key not in had.get(name, ())} for name, port in ports.items()}
+    return {name: cast(Port, port) for name, port in added.items() if port}
 
 
 def forget_lost_ports(model: ir.Model) -> None:
     """Drop the notes on ports that we have just cut off."""
     usage, names = usage_of(model.metadata_props), {value.name for value in (*model.graph.inputs, *model.graph.outputs)}
     if not names.issuperset(usage.io):
-        set_usage(model, usage._replace(io={name: port for name, port in usage.io.items() if name in names}))
+        set_usage(model, replace(usage, io={name: port for name, port in usage.io.items() if name in names}))
 
 
 def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str], state: Mapping[str, str]) -> ir.Model:
@@ -125,8 +137,8 @@ def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str]
     kept = {key: text for key, text in options.items() if key == MODE}
     if not any(changes) and kept == known.provider_options:
         return model
-    editor, ports = Editor(model.clone()), defaultdict[str, dict[str, Any]](dict)
-    ports.update({name: dict(port) for name, port in known.io.items()})
+    editor, ports = Editor(model.clone()), defaultdict[str, Port](Port)
+    ports.update({name: port.copy() for name, port in known.io.items()})
     graph, floats = editor.model.graph, {*state, *state.values()}
     ends = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     for pair in (pair for pair in changes.alike if _input_encoding(ends[pair[0]]) != carried_encoding(ends[pair[1]])):

@@ -1,19 +1,20 @@
-"""A bundle's folder. bundle.json is written last, and holds a checksum of every file that has no manifest."""
+"""A bundle's folder. bundle.json is written last, and seals a checksum of every file that has no manifest."""
 
 from __future__ import annotations
 
-import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qdqsel.errors import QdqselError
-from qdqsel.files import sha256
-from qdqsel.llm.checkpoint import read_json
-from qdqsel.llm.config import Config
+import msgspec
 
-FORMAT_VERSION = 3
+from qdqsel.errors import QdqselError
+from qdqsel.llm.config import Config
+from qdqsel.runtime import manifests
+
+FORMAT_VERSION, _FIRST_SEALED = 4, 4
+_FORMAT = manifests.Format("qdqsel-bundle", FORMAT_VERSION, "Build or copy the bundle again.")
 INDEX, TOKENIZER, EMBEDDINGS, FIRST_TOKEN = "bundle.json", "tokenizer.json", "embeddings.npy", "first_token.npz"
 PREFILL, DECODE = "prefill", "decode"
 
@@ -44,9 +45,19 @@ def bundle_files(folder: Path) -> list[str]:
     parts = [part for graph in bundle.lengths for part in bundle.part_names(graph)]
     return [
         INDEX,
-        *bundle.sha256,
+        *bundle.files,
         *(part + end for part in parts for end in (".onnx", ".onnx.manifest.json", "_qnn.bin")),
     ]
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class _Unsealed(msgspec.Struct):
+    """What formats 1 to 3 have in place of `files` and a seal."""
+
+    sha256: dict[str, str]
 
 
 @dataclass
@@ -58,7 +69,7 @@ class Bundle:
     stop_tokens: list[int]
     chat: dict[str, Any]
     shared_weights: bool = False
-    sha256: dict[str, str] = field(default_factory=dict)
+    files: dict[str, manifests.File] = field(default_factory=dict)
     parts: int = 1
     sampling: dict[str, Any] | None = None  # the checkpoint's own settings
     one_graph: bool = False  # the decode graph takes a chunk, and also reads prompts
@@ -75,25 +86,22 @@ class Bundle:
 
     def write(self, folder: Path) -> None:
         plain = [folder / TOKENIZER, folder / EMBEDDINGS, folder / FIRST_TOKEN, *sorted(folder.glob("*.qdq.onnx*"))]
-        self.sha256 = {file.name: sha256(file) for file in plain}
-        (folder / INDEX).write_text(json.dumps(asdict(self), indent=1), "utf-8")
+        manifests.write(folder / INDEX, _FORMAT, plain, self)
 
     @staticmethod
     def read(folder: Path) -> Bundle:
-        if not (folder / INDEX).is_file():
+        if not (path := folder / INDEX).is_file():
             raise QdqselError(f"{folder} is not a bundle: it has no {INDEX}. Make one with `qdqsel llm build`.")
-        fields = read_json(folder / INDEX, "bundle's index")
-        try:
-            if fields["format_version"] > FORMAT_VERSION:
-                raise QdqselError(f"{folder} was built by a later qdqsel. Upgrade qdqsel.")
-            return Bundle(Config(**fields.pop("config")), **fields)
-        except (KeyError, TypeError):
-            raise QdqselError(f"{folder / INDEX} is damaged. Build the bundle again.") from None
+        document = manifests.parse(path, _FORMAT)
+        if manifests.convert(document, _Version, path, _FORMAT).format_version not in range(1, _FIRST_SEALED):
+            return manifests.read(path, _FORMAT).read_as(Bundle)
+        sums = manifests.convert(document, _Unsealed, path, _FORMAT).sha256
+        return manifests.convert(
+            document | {"files": {name: {"sha256": sums[name]} for name in sums}}, Bundle, path, _FORMAT
+        )
 
     def check(self, folder: Path, with_quantized: bool) -> None:
-        if with_quantized and quantized_file(DECODE) not in self.sha256:
+        if with_quantized and quantized_file(DECODE) not in self.files:
             raise QdqselError(f"{folder} has no graphs for the CPU. Use --on htp, or build it again with --cpu-graphs.")
-        for name, digest in self.sha256.items():
-            file = folder / name
-            if (with_quantized or ".qdq." not in name) and not (file.is_file() and sha256(file) == digest):
-                raise QdqselError(f"The bundle's file {file} is missing or altered. Build or copy the bundle again.")
+        for name in (name for name in self.files if with_quantized or ".qdq." not in name):
+            manifests.check_file(folder / name, self.files[name], _FORMAT)

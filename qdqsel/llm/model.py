@@ -26,7 +26,7 @@ from qdqsel.llm.text import Message, Text
 from qdqsel.runtime import host, provider
 from qdqsel.runtime.feeds import load_feed
 
-_CACHES: dict[int, type[Cache]] = {1: Format1Cache, 2: Format2Cache, 3: KVCache}
+_CACHES: dict[int, type[Cache]] = {1: Format1Cache, 2: Format2Cache, 3: KVCache, 4: KVCache}
 
 
 class GenerateOptions(TypedDict, total=False):

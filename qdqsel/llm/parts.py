@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel import progress
-from qdqsel.compiling import write_context
+from qdqsel.commands.compile import write_context
 from qdqsel.errors import GateError, QdqselError
 from qdqsel.files import staged
 from qdqsel.frontend import loading
@@ -30,6 +30,7 @@ from qdqsel.options import Options
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.latency import Cost, fastest_mode
 from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.results import report_on
 from qdqsel.pipeline.settings import read_settings
 from qdqsel.policy.settings import ENCODED
 from qdqsel.report.findings import Gate
@@ -134,12 +135,11 @@ class PartWriter:
         job = job.varied(settings=replace(job.settings, stage=ENCODED), provider_options={MODE: mode})
         floats = FloatAnswers(job.feeds(), [answer] if len(answer) == len(model.graph.outputs) else [], FLOOR_DB)
         make = lowering(self.backend if self.verify else None, floats=floats)
-        lowered = write_context(job, make, self.folder / compiled_file(name), self.backend)
-        del lowered.report.result["path"]  # it is still in the working folder
-        if (gates := lowered.verdict) and (gates.outcome.partitions != 1 or gates.outcome.on_cpu):
-            raise GateError(f"The graph {name} is not one HTP partition. Please report it.", lowered.report)
-        io.write(lowered.shipped, self.folder / quantized_file(name), io.SCRATCH_INLINE_BYTES)
-        return _Compiled(lowered.report, gates.feeds[:1] if gates else [], gates.outcome.outputs[:1] if gates else [])
+        made = write_context(job, self.folder / compiled_file(name), make, self.backend)
+        if (gates := made.gates) and (gates.outcome.partitions != 1 or gates.outcome.on_cpu):
+            raise GateError(f"The graph {name} is not one HTP partition. Please report it.", report_on(made))
+        io.write(made.shipped, self.folder / quantized_file(name), io.SCRATCH_INLINE_BYTES)
+        return _Compiled(report_on(made), gates.feeds[:1] if gates else [], gates.outcome.outputs[:1] if gates else [])
 
     def _share_weights(self, compiled: Mapping[str, _Compiled]) -> None:
         """Compile both graphs again, into one binary. The sessions that do so must give the gated answers."""

@@ -32,7 +32,7 @@ from qdqsel.quantization.simulation import Simulation
 from qdqsel.quantization.weight_edits import with_compensated_rounding
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu, run_on_cpu
 from qdqsel.runtime.feeds import Feed
-from qdqsel.runtime.ports import encoding_of_port, quantized
+from qdqsel.runtime.ports import PortAdapter, encoding_of_port
 from qdqsel.verify.outputs import Section
 
 _CACHE = {"u8": Encoding.of(1 / 127, 128, U8), "u16": Encoding.of(1 / 32767, 32768, U16)}  # the blocks keep it in ±1
@@ -115,7 +115,7 @@ class Quantizer:
         for tokens in lengths:
             made.models[tokens] = as_shipped(encoded(tokens, self._context), PortChanges(integer=True), {}, {})
             ports = usage_of(made.models[tokens].metadata_props).io
-            sample = quantized(self._sample(block, first, results[0], tokens), ports)
+            sample = PortAdapter(ports).entered(self._sample(block, first, results[0], tokens))
             made.samples[tokens] = {each: array for each, array in sample.items() if each in ports}
         if block.layer is None:
             carried.summaries.append(np.hstack(list(map(slice_summary, truth, got))))

@@ -40,5 +40,5 @@ class Pass(NamedTuple):
     name: str
     run: Callable[[PassInput], Changes | None]
     plan: str = REWRITTEN  # of the nodes that it changes
-    mend: Callable[[Failure], Any] = lambda _: None  # for a fault that it can cure. Asked before any op is blamed
+    mend: Callable[[Failure], Any] = lambda _: None  # for a wrong answer. Asked once, before any op is blamed
     remedy: Callable[[Failure, Any], Any] = lambda *_: None  # for a fault that it may have caused

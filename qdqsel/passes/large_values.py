@@ -50,7 +50,7 @@ def _float_nodes(expected: Mapping[ir.Node, str], graph: ir.Graph) -> list[ir.No
 def _find(failure: Failure) -> LargeValues | None:
     """Watch the values of the ops that run in fp16. None if they all fit."""
     nodes, feeds = _float_nodes(failure.expected, failure.model.graph), failure.feeds
-    if not (nodes and failure.is_wrong_on_htp):
+    if not nodes:
         return None
     found = observe(failure.model, values_of(nodes), feeds, len(feeds), failure.state)
     ranges = {name: each.interval() for name, each in found.items() if each.seen and each.interval().reach < _SENTINEL}

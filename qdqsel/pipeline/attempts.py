@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -13,13 +13,14 @@ import onnx_ir as ir
 from qdqsel.errors import GateError
 from qdqsel.files import StrPath
 from qdqsel.htp.activations import with_finer_inputs
-from qdqsel.htp.ports import as_shipped
 from qdqsel.passes.cheap_partitions import CHEAP_PARTITIONS, cheap_partitions
+from qdqsel.pipeline.findings import findings_for, node_list, record_built
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.recovery import broken_node, has_strays, recover
-from qdqsel.pipeline.reporting import report_on
+from qdqsel.pipeline.results import Made, Maker, report_on
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
+from qdqsel.pipeline.warnings import gate_warnings, large_value_warnings
 from qdqsel.policy.settings import FIRST_ATTEMPT, QUANTIZED, Attempt
 from qdqsel.progress import log
 from qdqsel.report.printable import Report
@@ -33,36 +34,40 @@ _ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to
 _FINER_INPUTS = "u8 inputs now pass through u16, since the HTP's direct rounding moved a few results on your samples."
 
 
-@dataclass
+@dataclass(frozen=True)
 class Lowered:
     """One attempt at a job."""
 
     job: Job
     rewritten: Rewritten
-    attempt: Attempt = field(default_factory=Attempt)
+    attempt: Attempt
     verdict: gates.GateResults | None = None
-    snr_db: float | None = None  # against the float model, if it was quantized to a goal
 
     @property
     def model(self) -> ir.Model:
         return self.rewritten.model
 
     @functools.cached_property
-    def shipped(self) -> ir.Model:
-        """The model, with the inputs and outputs that were asked for."""
-        return as_shipped(self.model, self.job.ports, self.job.provider_options, self.job.state)
+    def made(self) -> Made:
+        job, verdict, warnings = self.job, self.verdict, list(self.job.notes)
+        unrefined = replace(self.attempt, refinements=frozenset())
+        record_built(
+            groups := findings_for(job.prepared, node_list(job.original), job.settings, unrefined), self.rewritten
+        )
+        if verdict and not verdict.failed:
+            warnings += [*gate_warnings(job, verdict), *large_value_warnings(self.rewritten)]
+        return Made(job, self.model, groups, verdict, warnings)
 
-    @functools.cached_property
+    @property
     def report(self) -> Report:
-        return report_on(self.job, self.rewritten, self.attempt, self.verdict)
-
-
-Maker = Callable[[Job], Lowered]
+        return report_on(self.made)
 
 
 def lowering(backend: Backend | None, reproducer: StrPath | None = None, floats: FloatAnswers | None = None) -> Maker:
     """The maker of `lower`. Without a backend, nothing is verified."""
-    return lambda job: lower_job(job, job.bench(backend, floats), reproducer) if backend else lower_unverified(job)
+    return lambda job: (
+        (lower_job(job, job.bench(backend, floats), reproducer) if backend else lower_unverified(job)).made
+    )
 
 
 def lower_unverified(job: Job, attempt: Attempt = FIRST_ATTEMPT) -> Lowered:
@@ -83,7 +88,7 @@ def lower_job(job: Job, bench: Bench, reproducer: StrPath | None = None, attempt
     if job.context and best is not last:  # the context on disk is the last's
         best = _tried(best.job, bench, best.attempt)
     if best.verdict and best.verdict.breaks:
-        best.verdict.broken_at = broken_node(bench, best.rewritten, best.verdict)
+        best = replace(best, verdict=replace(best.verdict, broken_at=broken_node(bench, best.rewritten, best.verdict)))
     return best
 
 
@@ -100,9 +105,9 @@ def _tried(job: Job, bench: Bench, attempt: Attempt) -> Lowered:
     verdict = gates.verify(bench, *result)
     if verdict.failed and verdict.could_be_spread():
         if bench.floats and verdict.snr_db >= bench.floats.enough_db:
-            verdict.accept_as_spread(f"it still has {verdict.snr_db:.0f} dB")
+            verdict = verdict.accepted(f"it still has {verdict.snr_db:.0f} dB")
         elif attempt.error_is_spread:
-            verdict.accept_as_spread()
+            verdict = verdict.accepted()
     return Lowered(job, rewritten, attempt, verdict)
 
 
@@ -124,8 +129,7 @@ def _until_it_passes(job: Job, bench: Bench, attempt: Attempt, reproducer: StrPa
         except OutOfTime as error:
             following, dead_end = None, str(error)
         if following and following.error_is_spread and verdict.could_be_spread():
-            verdict.accept_as_spread()
-            return replace(lowered, attempt=following)
+            return replace(lowered, attempt=following, verdict=verdict.accepted())
         if following is None or number == _ATTEMPTS:
             raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {dead_end}', lowered.report)
         lowered, number = _tried(lowered.job, bench, following), number + 1

@@ -18,8 +18,9 @@ from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import attribute, op_of, walk
 from qdqsel.htp.kernels import TAKEN_AS_IT_IS
 from qdqsel.pipeline.dynamic_findings import with_causes
+from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy import decide
-from qdqsel.policy.decision import CPU, FLOAT, INTEGER, NATIVE, PLACEMENTS, PLANS, REWRITTEN
+from qdqsel.policy.decision import CPU, FLOAT, INTEGER, NATIVE, OFF_INTEGERS, PLACEMENTS, PLANS, REWRITTEN
 from qdqsel.policy.reasons import UNQUANTIZED, reason
 from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt, Settings
 from qdqsel.report.findings import Finding
@@ -121,3 +122,18 @@ def _merge_imported(rows: Sequence[Finding]) -> list[Finding]:
 def in_users_terms(prepared: ir.Model, rows: Sequence[Finding], has_tail: bool) -> list[Finding]:
     """The findings by the user's own nodes, with the causes of dynamic shapes. This is how they are shown."""
     return _merge_imported(with_causes(prepared, rows, has_tail))
+
+
+def record_built(findings: Sequence[Finding], rewritten: Rewritten) -> None:
+    """Bring the findings' plans up to what was really built."""
+    for row in findings:
+        decision = rewritten.tried.get(row.node)
+        if decision is None or row.folded or (row.parent and row.plan == CPU):
+            continue
+        setbacks = rewritten.setbacks.get(row.node, [])
+        built = max([decision.plan, *(plan for plan, _ in setbacks)], key=PLANS.index)
+        if built != row.plan:
+            row.plan, row.after = built, OFF_INTEGERS.get(built, decision.after)
+        # Q/DQ nodes that we put beside a float op are no news about the user's model.
+        met = (*decision.reasons, *(each for _, each in setbacks))
+        row.reasons = tuple(dict.fromkeys((*row.reasons, *(each for each in met if each.code not in UNQUANTIZED))))

@@ -6,58 +6,59 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 
+from qdqsel.adapters.artifact import Artifact
+from qdqsel.adapters.buckets import Sizes
+from qdqsel.adapters.contract import Contract
 from qdqsel.frontend.keeping import mark_kept
 from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.dialect import JUDGED_AS_IMPORTED, Dialect
 from qdqsel.graph.values import walk
 from qdqsel.htp.ports import PortChanges
-from qdqsel.lengths import sizing
-from qdqsel.lengths.buckets import Buckets
-from qdqsel.lengths.decoders import Decoder
 from qdqsel.policy.settings import Settings
+from qdqsel.report.findings import Gate
 from qdqsel.runtime.backend import Backend
-from qdqsel.runtime.feeds import Feed, State
+from qdqsel.runtime.feeds import Feed, Run, State
 from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.runtime.kernel_check import kernel_check
+from qdqsel.runtime.wrapping import Adapter, around
 from qdqsel.samples.checked import Samples
-from qdqsel.samples.for_cuts import SampleReader
 from qdqsel.verify.bench import Bench, Budget, FloatAnswers
-
-
-class Decoding(NamedTuple):
-    decoder: Decoder
-    exam: Samples  # the decoder's own steps
-    noun: str  # what one of those is called in a report
 
 
 @dataclass
 class Job:
-    """What is to be lowered, for which target, and how it will be run."""
+    """One static model that is to be lowered, for which target, and how the user's calls reach it."""
 
     label: str
+    users: ir.Model  # the user's model, with its own inputs and outputs
     original: ir.Model  # named and sorted, with its inputs fixed, and otherwise as the user wrote it
     settings: Settings
-    samples: Samples | None = None
+    calls: Samples | None = None  # of `users`, without those that are held out
+    exam: Samples | None = None  # of `users`
+    noun: str = "sample"  # what one of the exam's is called in a report
+    samples: Samples | None = None  # of `original`
     tuning: Samples | None = None  # they set no range, and say when a search may stop
-    exam: Samples | None = None  # they shape nothing
+    unpadded: Samples | None = None  # `samples` without padding that is of no account, if they have any
     state: State = field(default_factory=dict)
+    caches: State = field(default_factory=dict)  # pasts that the host fills, and the outputs that it fills them with
     sources: Sequence[object] = ()  # the files that it was read from
-    reader: SampleReader | None = None  # for further samples
-    buckets: Buckets | None = None  # the sizes to make, of which this job is one
-    decoding: Decoding | None = None  # if `original` is one step of the user's decoder
+    folder: Artifact | None = None  # if it was read from a folder of ours
+    contract: Contract = field(default_factory=Contract)
+    sizes: Sizes = ()  # which of the contract's static models this is
+    inner: Sequence[Adapter] = ()  # between that model's ports and `original`
     kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by place: the patterns of the nodes kept there
     float_model: ir.Model | None = None  # what `original` was before the user's encodings were applied
-    tail: ir.Model | None = None  # what follows, if `original` is only the static head
     ports: PortChanges = field(default_factory=PortChanges)
     provider_options: Mapping[str, str] = field(default_factory=dict)
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     budget: Budget = field(default_factory=Budget)
     notes: Sequence[str] = ()  # for the report
+    checks: Sequence[Gate] = ()  # that its adapters have passed
 
     @functools.cached_property
     def prepared(self) -> ir.Model:
@@ -103,11 +104,14 @@ class Job:
 
     @property
     def for_ranges(self) -> Samples:
-        """The samples as calibration takes them, without the padding that is of no account."""
+        """The samples as calibration takes them."""
         assert self.samples is not None
-        if not (buckets := self.buckets):
-            return self.samples
-        return self.samples.mapped(functools.partial(buckets.filled, sizes=sizing.sizes_of(self.original, buckets)))
+        return self.unpadded or self.samples
+
+    def for_users(self, run: Run) -> Run:
+        """Make a session on this job's model answer the user's own calls."""
+        adapted = around([*self.contract.adapters(self.sizes), *self.inner], run)
+        return self.contract.runner(lambda _: adapted)
 
     def feeds(self) -> list[Feed]:
         return self.bench().feeds()

@@ -17,8 +17,8 @@ from qdqsel.graph.values import op_of, walk
 from qdqsel.htp.costs import work_of
 from qdqsel.htp.ports import MODES
 from qdqsel.htp.targets import Target
-from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.results import Latencies, Made
 from qdqsel.pipeline.rewrite import rewrite
 from qdqsel.pipeline.uncosted import Uncosted, find_uncosted
 from qdqsel.report.result import Estimate, Latency
@@ -76,8 +76,8 @@ def fastest_mode(cost_in: Callable[[str], Cost]) -> str:
     return min(costs, key=lambda mode: costs[mode].rank)
 
 
-def cost_of(lowered: Lowered, backend: Backend) -> Cost:
-    return Cost(lowered.shipped, lowered.job.settings.target, lowered.job.provider_options, backend)
+def cost_of(made: Made, backend: Backend) -> Cost:
+    return Cost(made.shipped, made.job.settings.target, made.job.provider_options, backend)
 
 
 def start_untouched_estimate(job: Job, backend: Backend) -> Future[HtpRun]:
@@ -86,35 +86,36 @@ def start_untouched_estimate(job: Job, backend: Backend) -> Future[HtpRun]:
     return backend.estimate(job.original, job.settings.target, job.provider_options, seconds)
 
 
-def add_latency(lowered: Lowered, untouched: Future[HtpRun], backend: Backend) -> int | None:
-    """Add the latencies of the result and of the user's own model to the report, and return the former."""
+def latencies_of(made: Made, untouched: Future[HtpRun], backend: Backend) -> Latencies:
+    """The latency of a result, of the user's own model, and of that as `lower` would leave it."""
+    target = made.job.settings.target
     with progress.step("Estimating the latency"):
-        before, after = untouched.result(), cost_of(lowered, backend)
-        figures = after.latency
-    report, result = lowered.report, lowered.report.result
-    result.update(figures)
-    result.estimated_for = "device" if after.run.on_device else lowered.job.settings.target.costs.arch
-    result.vtcm_mb = None if after.run.on_device else lowered.job.settings.target.vtcm_mb
-    result.before = {**estimate_of(before), "cpu_nodes": before.on_cpu.total()}
-    for name, run in (("Your model", before), ("The result", after.run)):
-        report.warnings += [f"{name} has no estimate, since {run.failure}."] if run.cut_short else []
-    return after.run.estimated_us
+        before, after, fp16 = untouched.result(), cost_of(made, backend), _fp16_cost(made, backend)
+        runs, on_device = {"Your model": before, "The result": after.run}, after.run.on_device
+        warnings = [f"{name} has no estimate, since {run.failure}." for name, run in runs.items() if run.cut_short]
+        if fp16 and _WORTH_WARNING_US < after.charged_us < math.inf and all(map(operator.le, fp16.rank, after.rank)):
+            warnings.append(
+                f"fp16 would be as fast: {fp16.charged_us:,.0f} µs against {after.charged_us:,.0f}"
+                f"{'' if on_device else ', by estimate'}. Use `qdqsel lower`, or let `qdqsel optimize` choose."
+            )
+        return Latencies(
+            after.latency,
+            {**estimate_of(before), "cpu_nodes": before.on_cpu.total()},
+            fp16.latency if fp16 else None,
+            "device" if on_device else target.costs.arch,
+            None if on_device else target.vtcm_mb,
+            warnings,
+        )
 
 
 def estimate_of(run: HtpRun) -> Estimate:
     return {"estimated_us": run.estimated_us, "uncosted_ops": run.uncosted_ops}
 
 
-def add_fp16_latency(job: Job, quantized: Lowered, backend: Backend) -> None:
-    """Add the latency of the model as `lower` would leave it, and warn if quantizing did not beat that."""
-    target, report = job.settings.target, quantized.report
-    if not target.fp16 or job.float_model is not None or any(op_of(node) == QUANTIZE for node in job.prepared.graph):
-        return
-    fp16 = Cost(rewrite(job.prepared, job.settings).model, target, job.provider_options, backend)
-    ours = cost_of(quantized, backend)
-    report.result.fp16 = fp16.latency
-    if _WORTH_WARNING_US < ours.charged_us < math.inf and all(map(operator.le, fp16.rank, ours.rank)):
-        report.warnings.append(
-            f"fp16 would be as fast: {fp16.charged_us:,.0f} µs against {ours.charged_us:,.0f}"
-            f"{'' if ours.run.on_device else ', by estimate'}. Use `qdqsel lower`, or let `qdqsel optimize` choose."
-        )
+def _fp16_cost(made: Made, backend: Backend) -> Cost | None:
+    """Only for a float model that was quantized without fp16 as a candidate."""
+    job, target = made.job, made.job.settings.target
+    is_float = job.float_model is None and not any(op_of(node) == QUANTIZE for node in job.prepared.graph)
+    if made.choice and not made.choice.candidates and target.fp16 and is_float:
+        return Cost(rewrite(job.prepared, job.settings).model, target, job.provider_options, backend)
+    return None

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from qdqsel.adapters.artifact import Artifact
+from qdqsel.adapters.bucket_options import read_buckets
+from qdqsel.adapters.caches import ADVICE
+from qdqsel.adapters.calls import seeded_steps
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend import loading
@@ -17,19 +24,21 @@ from qdqsel.frontend.opsets import WORKING
 from qdqsel.frontend.structure import normalize
 from qdqsel.graph.values import fed_inputs, static_shape
 from qdqsel.htp.ports import checked_ports, forget_lost_ports, usage_of
-from qdqsel.lengths import sizing
-from qdqsel.lengths.caches import ADVICE
-from qdqsel.lengths.options import read_buckets
 from qdqsel.options import Options
 from qdqsel.patterns.caches import has_open_cache
-from qdqsel.pipeline.decoding import NONE_HELD, open_decoder
+from qdqsel.pipeline.adapting import from_folder, step_samples, with_buckets, with_cache
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.settings import listed, read_budget, read_cache_length, read_settings
 from qdqsel.policy.decision import CPU, FLOAT
 from qdqsel.runtime.feeds import State
 from qdqsel.runtime.foreign import infer_foreign
+from qdqsel.runtime.stamps import STAMP_KEY
 from qdqsel.samples.checked import Samples, UnlikeShapes
 from qdqsel.samples.for_cuts import SampleReader
+from qdqsel.samples.splitting import doubts, held_out, with_tuning
+
+NONE_HELD = object()  # for `validation`: nothing is calibrated, so the exam may use every sample
+_SHAPING = ("bucket", "cache_length", "shape", "freeze", "state", "from_", "to")
 
 
 def _check_state(model: ir.Model, state: State) -> None:
@@ -52,6 +61,7 @@ def load_model(source: ModelSource | ir.Model, data_folder: StrPath | None = Non
         )
     normalize(model)
     checked_ports(model)
+    model.metadata_props.pop(STAMP_KEY, None)
     return model
 
 
@@ -95,52 +105,90 @@ def check_fed_back(prepared: ir.Model, state: State) -> None:
 
 def _read(reader: SampleReader, data: Any) -> tuple[Samples | None, list[str]]:
     """The samples, and what the user should know of them and of the model."""
-    advice = [ADVICE] * (not reader.state and has_open_cache(reader.model.graph))
+    advice = [ADVICE] * (not (reader.state or reader.ragged) and has_open_cache(reader.model.graph))
     try:
         samples = None if data is None else reader.read(data)
     except UnlikeShapes as error:
         raise QdqselError(ADVICE) if advice else error from None
+    if samples and not reader.ragged:
+        fix_shapes(reader.model, samples.shapes)
     return samples, [*advice, *(samples.notes if samples else ())]
+
+
+def _open_folder(source: object, options: Options, validation: Any) -> Artifact | None:
+    if not (isinstance(source, str | os.PathLike) and Path(source).is_dir()):
+        return None
+    folder = Artifact.open(Path(source))
+    if validation is not NONE_HELD or any(map(options.get, _SHAPING)):
+        raise QdqselError(
+            f"{source} is a finished folder, whose shapes and precision are set. Give the original model."
+        )
+    return folder
+
+
+def _with_exam(job: Job, reader: SampleReader, validation: Any, is_seeded: bool) -> Job:
+    """Set the exam's samples aside: the `validation` ones, or with None a fifth."""
+    noun = "step" if job.contract.cache else "sample"
+    if job.calls is None or validation is NONE_HELD:
+        return replace(job, exam=job.calls, noun=f"seeded {noun}" if is_seeded else noun)
+    calls, exam = held_out(job.calls, bool(job.state)) if validation is None else (job.calls, reader.read(validation))
+    notes = [*job.notes, *(() if job.contract.cache else doubts(calls, exam, bool(job.state)))]
+    return replace(job, calls=calls, exam=exam or calls, noun=f"held-out {noun}" if exam else noun, notes=notes)
 
 
 def open_job(
     source: ModelSource | ir.Model, options: Options, data_folder: StrPath | None = None, validation: Any = NONE_HELD
 ) -> Job:
-    """Load a model and apply the options. With --bucket, the job is that of the largest size.
-
-    A decoder's exam takes whole steps, so they are set aside here: the `validation` ones, or with None a fifth.
-    """
-    settings, budget, model = read_settings(options), read_budget(options), load_model(source, data_folder)
-    state, data, slots = options.get("state") or {}, options.get("data"), read_cache_length(options)
+    """Load a model or a folder, and apply the options. With buckets, the job is that of the largest size."""
+    settings, budget, slots = read_settings(options), read_budget(options), read_cache_length(options)
+    state, data, folder = options.get("state") or {}, options.get("data"), _open_folder(source, options, validation)
+    if slots and state:
+        raise QdqselError(
+            "--state is for a cache of one size, and --cache-length for one that grows. Give one of them."
+        )
+    model = load_model(folder.largest if folder else source, data_folder)
+    files = [
+        source,
+        data,
+        options.get("tolerances"),
+        *loading.data_files(model),
+        *(folder.static.values() if folder else ()),
+    ]
+    if folder:
+        model = folder.contract.drop_in(model, folder.contract.sizes[-1])
+        settings = replace(settings, target=folder.target(options.get("arch"), options.get("soc")))
     declared = {value.name or "": value.shape for value in model.graph.inputs}
-    reader = apply_cuts(model, options, ragged=bool(options.get("bucket") or slots))
-    decoding, samples, notes = open_decoder(reader, slots, data, validation) if slots else (None, *_read(reader, data))
-    if decoding:
-        model = decoding.decoder.step
-        declared = {value.name or "": value.shape for value in model.graph.inputs}
-    asked = read_buckets(model, declared, options.get("bucket"), options.get("pad_value"), state)
-    if decoding and samples and not asked:
-        samples = Samples(iter(samples), model)  # with no buckets, they must all be of one shape
+    reader = apply_cuts(model, options, ragged=bool(options.get("bucket") or slots or folder))
+    calls, notes = _read(reader, seeded_steps(model) if slots and data is None else data)
     job = Job(
-        "the model" if isinstance(source, ir.Model) else loading.label(source),
+        loading.label(source),
+        model,
         model,
         replace(settings, opset=max(model.opset_imports.get("", 0), WORKING)),
-        samples,
+        calls,
         state=state,
-        sources=[source, data, options.get("tolerances"), *loading.data_files(model)],
-        reader=reader,
+        sources=files,
         provider_options=usage_of(model.metadata_props).provider_options,
         kept={place: listed(options, f"keep_{place}") for place in (FLOAT, CPU)},
-        decoding=decoding,
         notes=notes,
         budget=budget,
     )
-    if asked:
-        largest, buckets, notes = sizing.at_largest_size(model, asked, samples)
-        fitted = samples and sizing.fitted(samples, buckets, largest)
-        job = replace(job, original=largest, buckets=buckets, samples=fitted, notes=[*job.notes, *notes])
-    elif samples:
-        fix_shapes(model, samples.shapes)
-    if state:
-        check_fed_back(job.prepared, state)
+    job = replace(job, folder=folder, contract=folder.contract) if folder else with_cache(job, slots) if slots else job
+    job = _with_exam(job, reader, validation, is_seeded=data is None)
+    if folder:
+        return from_folder(job, folder.contract.sizes[-1])
+    return _made_static(job, options, {} if slots else declared, tuned=validation is not NONE_HELD)
+
+
+def _made_static(job: Job, options: Options, declared: Mapping[str, ir.Shape | None], tuned: bool) -> Job:
+    """Give the job's model its samples, and its largest bucket or their shapes."""
+    asked = read_buckets(job.original, declared, options.get("bucket"), options.get("pad_value"), job.state)
+    samples = step_samples(job, ragged=bool(asked))
+    if samples and not asked:
+        fix_shapes(job.original, samples.shapes)
+    samples, tuning = with_tuning(samples, bool(job.state)) if samples and tuned else (samples, None)
+    job = replace(job, samples=samples, tuning=tuning)
+    job = with_buckets(job, asked) if asked else job
+    if job.state:
+        check_fed_back(job.prepared, job.state)
     return job

@@ -64,9 +64,10 @@ def recover(
         _check_backend(job.settings.target.soc_model)
     feeds = verdict.feeds if job.state else [*verdict.feeds, *verdict.suspects[:1]]
     failure = Failure(rewritten.model, rewritten.expected, gate.name == gates.ON_HTP, feeds, job.state)
-    for each in REWRITES:
-        if each.name not in attempt.passes and (setting := each.mend(failure)) is not None:
-            return Recovery(attempt.with_setting(each.name, setting))
+    for each in (each for each in REWRITES if failure.is_wrong_on_htp and each.name not in attempt.passes):
+        attempt = attempt.with_setting(each.name, setting := each.mend(failure))
+        if setting is not None:
+            return Recovery(attempt)
     if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
         return Recovery(replace(attempt, refinements=attempt.refinements | fresh))
     culprits = _culprits(job, bench, rewritten, verdict)

@@ -16,7 +16,6 @@ from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import is_constant, is_float, made_by, op_of, operand, walk
 from qdqsel.htp.bounds import Observed
-from qdqsel.lengths.decoding import state_of
 from qdqsel.patterns.masks import MASK_LEVEL, mask_slots, softmaxes_masked_by
 from qdqsel.pipeline.job import Job
 from qdqsel.runtime.cpu import watch
@@ -110,9 +109,7 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
     intervals |= {
         name: span.join(intervals[name]) for name, span in _masked_ranges(job, flat).items() if name in intervals
     }
-    for value in (
-        value for value in flat.graph.inputs if job.decoding and value.name in state_of(job.decoding.decoder.cache)
-    ):
+    for value in (value for value in flat.graph.inputs if value.name in job.caches):
         for joined in (node.outputs[0].name for node in value.consumers() if node.outputs[0].name in intervals):
             intervals[value.name or ""] = intervals[joined or ""]  # which holds the past and the new entry
     for pair in job.state.items():

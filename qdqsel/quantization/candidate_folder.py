@@ -7,13 +7,15 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
+
 from qdqsel import progress
 from qdqsel.errors import QdqselError
 from qdqsel.files import StrPath, check_clashes, staged_folder
 from qdqsel.graph import io
-from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.tails import made_whole
+from qdqsel.pipeline.making import make_whole
+from qdqsel.pipeline.results import Made
 from qdqsel.report.result import CandidateRow
 from qdqsel.runtime import manifests
 
@@ -22,8 +24,12 @@ _FORMAT = manifests.Format("qdqsel-candidates", 1, "Name another folder with --k
 _FILE = re.compile(r"candidates\.json|(fp16|u8|u16)(-mixed)?\.onnx(\.data)?")
 
 
+class _Listing(msgspec.Struct):
+    candidates: Sequence[CandidateRow]
+
+
 def _our_files(folder: Path) -> list[str]:
-    return [_MANIFEST, *manifests.read(folder / _MANIFEST, _FORMAT)["files"]] if (folder / _MANIFEST).exists() else []
+    return manifests.written_files(folder / _MANIFEST, _FORMAT)
 
 
 def check_candidate_folder(folder: StrPath, output: Path, inputs: Iterable[object]) -> Path:
@@ -39,12 +45,12 @@ def check_candidate_folder(folder: StrPath, output: Path, inputs: Iterable[objec
 
 
 def write_candidates(
-    folder: Path, job: Job, rows: Sequence[CandidateRow], makers: Mapping[str, Callable[[], Lowered]]
+    folder: Path, job: Job, rows: Sequence[CandidateRow], makers: Mapping[str, Callable[[], Made]]
 ) -> None:
     """Write each candidate as it was left, unverified, and add its file's name to its row."""
     with staged_folder(folder, _our_files(folder)) as draft:
         for row in progress.track(rows, "Writing the candidates", len(rows)):
             row["file"] = f"{row['name'].replace(', ', '-')}.onnx"
-            lowered = made_whole(job, lambda _, make=makers[row["name"]]: make(), None)  # type: ignore[misc]
-            io.write(lowered.shipped, draft / row["file"])
-        manifests.write(draft / _MANIFEST, _FORMAT, {"candidates": rows}, list(draft.iterdir()))
+            made = make_whole(job, lambda _, make=makers[row["name"]]: make(), None)  # type: ignore[misc]
+            io.write(made.shipped, draft / row["file"])
+        manifests.write(draft / _MANIFEST, _FORMAT, list(draft.iterdir()), _Listing(rows))

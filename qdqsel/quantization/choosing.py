@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from qdqsel.errors import GateError
 from qdqsel.exam.standard import Standard
-from qdqsel.pipeline.attempts import Lowered
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.latency import NO_ESTIMATES, fastest_mode
+from qdqsel.pipeline.latency import NO_ESTIMATES, Cost, fastest_mode
+from qdqsel.pipeline.results import Made
+from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt
 from qdqsel.progress import log
+from qdqsel.quantization import constants
 from qdqsel.quantization.evaluator import Evaluator
 from qdqsel.quantization.recipe import Calibrated, Recipe
 from qdqsel.quantization.tuning import Accuracy
@@ -22,12 +24,6 @@ from qdqsel.report.result import CandidateRow
 from qdqsel.runtime.backend import Backend
 
 CHOSEN, SHORT, SLOWER, REFUSED = "chosen", "under the target", "slower", "refused on the HTP"
-_PROOFS, _IMPROVEMENTS = 4, 10  # for one candidate, and before each of its proofs
-# Promotions cost time. So a candidate that is this many decibels short, once its weights are edited, is only searched
-# while it takes this share of the others' time.
-_LEAST_WIN = {15: 0.8, 0: 0.95}
-_GAIN_OF_EDITS = 6  # decibels, as a rule
-_OTHER_MODE = 0.8  # of the time, at best
 
 
 class Candidate(NamedTuple):
@@ -36,101 +32,134 @@ class Candidate(NamedTuple):
     recipe: Recipe
     status: str = SLOWER
     accuracy: Accuracy | None = None
-    lowered: Lowered | None = None
+    made: Made | None = None
+    learnt: Attempt = FIRST_ATTEMPT  # by its proof
     error: GateError | None = None
     in_best_mode: bool = True  # or else it has only been costed in the first
 
-    def promise(self, evaluator: Evaluator) -> tuple[float, float]:
-        """The lowest rank that working on it may lead to."""
-        on_cpu, time = evaluator.cost(self.recipe).rank
-        missing = (self.accuracy.missing if self.accuracy else 0) - (_GAIN_OF_EDITS if self.recipe.edits is None else 0)
-        least_win = next((share for short, share in _LEAST_WIN.items() if missing > short), 1)
-        return on_cpu, time * (1 if self.in_best_mode else _OTHER_MODE) / least_win
 
+class Race:
+    """Finds the fastest model that grows from some recipes and meets its goals on the HTP."""
 
-class Choice(NamedTuple):
-    recipe: Recipe
-    lowered: Lowered
-    candidates: list[Candidate]  # the last of each name, the chosen one among them
+    def __init__(self, starts: Sequence[Recipe], evaluator: Evaluator) -> None:
+        self._starts, self._evaluator, self._is_contested = starts, evaluator, len(starts) > 1
+        self._costs: dict[Recipe, Cost] = {}  # by structure, since other weights take the same time
+        self.candidates = {start.name: Candidate(start) for start in starts}  # the last of each name
 
+    def cost(self, recipe: Recipe) -> Cost:
+        if recipe.structure not in self._costs:
+            self._costs[recipe.structure] = self._evaluator.cost(recipe)
+        return self._costs[recipe.structure]
 
-def choose(starts: Sequence[Recipe], evaluator: Evaluator) -> Choice:
-    """The fastest model that grows from these recipes and meets its goals on the HTP. Else it raises `GateError`."""
-    racing = len(starts) > 1
-    pursuits = {_pursue(start, evaluator, racing): Candidate(start, in_best_mode=False) for start in starts}
-    latest, given_up = {start.name: Candidate(start) for start in starts}, list[Candidate]()
-    for start in starts if racing else ():
-        evaluator.cost(start)  # the compiler works on one while the next is built
-    while pursuits:
-        leader, *others = pursuits
-        leader = min(pursuits, key=lambda each: pursuits[each].promise(evaluator)) if others else leader
-        if (best := pursuits[leader]).status == CHOSEN and best.lowered:
-            rest = (each._replace(status=SLOWER) if each.status == CHOSEN else each for each in latest.values())
-            return Choice(best.recipe, best.lowered, [best if each.recipe == best.recipe else each for each in rest])
-        if (following := next(leader, None)) is None:
-            given_up.append(pursuits.pop(leader))
-        else:
-            log.debug("%s is %s", following.recipe, "still open" if following.status == SLOWER else following.status)
-            pursuits[leader] = latest[following.recipe.name] = following
-    nearest = min(given_up, key=lambda each: each.accuracy.missing if each.accuracy else -math.inf)
-    if nearest.error:
-        raise nearest.error
-    assert nearest.accuracy is not None
-    raise evaluator.improver.refusal(
-        nearest.recipe, nearest.accuracy, nearest.lowered.report if nearest.lowered else None, racing
-    )
+    def _best_case(self, candidate: Candidate) -> tuple[float, float]:
+        """Best-case CPU node count and latency after further tuning."""
+        recipe, accuracy = candidate.recipe, candidate.accuracy
+        on_cpu, time = self.cost(recipe).rank
+        missing = (accuracy.missing if accuracy else 0) - (constants.GAIN_OF_EDITS if recipe.edits is None else 0)
+        least_win = next((share for short, share in constants.LEAST_WIN.items() if missing > short), 1)
+        return on_cpu, time * (1 if candidate.in_best_mode else constants.OTHER_MODE) / least_win
 
+    def winner(self) -> Candidate:
+        """Always work on the candidate that may still be the fastest. Raises `GateError` if none is proven."""
+        pursuits = {self._pursue(start): Candidate(start, in_best_mode=False) for start in self._starts}
+        given_up = list[Candidate]()
+        for start in self._starts if self._is_contested else ():
+            self.cost(start)  # the compiler works on one while the next is built
+        while pursuits:
+            leader, *others = pursuits
+            leader = min(pursuits, key=lambda each: self._best_case(pursuits[each])) if others else leader
+            if pursuits[leader].status == CHOSEN:
+                return pursuits[leader]
+            if (following := next(leader, None)) is None:
+                given_up.append(pursuits.pop(leader))
+            else:
+                log.debug(
+                    "%s is %s", following.recipe, "still open" if following.status == SLOWER else following.status
+                )
+                pursuits[leader] = self.candidates[following.recipe.name] = following
+        nearest = min(given_up, key=lambda each: each.accuracy.missing if each.accuracy else -math.inf)
+        if nearest.error:
+            raise nearest.error
+        assert nearest.accuracy is not None
+        raise self._evaluator.improver.refusal(nearest.recipe, nearest.accuracy, nearest.made, self._is_contested)
 
-def _pursue(recipe: Recipe, evaluator: Evaluator, racing: bool) -> Iterator[Candidate]:
-    """Improve a recipe until it is proven or hopeless. It pauses whenever another may have become the faster."""
-    if racing:  # edits come before the other mode is compiled, so that its estimate is of the weights that are written
-        if (accuracy := evaluator.accuracy(recipe)).missing > 0:
-            yield Candidate(recipe, SHORT, accuracy, in_best_mode=False)
-            recipe = evaluator.improver.edited(recipe)
-            yield Candidate(recipe, SLOWER, evaluator.accuracy(recipe), in_best_mode=False)
-        yield Candidate(recipe := _in_fastest_mode(recipe, evaluator))
-    for left in reversed(range(_PROOFS)):
-        recipe = yield from _on_the_cpu(recipe, evaluator)
-        if (accuracy := evaluator.accuracy(recipe)).unmet or accuracy.failed_score:
-            return
-        if (secured := evaluator.improver.secured(recipe)) != recipe:
+    def _pursue(self, recipe: Recipe) -> Iterator[Candidate]:
+        """Improve a recipe until it is proven or hopeless. It pauses whenever another may have become the faster."""
+        evaluator, learnt = self._evaluator, FIRST_ATTEMPT
+        if self._is_contested:  # edits come first, so that the other mode's estimate is of the weights that are written
+            if (accuracy := evaluator.accuracy(recipe)).missing > 0:
+                yield Candidate(recipe, SHORT, accuracy, in_best_mode=False)
+                recipe = evaluator.improver.edited(recipe)
+                yield Candidate(recipe, SLOWER, evaluator.accuracy(recipe), in_best_mode=False)
+            yield Candidate(recipe := self._in_fastest_mode(recipe))
+        for left in reversed(range(constants.PROOFS)):
+            recipe = yield from self._on_the_cpu(recipe)
+            if (accuracy := evaluator.accuracy(recipe)).unmet or accuracy.failed_score:
+                return
+            if (secured := evaluator.improver.secured(recipe)) != recipe:
+                yield Candidate(recipe, SHORT, accuracy)
+                yield Candidate(recipe := secured)
+            recipe = self._fastest_form(recipe) if self._is_contested else recipe
+            try:
+                made, accuracy, learnt = evaluator.prove(recipe, learnt)
+            except GateError as error:
+                log.debug("%s", error)
+                yield Candidate(recipe, REFUSED, error=error)
+                return
+            if self._is_contested:
+                self._costs[recipe.structure] = evaluator.cost(recipe, made)
+            yield Candidate(recipe, REFUSED if accuracy.unmet else CHOSEN, accuracy, made, learnt)
+            if not left or (improved := evaluator.improver.improved(recipe, accuracy)) is None:
+                return
+            yield Candidate(recipe := improved)
+
+    def _on_the_cpu(self, recipe: Recipe) -> Generator[Candidate, None, Recipe]:
+        """Improve a recipe until it has all that is sought on the CPU, or nothing is left to try."""
+        for left in reversed(range(constants.IMPROVEMENTS + 1)):
+            if (accuracy := self._evaluator.accuracy(recipe)).missing <= 0:
+                break
             yield Candidate(recipe, SHORT, accuracy)
-            yield Candidate(recipe := secured)
-        recipe = _fastest_form(recipe, evaluator) if racing else recipe
-        try:
-            lowered, accuracy = evaluator.prove(recipe)
-        except GateError as error:
-            log.debug("%s", error)
-            yield Candidate(recipe, REFUSED, error=error)
-            return
-        yield Candidate(recipe, REFUSED if accuracy.unmet else CHOSEN, accuracy, lowered)
-        if not left or (improved := evaluator.improver.improved(recipe, accuracy)) is None:
-            return
-        yield Candidate(recipe := improved)
-
-
-def _on_the_cpu(recipe: Recipe, evaluator: Evaluator) -> Generator[Candidate, None, Recipe]:
-    """Improve a recipe until it has all that is sought on the CPU, or nothing is left to try."""
-    for left in reversed(range(_IMPROVEMENTS + 1)):
-        if (accuracy := evaluator.accuracy(recipe)).missing <= 0:
-            break
-        yield Candidate(recipe, SHORT, accuracy)
-        if not left or (improved := evaluator.improver.improved(recipe, accuracy)) is None:
-            break
-        yield Candidate(recipe := improved)
-    return recipe
-
-
-def _in_fastest_mode(recipe: Recipe, evaluator: Evaluator) -> Recipe:
-    if evaluator.cost(recipe).run.lacks_estimate:
+            if not left or (improved := self._evaluator.improver.improved(recipe, accuracy)) is None:
+                break
+            yield Candidate(recipe := improved)
         return recipe
-    return replace(recipe, mode=fastest_mode(lambda mode: evaluator.cost(replace(recipe, mode=mode))))
 
+    def _in_fastest_mode(self, recipe: Recipe) -> Recipe:
+        if self.cost(recipe).run.lacks_estimate:
+            return recipe
+        return replace(recipe, mode=fastest_mode(lambda mode: self.cost(replace(recipe, mode=mode))))
 
-def _fastest_form(recipe: Recipe, evaluator: Evaluator) -> Recipe:
-    """The recipe, split and compiled in the way that costs least."""
-    forms = [replace(recipe, by_head=by_head) for by_head in (False, True)]
-    return _in_fastest_mode(min(forms, key=lambda each: evaluator.cost(each).rank), evaluator)
+    def _fastest_form(self, recipe: Recipe) -> Recipe:
+        """The recipe, split and compiled in the way that costs least."""
+        forms = [replace(recipe, by_head=by_head) for by_head in (False, True)]
+        return self._in_fastest_mode(min(forms, key=lambda each: self.cost(each).rank))
+
+    def rows(self, winner: Candidate) -> list[CandidateRow]:
+        """The table of candidates, the fastest first."""
+        ranked = sorted(self.candidates.values(), key=lambda each: self.cost(each.recipe).rank)
+        return [self._row(each, each is winner) for each in ranked]
+
+    def _row(self, candidate: Candidate, has_won: bool) -> CandidateRow:
+        recipe, status = candidate.recipe, candidate.status
+        cost, accuracy = self.cost(recipe), candidate.accuracy or self._evaluator.accuracy(recipe)
+        if status == SLOWER or (status == CHOSEN and not has_won):
+            status = (
+                SHORT
+                if status == SLOWER and accuracy.missing > 0
+                else "no smaller"
+                if cost.run.lacks_estimate
+                else SLOWER
+            )
+        return {
+            "name": recipe.name,
+            "mode": recipe.mode,
+            "by_head": recipe.by_head,
+            "status": status,
+            **cost.latency,
+            "bytes": cost.weight_bytes,
+            "snr_db": accuracy.snr_db,
+            "measured_on": accuracy.place,
+        }
 
 
 @dataclass
@@ -141,45 +170,25 @@ class Chooser:
     standard: Standard
     backend: Backend | None
     method: str = "minmax"
-    raced: dict[str, Callable[[], Lowered]] = field(default_factory=dict)  # what makes each candidate again, by name
+    raced: dict[str, Callable[[], Made]] = field(default_factory=dict)  # what makes each candidate again, by name
     _lead: Calibrated | None = None
 
-    def __call__(self, job: Job) -> Lowered:
+    def __call__(self, job: Job) -> Made:
         evaluator = Evaluator(job, self.standard, self.backend, self.method, self._lead)
-        choice = choose(self.starts, evaluator)
+        winner = (race := Race(self.starts, evaluator)).winner()
+        made, recipe = winner.made, winner.recipe
+        assert made is not None and made.choice is not None
         if len(self.starts) > 1:
-            _list_candidates(choice, evaluator)
+            unsure = [f"This is the smallest candidate, which may not be the fastest. {NO_ESTIMATES}"]
+            warnings = [*made.warnings, *unsure * race.cost(recipe).run.lacks_estimate]
+            made = replace(made, choice=made.choice._replace(candidates=race.rows(winner)), warnings=warnings)
             self.raced = {
-                each.recipe.name: functools.partial(evaluator.unproven, each.recipe) for each in choice.candidates
+                name: functools.partial(evaluator.unproven, each.recipe, each.learnt)
+                for name, each in race.candidates.items()
             }
-            gc.collect()  # graphs are cyclic, so the losers' weights would still be held in the exam
-        if self._lead is None and job.buckets:
-            self.starts, self._lead = [replace(choice.recipe, edits=choice.recipe.edits or ())], evaluator.calibrated
+        if self._lead is None and job.sizes:
+            self.starts, self._lead = [replace(recipe, edits=recipe.edits or ())], evaluator.calibrated
             self.standard = self.standard._replace(metric=None)  # its feeds need not fit a smaller bucket
-        return choice.lowered
-
-
-def _list_candidates(choice: Choice, evaluator: Evaluator) -> None:
-    ranked = sorted(choice.candidates, key=lambda each: evaluator.cost(each.recipe).rank)
-    choice.lowered.report.result.candidates = [_row(each, evaluator) for each in ranked]
-    if evaluator.cost(choice.recipe).run.lacks_estimate:
-        choice.lowered.report.warnings.append(
-            f"This is the smallest candidate, which may not be the fastest. {NO_ESTIMATES}"
-        )
-
-
-def _row(candidate: Candidate, evaluator: Evaluator) -> CandidateRow:
-    recipe, status = candidate.recipe, candidate.status
-    cost, accuracy = evaluator.cost(recipe), candidate.accuracy or evaluator.accuracy(recipe)
-    if status == SLOWER and accuracy.missing > 0:
-        status = SHORT
-    return {
-        "name": recipe.name,
-        "mode": recipe.mode,
-        "by_head": recipe.by_head,
-        "status": "no smaller" if status == SLOWER and cost.run.lacks_estimate else status,
-        **cost.latency,
-        "bytes": cost.weight_bytes,
-        "snr_db": accuracy.snr_db,
-        "measured_on": accuracy.place,
-    }
+        del race
+        gc.collect()  # graphs are cyclic, so the losers' weights would still be held in the exam
+        return made

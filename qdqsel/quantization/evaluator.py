@@ -1,22 +1,27 @@
-"""One evaluator answers what a recipe reaches, what it costs and whether it holds on the HTP, and remembers."""
+"""One evaluator answers what a recipe reaches, what it costs and whether it holds on the HTP.
+
+No answer depends on what was asked before it.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.exam.standard import Standard
-from qdqsel.pipeline.attempts import Lowered, lower_job, lower_unverified
+from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.latency import Cost, cost_of
+from qdqsel.pipeline.results import Choice, Made
 from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt
 from qdqsel.progress import log
 from qdqsel.quantization.flattening import flatten
 from qdqsel.quantization.improving import Improver
 from qdqsel.quantization.recipe import Built, Calibrated, Recipe, build
-from qdqsel.quantization.reporting import describe_quantized
+from qdqsel.quantization.reporting import in_float_terms
 from qdqsel.quantization.tuning import Accuracy, Tuning
 from qdqsel.runtime.backend import Backend
 from qdqsel.verify.outputs import Kind
@@ -26,8 +31,9 @@ from qdqsel.verify.references import in_fp16
 class Proof(NamedTuple):
     """A model that has passed the gates, and what it reached there."""
 
-    lowered: Lowered
+    made: Made
     accuracy: Accuracy
+    learnt: Attempt  # of the HTP's faults. A later proof in the same types may start from it
 
 
 class Evaluator:
@@ -46,9 +52,6 @@ class Evaluator:
         self.calibrated = Calibrated(job, flat, method, self._tuning.seen_truth, lead)
         self._last_built: dict[Recipe, Built] = {}  # only one, since each holds a copy of the weights
         self._accuracies: dict[Recipe, Accuracy] = {}
-        self._costs: dict[Recipe, Cost] = {}
-        self._proofs: dict[Recipe, Proof] = {}
-        self._learnt: dict[str | None, Attempt] = {}  # of the HTP's faults, by activation type
 
     @property
     def improver(self) -> Improver:
@@ -75,51 +78,41 @@ class Evaluator:
             return self.calibrated.plan(recipe).encoded(showing=self._tuning.hidden)
         return self._built(recipe).job.prepared
 
-    def cost(self, recipe: Recipe) -> Cost:
-        """What the recipe takes on the HTP: as the gates left it, once they have run."""
+    def cost(self, recipe: Recipe, proven: Made | None = None) -> Cost:
+        """What the recipe takes on the HTP, as it is built or as the gates left it."""
         assert self._backend is not None
-        if recipe.structure not in self._costs:
-            proof = self._proofs.get(recipe)
-            with progress.step(f"Estimating {recipe}"):
-                lowered = proof.lowered if proof else lower_unverified(self._built(recipe).compiled_as(recipe))
-                self._costs[recipe.structure] = cost_of(lowered, self._backend)
-        return self._costs[recipe.structure]
+        with progress.step(f"Estimating {recipe}"):
+            if proven is None:
+                job = self._built(recipe).compiled_as(recipe)
+                proven = Made(job, lower_unverified(job).model, (), None)
+            return cost_of(proven, self._backend)
 
-    def unproven(self, recipe: Recipe) -> Lowered:
-        """The recipe's model, without the gates, but with whatever they have shown of the HTP's faults."""
-        attempt = self._learnt.get(recipe.activations, FIRST_ATTEMPT)
-        return lower_unverified(self._built(recipe).compiled_as(recipe), attempt)
+    def unproven(self, recipe: Recipe, learnt: Attempt) -> Made:
+        return lower_unverified(self._built(recipe).compiled_as(recipe), learnt).made
 
-    def prove(self, recipe: Recipe) -> Proof:
+    def prove(self, recipe: Recipe, learnt: Attempt = FIRST_ATTEMPT) -> Proof:
         """Take the recipe's model through the gates. Raises `GateError` if it cannot pass them."""
-        if recipe not in self._proofs:
-            accuracy, built = self.accuracy(recipe), self._built(recipe)
-            job = built.compiled_as(recipe)
-            if self._backend is None:
-                lowered = lower_unverified(job)
-            else:
-                progress.note(f"Proving {recipe}")
-                bench = job.bench(self._backend, self._tuning.for_gates(accuracy))
-                lowered = lower_job(job, bench, attempt=self._learnt.get(recipe.activations, FIRST_ATTEMPT))
-                assert lowered.verdict is not None
-                accuracy = self._tuning.on_htp(accuracy, lowered.verdict)
-                self._learnt[recipe.activations] = lowered.attempt
-                self._costs.pop(recipe.structure, None)
-            if recipe.activations:
-                describe_quantized(lowered.report, self.calibrated.report, built, self.calibrated.job)
-            lowered.report.result.weight_edits = list(recipe.edits or ())
-            self._record(lowered, accuracy)
-            self._proofs[recipe] = Proof(lowered, accuracy)
-        return self._proofs[recipe]
+        accuracy, built = self.accuracy(recipe), self._built(recipe)
+        job = built.compiled_as(recipe)
+        if self._backend is None:
+            lowered = lower_unverified(job)
+        else:
+            progress.note(f"Proving {recipe}")
+            lowered = lower_job(job, job.bench(self._backend, self._tuning.for_gates(accuracy)), attempt=learnt)
+            assert lowered.verdict is not None
+            accuracy = self._tuning.on_htp(accuracy, lowered.verdict)
+        choice = Choice(list(recipe.edits or ()), built.promotions, *self._poorest(accuracy))
+        made = replace(lowered.made, choice=choice)
+        if recipe.activations:
+            made = in_float_terms(made, self.calibrated.in_float, built.origins, self.calibrated.job)
+        return Proof(made, accuracy, lowered.attempt)
 
-    def _record(self, lowered: Lowered, accuracy: Accuracy) -> None:
-        """Note the poorest SNR that the target is about. Labels have none of their own."""
-        result, outputs, named = lowered.report.result, self._tuning.outputs, self._tuning.standard.targeted
+    def _poorest(self, accuracy: Accuracy) -> tuple[float, str] | tuple[()]:
+        """The poorest SNR that the target is about, and where. Labels have none of their own."""
+        outputs, named = self._tuning.outputs, self._tuning.standard.targeted
         figures = [
-            (tally.snr_db, goal.section.name)
+            (tally.snr_db, f"{goal.section.name}, on the {accuracy.place}")
             for goal, tally in zip(accuracy.goals, accuracy.tallies)
             if outputs[goal.name].kind is not Kind.LABELS and (not named or goal.name in named)
         ]
-        if figures:
-            lowered.snr_db = result.snr_db = min(figures)[0]
-            result.snr_on = f"{min(figures)[1]}, on the {accuracy.place}"
+        return min(figures, default=())

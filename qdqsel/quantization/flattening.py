@@ -16,10 +16,10 @@ from qdqsel.patterns.indices import index_arithmetic
 from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.results import Made
 from qdqsel.pipeline.rewrite import Rewritten
 from qdqsel.policy.decision import FLOAT
 from qdqsel.quantization.calibration import mask_level, with_tamed_inputs
-from qdqsel.report.printable import Report
 from qdqsel.verify.bench import Bench
 
 _CHECK_WORK = 0.2  # in the seconds of `Work`
@@ -30,7 +30,7 @@ class Flat(NamedTuple):
 
     model: ir.Model
     nodes: list[ir.Node]  # those that will be quantized
-    report: Report  # on the user's groups
+    made: Made  # with the findings on the user's groups
 
 
 def flatten(job: Job, verify: bool) -> Flat:
@@ -38,10 +38,12 @@ def flatten(job: Job, verify: bool) -> Flat:
     staged = with_tamed_inputs(job, level).staged(quantizing=True, completing=False, mask_level=level)
     flat = lower_job(staged, _with_few_samples(staged.bench())) if verify else lower_unverified(staged)
     _keep_what_absorbed_the_kept(job.prepared, flat.model)
-    for row, as_given in zip(flat.report.groups, findings_for(job.prepared, node_list(job.original), job.settings)):
-        row.stock, row.silently_wrong = as_given.stock, as_given.silently_wrong
+    as_given = findings_for(job.prepared, node_list(job.original), job.settings)
+    groups = [
+        replace(row, stock=own.stock, silently_wrong=own.silently_wrong) for row, own in zip(flat.made.groups, as_given)
+    ]
     casts = {name for name, op in node_list(job.original) if op == "Cast"}
-    return Flat(flat.model, quantizable(flat.rewritten, casts), flat.report)
+    return Flat(flat.model, quantizable(flat.rewritten, casts), replace(flat.made, groups=groups, gates=None))
 
 
 def _with_few_samples(bench: Bench) -> Bench:

@@ -11,14 +11,10 @@ import onnx_ir as ir
 from qdqsel.exam.standard import Standard
 from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.values import behind, made_by, operand
+from qdqsel.quantization import constants
 from qdqsel.runtime.feeds import Feed, joined
 from qdqsel.verify.outputs import Kind, Output, Section
 from qdqsel.verify.quality import Tally, sections_of
-
-_SATURATED = 0.1  # the mean of 1 - p, weighted by p
-_TOSS_UP_DB = 20  # with scores this much better than their goal, labels that still differ were too close to call
-_LEAST_AGREEMENT = 0.95
-_MOST_LOUDNESS = 10  # decibels
 
 
 class Goal(NamedTuple):
@@ -34,8 +30,8 @@ class Goal(NamedTuple):
 
     def shortfall(self, tally: Tally, spare: float) -> Shortfall:
         """By the samples together, or by the worst if that is further from having `spare` decibels over the floor."""
-        disagree = tally.agreement is not None and tally.agreement < _LEAST_AGREEMENT
-        pooled = Shortfall(self, tally.snr_db, self.decibels + _TOSS_UP_DB * disagree - tally.snr_db)
+        disagree = tally.agreement is not None and tally.agreement < constants.LEAST_AGREEMENT
+        pooled = Shortfall(self, tally.snr_db, self.decibels + constants.TOSS_UP_DB * disagree - tally.snr_db)
         if self.floor is None or (missing := self.floor + spare - tally.worst_db) <= pooled.missing:
             return pooled
         return Shortfall(self._replace(decibels=self.floor), tally.worst_db, missing)
@@ -79,7 +75,7 @@ def behind_saturation(model: ir.Model, goals: Iterable[Goal], truth: Sequence[Fe
             joined(truth, goal.section.output),
             made_by(behind(outputs[goal.section.output], MOVERS), "Softmax", "Sigmoid"),
         )
-        if squash and operand(squash).producer() and (p * (1 - p)).sum() < _SATURATED * p.sum():
+        if squash and operand(squash).producer() and (p * (1 - p)).sum() < constants.SATURATED * p.sum():
             found.append(Goal(Section(operand(squash).name or "", goal.section.name), goal.decibels + _loudness(p)))
     return found
 
@@ -88,4 +84,4 @@ def _loudness(p: np.ndarray) -> float:
     """The decibels by which large logits flatter their SNR. An uncertain answer feels only the error's own size."""
     p = p.clip(1e-6, 1 - 1e-6)
     power = np.average(np.square(np.log(p / (1 - p)) / 2), weights=p)
-    return float(np.clip(10 * np.log10(power), 0, _MOST_LOUDNESS))
+    return float(np.clip(10 * np.log10(power), 0, constants.MOST_LOUDNESS))

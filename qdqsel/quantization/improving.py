@@ -13,22 +13,16 @@ from typing import NamedTuple
 from qdqsel import progress
 from qdqsel.errors import GateError
 from qdqsel.htp.costs import work_of
+from qdqsel.pipeline.results import Choice, Made, report_on
 from qdqsel.progress import log
+from qdqsel.quantization import constants
 from qdqsel.quantization.goals import Goal, behind_saturation
 from qdqsel.quantization.recipe import Calibrated, Recipe
 from qdqsel.quantization.search import Search
 from qdqsel.quantization.simulation import Simulation
 from qdqsel.quantization.tuning import Accuracy, Tuning
 from qdqsel.quantization.weight_edits import WEIGHT_EDITS
-from qdqsel.report.printable import Report
 from qdqsel.samples.splitting import MOST_JUDGED
-
-_TRIAL_WORK = 0.4  # of one run of the simulation, in the seconds of `Work`
-_FIRST_MARGIN = 0.5  # decibels, since the simulation only resembles the real graph
-_LARGEST_RAISE = 10  # decibels at a time: a larger shortfall is no matter of noise
-_LEAST_GAIN = 0.1  # decibels, for an edit to be kept
-_CLEARLY = 3  # decibels by which two figures must differ to tell of ranges that are overrun
-_MOST_HEADROOM = 12  # 3.6 of the 16 bits
 
 
 class Improver(NamedTuple):
@@ -71,7 +65,7 @@ class Improver(NamedTuple):
                 if self.calibrated.edited(recipe.weights, edits) is None:
                     continue
             after = self.accuracy(replace(best, edits=edits)).on_tuning
-            if after and after.missing < before.on_tuning.missing - _LEAST_GAIN:
+            if after and after.missing < before.on_tuning.missing - constants.LEAST_GAIN:
                 best = replace(best, edits=edits)
         return best
 
@@ -79,9 +73,9 @@ class Improver(NamedTuple):
         """Double the ranges, if the tuning samples seem to run over them and that helps."""
         before, wider = self.accuracy(recipe), replace(recipe, widening=2 * recipe.widening)
         tuned, seen = before.on_tuning, before.on_calibration
-        if not (tuned and seen and tuned.missing > seen.missing + _CLEARLY):
+        if not (tuned and seen and tuned.missing > seen.missing + constants.OVERRUN_DB):
             return None
-        fits = self.calibrated.plain.headroom * wider.widening <= _MOST_HEADROOM
+        fits = self.calibrated.plain.headroom * wider.widening <= constants.MOST_HEADROOM
         return wider if fits and self.accuracy(wider).missing <= before.missing - 1 else None
 
     def _promoted(self, recipe: Recipe, missing: float, margin: float) -> Recipe | None:
@@ -89,7 +83,10 @@ class Improver(NamedTuple):
         with progress.step("Searching for the largest sources of error"), self._search(recipe) as search:
             now = search.margin_db
             foreseen = now < 1 - missing
-            aim = max(_FIRST_MARGIN, now + (0 if foreseen and now < 0 else min(missing, _LARGEST_RAISE) + margin))
+            aim = max(
+                constants.FIRST_MARGIN,
+                now + (0 if foreseen and now < 0 else min(missing, constants.LARGEST_RAISE) + margin),
+            )
             log.debug("The simulation of %s has %.1f dB to spare, and aims for %.1f", recipe, now, aim)
             promotions = search.reach(aim)
         return None if promotions == recipe.promotions else replace(recipe, promotions=promotions)
@@ -99,19 +96,19 @@ class Improver(NamedTuple):
         job, plan = self.calibrated.job, self.calibrated.plan(replace(recipe, promotions=()))
         assert job.samples is not None
         work = work_of(plan.flat).on_cpu
-        feeds = job.samples.pick(min(max(int(_TRIAL_WORK / work), 3), MOST_JUDGED), bool(job.state))
+        feeds = job.samples.pick(min(max(int(constants.TRIAL_WORK / work), 3), MOST_JUDGED), bool(job.state))
         simulation = Simulation(plan, feeds, job.state, goals or self.tuning.goals)
         with simulation.running():
             yield Search(plan, simulation, recipe.promotions, fp16 and job.settings.target.fp16)
 
-    def refusal(self, recipe: Recipe, found: Accuracy, report: Report | None, raced: bool) -> GateError:
+    def refusal(self, recipe: Recipe, found: Accuracy, made: Made | None, raced: bool) -> GateError:
         """The error for goals that are out of reach. It names what holds the model back.
 
         If the recipe `raced` others, floats have been tried already.
         """
         floats = ", or keep floats with `qdqsel lower`" * (self.calibrated.job.settings.target.fp16 and not raced)
-        standard, report = self.tuning.standard, report or self.calibrated.report
-        report.refused, report.result.verified, report.result.weight_edits = True, False, list(recipe.edits or ())
+        standard, made = self.tuning.standard, made or self.calibrated.in_float
+        report = report_on(replace(made, choice=made.choice or Choice(list(recipe.edits or ()))), refused=True)
         if found.unmet is None:
             assert found.failed_score and standard.metric
             before, after, _ = found.failed_score
@@ -138,7 +135,7 @@ class Improver(NamedTuple):
             return "the HTP's own arithmetic, since the CPU meets it"
         assert found.unmet is not None
         with self._search(recipe) as search:
-            foreseen = search.margin_db < found.unmet.reached - found.unmet.goal.decibels + _LARGEST_RAISE
+            foreseen = search.margin_db < found.unmet.reached - found.unmet.goal.decibels + constants.LARGEST_RAISE
             if foreseen and (unit := search.largest_left()):
                 return search.plan.describe(unit)
         return "the calibrated ranges. Add samples that are like the held-out ones"

@@ -92,14 +92,14 @@ class Calibrated:
     """
 
     def __init__(self, job: Job, flat: Flat, method: str, truth: Sequence[Feed], lead: Calibrated | None) -> None:
-        self.job, self.report = job, flat.report
+        self.job = job
         self._lead = lead if lead and node_list(lead.plain.flat) == node_list(flat.model) else None
         ranges, warnings = (
             (self._lead.plain.ranges, []) if self._lead else calibrate(job, flat.model, flat.nodes, method)
         )
-        self.report.warnings[:0] = warnings
+        self.in_float = replace(flat.made, warnings=[*warnings, *flat.made.warnings])
         seen = len(job.samples or ()) * max((size_of(node.outputs[0]) for node in flat.nodes), default=0)
-        headroom = HEADROOM * (2 if seen < _FEW_VALUES or job.decoding else 1)  # a decoder strays from its samples
+        headroom = HEADROOM * (2 if seen < _FEW_VALUES or job.caches else 1)  # a decoder strays from its samples
         plan = Plan(flat.model, flat.nodes, ranges, base_precision(job, "u16"), method, headroom=headroom)
         self.plain: Plan = keep_sections_apart(job, plan, truth)
         self._edited: dict[tuple[WeightType, tuple[str, ...]], Plan | None] = {}

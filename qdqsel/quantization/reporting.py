@@ -7,21 +7,19 @@ from dataclasses import replace
 
 from qdqsel.graph.lineage import lineage
 from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.results import Made
 from qdqsel.policy.decision import CPU, DEGRADED, FLOAT, INTEGER, PLANS
 from qdqsel.policy.reasons import FASTER, UNQUANTIZED, reason
-from qdqsel.quantization.recipe import Built
 from qdqsel.report.findings import Finding
-from qdqsel.report.printable import Report
 
 
-def describe_quantized(report: Report, floats: Report, built: Built, job: Job) -> None:
-    """Turn the report on the encoded model into one on the job's own groups."""
-    report.groups = _as_float_findings(floats.groups, report.groups, built.origins)
+def in_float_terms(made: Made, floats: Made, origins: Mapping[str | None, str], job: Job) -> Made:
+    """Turn the findings on the encoded model into those on the job's own groups."""
+    groups = _as_float_findings(floats.groups, made.groups, origins)
     kept = {node.name for node in job.prepared.graph if lineage(node).kept == FLOAT}
-    for row in (row for row in report.groups if row.node in kept and row.after != CPU):  # it may be part of a fused op
+    for row in (row for row in groups if row.node in kept and row.after != CPU):  # it may be part of a fused op
         row.plan, row.after, row.reasons = DEGRADED, FLOAT, (reason("kept-in-float", op=row.op),)
-    report.warnings = [*floats.warnings, *report.warnings]
-    report.promotions = list(built.promotions)
+    return replace(made, groups=groups, warnings=[*floats.warnings, *made.warnings])
 
 
 def _as_float_findings(

@@ -9,18 +9,15 @@ import math
 from collections.abc import Mapping, Sequence
 
 from qdqsel.graph.encodings import U16
+from qdqsel.quantization import constants
 from qdqsel.quantization.plan import BYTE_WEIGHTS, IN_FLOAT, WEIGHTS, WIDE, WIDE_WEIGHTS, Plan, Unit
 from qdqsel.quantization.ranking import noise_of_each
 from qdqsel.quantization.recipe import Promoted
 from qdqsel.quantization.simulation import Simulation
-from qdqsel.verify.measures import SILENCE, decibels
+from qdqsel.runtime.comparator import SILENCE, decibels
 
-_MOST_WITHDRAWALS = 16
-_TRUSTED = 0.1  # of the noise that was ranked. What is left below that is ranked again
 _EIGHT_BITS = 1 / 15  # of a 4-bit rounding error
 _SIXTEEN_BITS = 1 / 257  # of an 8-bit rounding error
-_LEFT_FOR_16_BITS = 0.5  # of the noise allowed, once floats are needed at all
-_MOST_IN_FLOAT = 0.25  # of all units: past that, the model is no longer a quantized one
 
 
 _DIAL = {None: 1.0, BYTE_WEIGHTS: _EIGHT_BITS, WIDE: _SIXTEEN_BITS, WIDE_WEIGHTS: 0.0, IN_FLOAT: 0.0}
@@ -73,7 +70,7 @@ class Search:
         offers = dict(offers)
         while offers and most > 0 and (start := self._noise_with(assumed)) > allowed:
             ranking = self._ranked(offers, assumed, allowed)[: int(min(most, len(offers)))]
-            taken = self._take(ranking, assumed, max(allowed, _TRUSTED * start))
+            taken = self._take(ranking, assumed, max(allowed, constants.TRUSTED * start))
             if not taken:
                 return
             offers, most = {unit: level for unit, level in offers.items() if unit not in taken}, most - len(taken)
@@ -93,7 +90,9 @@ class Search:
 
     def _withdraw_floats(self, assumed: Levels, allowed: float) -> None:
         """Take back any float that a later one has made needless."""
-        for unit in [unit for unit, level in self._levels.items() if level == IN_FLOAT][-2::-1][:_MOST_WITHDRAWALS]:
+        for unit in [unit for unit, level in self._levels.items() if level == IN_FLOAT][-2::-1][
+            : constants.MOST_WITHDRAWALS
+        ]:
             others = {each: level for each, level in self._levels.items() if each != unit}
             if self._noise({**assumed, **others}) <= allowed:
                 del self._made[unit]
@@ -103,12 +102,12 @@ class Search:
         allowed, integer, units = 10 ** (-margin_db / 10), self._integer_promotions(), self._simulation.units
         if self._fp16 and self._noise_with(integer) > allowed:
             left = (unit for unit in units if (integer | self._levels).get(unit) not in (IN_FLOAT, WIDE_WEIGHTS))
-            room = max(int(_MOST_IN_FLOAT * len(units)), 2) - list(self._levels.values()).count(IN_FLOAT)
+            room = max(int(constants.MOST_IN_FLOAT * len(units)), 2) - list(self._levels.values()).count(IN_FLOAT)
             offers = {unit: IN_FLOAT for unit in left if self.plan.fits_fp16(unit)}
-            self._promote(offers, integer, allowed * _LEFT_FOR_16_BITS, room)
-            self._withdraw_floats(integer, allowed * _LEFT_FOR_16_BITS)
+            self._promote(offers, integer, allowed * constants.LEFT_FOR_16_BITS, room)
+            self._withdraw_floats(integer, allowed * constants.LEFT_FOR_16_BITS)
         in_bytes = {unit: BYTE_WEIGHTS for unit in units if unit in self._simulation.in_4_bits}
-        self._promote(self._integer_promotions(), in_bytes, allowed * (_LEFT_FOR_16_BITS if in_bytes else 1))
+        self._promote(self._integer_promotions(), in_bytes, allowed * (constants.LEFT_FOR_16_BITS if in_bytes else 1))
         self._promote({unit: BYTE_WEIGHTS for unit in in_bytes if unit not in self._made}, {}, allowed)
         # With 16-bit weights, a depthwise sum often loses more on the HTP than they gain. So those come last.
         self._promote(self._integer_promotions(depthwise=True), {}, allowed)

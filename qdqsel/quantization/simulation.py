@@ -20,10 +20,10 @@ from qdqsel.htp.costs import work_of
 from qdqsel.htp.weights import accumulator_noise, channel_axis, gains_by_wide
 from qdqsel.quantization.goals import Goal
 from qdqsel.quantization.plan import WEIGHTS, Plan, Unit, tensor_unit
+from qdqsel.runtime.comparator import SILENCE, signal_and_error
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu
 from qdqsel.runtime.feeds import Feed, State, stream
-from qdqsel.verify.measures import SILENCE
-from qdqsel.verify.quality import compared
+from qdqsel.verify.quality import paired
 from qdqsel.verify.rows import aligned, row_sets
 
 Dials = Mapping[Unit, float]  # 1 is the unit's whole error; one that is absent has none
@@ -142,9 +142,9 @@ class Simulation:
         """The error of each goal's section, scaled so that the goal allows a power of 1."""
         results = [aligned(self._row_sets, *pair)[0] for pair in zip(self._truth, self._results(dials))]
         for goal in self._goals:
-            truth, got = compared(goal.section, self._truth, results)
+            truth, error = signal_and_error(*paired(goal.section, self._truth, results))
             scale = math.sqrt(10 ** (goal.decibels / 10) / max(float(truth @ truth), SILENCE))
-            yield np.nan_to_num((got - truth) * scale, nan=_RUINOUS, posinf=_RUINOUS, neginf=_RUINOUS)
+            yield np.nan_to_num(error * scale, posinf=_RUINOUS, neginf=_RUINOUS)
 
     def noise(self, dials: Dials) -> float:
         """The noise of the section that is furthest from its goal, as a multiple of what that allows."""

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.adapters.calls import as_calls
 from qdqsel.exam.metrics import Score
 from qdqsel.exam.standard import Standard
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.htp.costs import work_of
 from qdqsel.pipeline.job import Job
 from qdqsel.progress import log
+from qdqsel.quantization import constants
 from qdqsel.quantization.calibration import METHODS
 from qdqsel.quantization.goals import Goal, Shortfall, goals_for, worst_of
 from qdqsel.runtime.cpu import open_on_cpu, run_on_cpu, watch
@@ -30,13 +30,7 @@ from qdqsel.verify.quality import FLOOR_DB, Figures, Tally, counted, equal_value
 from qdqsel.verify.rows import aligned, row_sets
 from qdqsel.verify.screening import most_extreme
 
-_SEEN_WORK = 0.5  # of one pass over calibration samples, in the seconds of `Work`
-_FEWEST_SEEN = 4
 _FEW_RUNS = 8  # for which it is not worth holding the weights in float
-_MOST_SCORED = 200  # samples, for a metric of ours
-_SPARE = 3  # decibels over the floor that are sought on the CPU, since the exam's worst sample may be worse than ours
-_ABOVE_SUSPICION = 10  # decibels over the floor, with which no fault of the HTP is worth a search
-_METRIC_STEP = 3  # decibels that are sought at a time, at least, while a metric is short
 
 
 class Accuracy(NamedTuple):
@@ -53,17 +47,17 @@ class Accuracy(NamedTuple):
 
     @property
     def on_tuning(self) -> Shortfall | None:
-        return self._worst(self.tallies, _SPARE if self.place == "CPU" else 0)
+        return self._worst(self.tallies, constants.SPARE if self.place == "CPU" else 0)
 
     @property
     def on_calibration(self) -> Shortfall | None:
-        return self._worst(self.seen, _SPARE if self.place == "CPU" else 0)
+        return self._worst(self.seen, constants.SPARE if self.place == "CPU" else 0)
 
     @property
     def missing(self) -> float:
         """The decibels that are still sought. Negative if there are none."""
         worst = worst_of([self.on_tuning, self.on_calibration])
-        return max(worst.missing if worst else -math.inf, _METRIC_STEP if self.failed_score else -math.inf)
+        return max(worst.missing if worst else -math.inf, constants.METRIC_STEP if self.failed_score else -math.inf)
 
     @property
     def unmet(self) -> Shortfall | None:
@@ -85,8 +79,10 @@ class Tuning:
         self.job, self.standard, self._flat, self._row_sets = job, standard, flat, row_sets(job.prepared.graph)
         self.outputs = {name: each for name, each in outputs_of(flat).items() if name != TRIP_LIMIT_HIT}
         self.hidden = [output.source for output in self.outputs.values() if output.source]
-        fewest = _FEWEST_SEEN if job.tuning else FEWEST_TO_TUNE  # shared ones are all judged, not just the extremes
-        room = min(max(int(_SEEN_WORK / work_of(flat).on_cpu), fewest), MOST_JUDGED)
+        fewest = (
+            constants.FEWEST_SEEN if job.tuning else FEWEST_TO_TUNE
+        )  # shared ones are all judged, not just the extremes
+        room = min(max(int(constants.SEEN_WORK / work_of(flat).on_cpu), fewest), MOST_JUDGED)
         self._seen = (
             job.samples.pick(room, consecutive=True) if job.state else most_extreme(job.samples, room, job.truth)
         )
@@ -129,29 +125,14 @@ class Tuning:
         job, metric = self.job, self.standard.metric
         if metric is None:
             return None
-        sets = [each.mapped(job.buckets.cut) if job.buckets else each for each in (job.tuning, job.samples) if each]
-        with ExitStack() as stack:
-            tail = stack.enter_context(open_on_cpu(job.tail)) if job.tail else None
-            right = stack.enter_context(open_on_cpu(job.truth))
-            whole: list[Run] = [functools.partial(self._whole, each, tail) for each in (run, right)]
-            if job.decoding and metric.function:  # it brings the decoder's own feeds
-                decoder, first = job.decoding.decoder, stack.enter_context(job.decoding.decoder.starting())
-                whole = [functools.partial(decoder.cache.answer, step=each, first=first) for each in whole]
-            score = metric.score(whole[0], whole[1], itertools.islice(itertools.chain(*sets), _MOST_SCORED), job.state)
+        assert job.calls is not None
+        calls, state = as_calls(job.contract, job.calls, job.state)
+        with open_on_cpu(job.truth) as right:
+            score = metric.score(
+                job.for_users(run), job.for_users(right), itertools.islice(calls, constants.MOST_SCORED), state
+            )
         log.debug("The metric is %.4g, and was %.4g", score.after, score.before)
         return None if metric.allows(score) else score
-
-    def _whole(self, head: Run, tail: Run | None, feed: Feed) -> Feed:
-        """Answer as the user's whole model would: at any length, and with what follows the static head."""
-
-        def run(given: Feed) -> Feed:
-            handed = given | head(given)
-            return handed | tail(handed) if tail else handed
-
-        if buckets := self.job.buckets:
-            buckets.bucket_for(feed)
-            return buckets.answer(feed, buckets.sizes[-1], run)
-        return run(feed)
 
     def for_gates(self, accuracy: Accuracy) -> FloatAnswers:
         """What the HTP is to run: in turn, the tuning samples that came out worst and the most extreme of the rest."""
@@ -164,7 +145,7 @@ class Tuning:
         answers = [{name: truth[name] for name in self.outputs} for _, truth in pairs]
         floor = FLOOR_DB if self.standard.floor is None else self.standard.floor
         return FloatAnswers(
-            [feed for feed, _ in pairs], answers, max(floor + _ABOVE_SUSPICION, self.standard.target or 0)
+            [feed for feed, _ in pairs], answers, max(floor + constants.ABOVE_SUSPICION, self.standard.target or 0)
         )
 
     def on_htp(self, on_cpu: Accuracy, gates: GateResults) -> Accuracy:

@@ -35,6 +35,11 @@ class Finding:
     error: float | None = None  # on the HTP, against the CPU, with --data
     diverges: bool = False  # the first group whose error is over the tolerance
 
+    @property
+    def counts(self) -> bool:
+        """Whether it does work. A stray Q or DQ counts only where it is in the way."""
+        return not self.folded and (self.op not in QDQ or self.stock in (CPU, FAILS))
+
     def to_json(self) -> dict[str, Any]:
         row = {
             "node": self.node,
@@ -89,8 +94,7 @@ class ReportData:
     refused: bool = False  # nothing was written, whatever the gates said
 
     def counted(self) -> Iterator[Finding]:
-        """The groups that do work. A stray Q or DQ counts only where it is in the way."""
-        return (row for row in self.groups if not row.folded and (row.op not in QDQ or row.stock in (CPU, FAILS)))
+        return (row for row in self.groups if row.counts)
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def _verified(report: ReportData) -> tuple[str, bool]:
     if partitions != 1:
         return f"Right on the {place}, but {'split up' if partitions else 'not on the HTP'}: {', '.join(parts)}.", False
     but = f", with {count(len(report.warnings), 'warning')}" if report.warnings else ""
-    word = "Verified" if result.accuracy else "Passed the gates"  # only the exam verifies
+    word = "Verified" if result.verified else "Passed the gates"
     return f"{word} on the {place}{but}: {', '.join(parts)}.", not (result["cpu_nodes"] or but)
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -94,7 +94,7 @@ def _pose(folder: Path, model: ir.Model, question: Question) -> _Job:
     tags = write_tagged(model, folder / "model.onnx")
     for binary in question.binaries:
         shutil.copyfile(binary, folder / binary.name)
-    draws = any(node.op in RANDOM for node in tags.nodes)  # a session that has run would go on with other numbers
+    draws = any(node.op in RANDOM for node in tags.nodes)
     job: dict[str, object] = {
         "soc_model": question.soc_model,
         "estimate": question.estimate,
@@ -106,7 +106,9 @@ def _pose(folder: Path, model: ir.Model, question: Question) -> _Job:
     }
     key = fingerprint([job, *map(sha256, sorted(folder.iterdir()))])
     job |= {
-        "key": "" if question.context or draws else key,
+        # A session that has drawn random numbers would go on with others, so no further job may take it up.
+        "key": "" if question.context else folder.name if draws else key,
+        "draws": draws,
         "samples": len(question.feeds),
         "state": dict(question.state),
         "seconds": question.seconds,
@@ -150,6 +152,22 @@ class Backend(BackendProcess):
         """Load the model on the HTP and run the question's feeds. A crash is an answer like any other."""
         with progress.counting(len(question.feeds)) as advance:
             return self._answer(self._posed(model, question), timeout, advance)
+
+    @contextmanager
+    def session(self, model: ir.Model, question: Question) -> Iterator[Callable[[Feed], HtpRun]]:
+        """Open a model for feeds that come one at a time, as when each follows from the last answer."""
+        self.finish_estimates()  # one would take the session's place in the child
+        job = self._posed(model, question._replace(feeds=[{}]))
+
+        def ask(feed: Feed) -> HtpRun:
+            save_feed(job.folder / "in-0.npz", feed)
+            self.run(job.folder)
+            return job.answer()
+
+        try:
+            yield ask
+        finally:
+            shutil.rmtree(job.folder, ignore_errors=True)
 
     def finish_estimates(self) -> None:
         """Wait for those that were started."""

@@ -8,6 +8,8 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
+import msgspec
+
 from qdqsel.errors import QdqselError
 from qdqsel.htp.targets import Target, find_target
 from qdqsel.runtime import host, manifests
@@ -17,6 +19,21 @@ from qdqsel.version import VERSION
 _FORMAT = manifests.Format(
     "qdqsel-context", 1, "Compile the model again with `qdqsel compile`, or copy all its files again."
 )
+
+
+class Context(msgspec.Struct, frozen=True, kw_only=True):
+    """What a context's manifest says of it."""
+
+    arch: str
+    soc_model: int | None
+    versions: dict[str, str]
+    floats: bool | None = None  # the first manifests do not say
+    domains: list[str]
+    model: str
+
+    @property
+    def target(self) -> Target:
+        return find_target(self.arch, self.soc_model)
 
 
 def manifest_path(model: Path) -> Path:
@@ -34,44 +51,42 @@ def check_spelling(path: Path, fix: str) -> None:
 
 def write_manifest(model: Path, target: Target, run: HtpRun, domains: list[str]) -> None:
     """Write a manifest for every file in the model's folder, which holds nothing but what was compiled."""
-    contents = {
-        "arch": target.arch,
-        "soc_model": target.soc_model,
-        "versions": {"qdqsel": VERSION, **run.versions},
-        "floats": bool(run.in_float) or "float" in run.placements.values(),
-        "domains": domains,
-        "model": model.name,
-    }
+    context = Context(
+        arch=target.arch,
+        soc_model=target.soc_model,
+        versions={"qdqsel": VERSION, **run.versions},
+        floats=bool(run.in_float) or "float" in run.placements.values(),
+        domains=domains,
+        model=model.name,
+    )
     files = (file for file in model.parent.iterdir() if not file.name.endswith(".manifest.json"))
-    manifests.write(manifest_path(model), _FORMAT, contents, files)
+    manifests.write(manifest_path(model), _FORMAT, files, context)
 
 
 def files_of(model: Path) -> list[str]:
     """The names of a compiled model's file and of its binaries."""
-    return list(manifests.read(manifest_path(model), _FORMAT)["files"])
+    return list(manifests.read(manifest_path(model), _FORMAT).files)
 
 
-def check(model: Path) -> tuple[Target, list[str]]:
-    """The context's target and op domains, once every file is known to be as it was written."""
+def check(model: Path) -> Context:
+    """Read a context's manifest, and check that every file is as it was written."""
     manifest = manifests.read(manifest_path(model), _FORMAT)
-    for name, recorded in manifest["files"].items():
-        manifests.check_file(model if name == manifest["model"] else model.with_name(name), recorded, _FORMAT)
-    return find_target(manifest["arch"], manifest["soc_model"]), manifest["domains"]
+    context = manifest.read_as(Context)
+    for name, recorded in manifest.files.items():
+        manifests.check_file(model if name == context.model else model.with_name(name), recorded, _FORMAT)
+    return context
 
 
-def check_to_run(model: Path, arch: str | None, soc: str | int | None) -> tuple[Target, list[str]]:
+def check_to_run(model: Path, arch: str | None, soc: str | int | None) -> Context:
     """The same, for a context that is to run on this machine's NPU, or else as the chip that is named."""
-    target, domains = check(model)
+    context = check(model)
+    target = context.target
     wanted = host.target(arch, soc) if arch or soc or host.has_npu() else target
     if wanted.arch != target.arch or (soc and wanted.soc_model != target.soc_model):
         raise _wrong_chip(model, target, wanted, "")
-    if host.has_npu() and not wanted.fp16 and _may_have_floats(model, target):
+    if host.has_npu() and not wanted.fp16 and (target.fp16 if context.floats is None else context.floats):
         raise _wrong_chip(model, target, wanted, ", which has no floats")
-    return target, domains
-
-
-def _may_have_floats(model: Path, target: Target) -> bool:
-    return manifests.read(manifest_path(model), _FORMAT).get("floats", target.fp16)
+    return context
 
 
 def _wrong_chip(model: Path, target: Target, wanted: Target, why: str) -> QdqselError:

@@ -57,9 +57,8 @@ class CpuSession:
         del self._session
 
 
-@contextmanager
-def open_on_cpu(model: ir.Model, many_runs: bool = False) -> Iterator[CpuSession]:
-    """Open a session on the CPU. For `many_runs`, it dequantizes each weight once and keeps its memory between runs."""
+def quiet_options(domains: Iterable[str], many_runs: bool = False) -> ort.SessionOptions:
+    """Options for the CPU. For `many_runs`, each weight is dequantized once, and memory is kept between runs."""
     options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_BASIC if many_runs else levels.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -67,7 +66,13 @@ def open_on_cpu(model: ir.Model, many_runs: bool = False) -> Iterator[CpuSession
     options.enable_cpu_mem_arena = many_runs
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_prepacking", "1")
-    provider.add_custom_ops(options, model.opset_imports)
+    provider.add_custom_ops(options, domains)
+    return options
+
+
+@contextmanager
+def open_on_cpu(model: ir.Model, many_runs: bool = False) -> Iterator[CpuSession]:
+    options = quiet_options(model.opset_imports, many_runs)
     with scratch() as folder:
         path = folder / "model.onnx"
         tags = write_tagged(runnable(model), path)

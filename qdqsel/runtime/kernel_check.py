@@ -19,6 +19,7 @@ from qdqsel.graph.encodings import constant
 from qdqsel.graph.folding import bare_proto
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import attributes, is_constant, is_used, numpy_type, op_of, shape_of, size_of, static_shape
+from qdqsel.runtime.comparator import SILENCE, difference
 from qdqsel.runtime.foreign import session_of
 
 _LARGEST = 1 << 25  # elements of an operand. A larger node is left to the gates, since it would need its own gigabyte
@@ -120,6 +121,6 @@ def _difference(expected: np.ndarray, got: np.ndarray, tolerance: float) -> str:
     if expected.dtype.itemsize == 1:  # integer kernels round their multipliers, which can move a result by one step
         wrong = np.count_nonzero(abs(expected.astype(int) - got) > 1)
         return f"{wrong} of {got.size} values" if wrong > 0.01 * got.size else ""
-    defined = np.isfinite(expected)
-    off, size = (np.linalg.norm(each[defined]) for each in (expected.astype(float) - got, expected.astype(float)))
-    return "" if off <= tolerance * size else f"by {off / max(size, off):.1%}"
+    found = difference(expected, got)
+    share = math.sqrt(found.noise / max(found.signal, found.noise, SILENCE)) if found.noise < math.inf else 1
+    return "" if share <= tolerance else f"by {share:.1%}"

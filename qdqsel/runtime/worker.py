@@ -177,7 +177,7 @@ def _run(session: ort.InferenceSession, feed: Feed) -> Feed:
 
 def _answer(loaded: _Loaded, feed: Feed) -> Feed:
     key = fingerprint(contents([{each.name: feed[each.name] for each in loaded.session.get_inputs()}]))
-    if key not in loaded.answers or not loaded.key:
+    if key not in loaded.answers:
         loaded.answers[key] = _run(loaded.session, feed)
     return loaded.answers[key]
 
@@ -218,7 +218,8 @@ class _Worker:
         session = loaded.session
         feeds = (load_feed(folder / f"in-{n}.npz") for n in range(job["samples"]))
         began = time.perf_counter()
-        for n, result in enumerate(stream(functools.partial(_answer, loaded), feeds, job["state"])):
+        run = functools.partial(_run, session) if job["draws"] else functools.partial(_answer, loaded)
+        for n, result in enumerate(stream(run, feeds, job["state"])):
             save_feed(folder / f"out-{n}.npz", result)
             self._say(SAMPLE)
             next_ends = (time.perf_counter() - began) / (n + 1) * (n + 2)

@@ -13,10 +13,10 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.errors import QdqselError
 from qdqsel.graph.values import fed_inputs
-from qdqsel.htp.ports import usage_of
+from qdqsel.htp.ports import Ports, usage_of
 from qdqsel.runtime.cpu import watch
 from qdqsel.runtime.feeds import Feed, State
-from qdqsel.runtime.ports import Ports, laid_out, quantized
+from qdqsel.runtime.ports import PortAdapter, channels_first
 from qdqsel.samples.checked import Samples, UnfitSample, as_feeds, from_caller
 
 
@@ -50,7 +50,7 @@ class SampleReader:
             return self._for(self.model, again())
         except QdqselError:
             plain = self._for(_with_plain_inputs(self.model, ports), again())
-        return self._for(self.model, (quantized(laid_out(feed, ports), ports) for feed in plain))
+        return self._for(self.model, map(PortAdapter(ports).entered, plain))
 
     def _for(self, model: ir.Model, source: Any) -> Samples:
         return Samples(source, model, self.ignored, self.state, self.ragged)
@@ -102,5 +102,5 @@ def _with_plain_inputs(model: ir.Model, ports: Ports) -> ir.Model:
     for value in (value for value in copy.graph.inputs if value.name in ports):
         port, shape = ports[value.name or ""], list(value.shape or ())
         value.type = ir.TensorType(ir.DataType.FLOAT) if "scale" in port else value.type
-        value.shape = ir.Shape([shape[0], shape[-1], *shape[1:-1]] if "layout" in port else shape)
+        value.shape = ir.Shape(channels_first(port, shape))
     return copy

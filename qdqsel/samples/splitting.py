@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import statistics
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
+from qdqsel.report.wording import count
 from qdqsel.runtime.feeds import Feed
 from qdqsel.samples.checked import Samples
 
@@ -20,18 +21,11 @@ _FEWEST_FOR_LIKENESS = 256  # values. Fewer can be alike by chance
 _ALIKE = 0.9  # the correlation of two samples, or their share of equal ids
 
 
-class Sets(NamedTuple):
-    calibration: Samples
-    tuning: Samples | None  # None where samples are so few that it shares calibration's
-    exam: Samples | None
-
-
-def three_sets(samples: Samples, validation: Samples | None, is_stream: bool) -> Sets:
-    """Give the exam the `validation` samples or else a fifth, and tuning a fifth of the rest."""
-    samples, exam = held_out(samples, is_stream) if validation is None else (samples, validation)
+def with_tuning(samples: Samples, is_stream: bool) -> tuple[Samples, Samples | None]:
+    """Calibration's samples, and tuning's fifth. Where there are few, tuning shares calibration's."""
     if len(samples) < FEWEST_TO_TUNE:
-        return Sets(samples, None, exam)
-    return Sets(*_split(samples, round(len(samples) / _ONE_IN), is_stream), exam)
+        return samples, None
+    return _split(samples, round(len(samples) / _ONE_IN), is_stream)
 
 
 def held_out(samples: Samples, is_stream: bool) -> tuple[Samples, Samples | None]:
@@ -47,6 +41,25 @@ def _split(samples: Samples, held: int, is_stream: bool) -> tuple[Samples, Sampl
     total = len(samples)
     numbers = range(total - held, total) if is_stream else ((np.arange(held) + 0.5) * total / held).astype(int).tolist()
     return samples.subset(set(range(total)).difference(numbers)), samples.subset(numbers)
+
+
+def doubts(others: Samples, exam: Samples | None, is_stream: bool) -> Iterator[str]:
+    """Say why the exam's figures may flatter."""
+    if exam is None:
+        yield (
+            f"With {count(len(others), 'sample')}, none can be held back, so the figures are from the calibration "
+            "data and may flatter. Give more, or pass --validation."
+        )
+    elif len(exam) < ENOUGH_TO_EXAMINE:
+        yield (
+            f"The exam has only {count(len(exam), 'sample')}, so other inputs may fare much worse. "
+            f"Give {4 * ENOUGH_TO_EXAMINE} or more with --data, or {ENOUGH_TO_EXAMINE} or more with --validation."
+        )
+    if exam and not is_stream and are_near_copies(exam, others):
+        yield (
+            "The exam's samples are near copies of those that calibrated the model, so its figures say little of "
+            "other inputs. Add samples of other kinds to --data, or pass some with --validation."
+        )
 
 
 def are_near_copies(exam: Samples, others: Samples) -> bool:

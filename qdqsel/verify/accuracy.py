@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.runtime.comparator import MOST_DB, difference, snr_db, span_of
 from qdqsel.runtime.cpu import CpuError, run_on_cpu
 from qdqsel.runtime.feeds import Feed, State, joined
 from qdqsel.verify import references
-from qdqsel.verify.measures import MOST_DB, cosine, snr_db, span_of
 from qdqsel.verify.outputs import Kind, Section, output_encoding, outputs_of
 from qdqsel.verify.quality import FLOOR_DB
 from qdqsel.verify.rows import aligned, row_sets
@@ -200,7 +200,7 @@ class _Comparison(NamedTuple):
             self.name, excess.max() / span, True, "", off.max() / span, abs(got - expected).max() / span
         )
         result.differing = float(np.mean(abs(got - expected) > self.tolerance * span))
-        result.snr_db, result.cosine = snr_db(truth, got), cosine(truth, got)
+        result.snr_db, result.cosine = (found := difference(truth, got)).snr_db, found.cosine
         result.own = snr_db(truth, expected), section.name
         result.section = "" if section.where is None else section.name
         if result.error <= self.tolerance:

@@ -21,7 +21,7 @@ from qdqsel.runtime import host
 from qdqsel.runtime.backend import Backend, Question
 from qdqsel.runtime.feeds import Feed, State, without_padding
 from qdqsel.runtime.htp_run import HtpRun
-from qdqsel.runtime.ports import dequantized, laid_out, quantized
+from qdqsel.runtime.ports import PortAdapter
 from qdqsel.samples.checked import Samples
 from qdqsel.samples.seeded import seeded_samples
 from qdqsel.samples.stress import are_quiet, widely_spread
@@ -122,10 +122,10 @@ class Bench:
     def run_shipped(self, model: ir.Model, feeds: Sequence[Feed]) -> HtpRun:
         """Run the whole result as it will be shipped: with its ports, its state, and from its context."""
         plain, model = model, as_shipped(model, self.ports, self.provider_options, self.state)
-        ports = added_ports(model, plain) if any(self.ports) else {}
-        given = [quantized(laid_out(feed, ports), ports) for feed in feeds]
+        ports = PortAdapter(added_ports(model, plain) if any(self.ports) else {})
+        given = list(map(ports.entered, feeds))
         run = self._ask(model, Question(self.settings.target.soc_model, given, self.state, context=self.context))
-        run.outputs = [without_padding(feed, dequantized(each, ports)) for feed, each in zip(feeds, run.outputs)]
+        run.outputs = list(map(without_padding, feeds, map(ports.left, feeds, given, run.outputs)))
         return run
 
     def _ask(self, model: ir.Model, question: Question) -> HtpRun:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -19,6 +19,7 @@ from qdqsel.policy.decision import CPU, FLOAT, INTEGER
 from qdqsel.progress import log
 from qdqsel.report.findings import Gate
 from qdqsel.report.wording import count
+from qdqsel.runtime.comparator import MOST_DB, poorest_db
 from qdqsel.runtime.cpu import CpuError, run_on_cpu
 from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.htp_run import HtpRun
@@ -26,9 +27,7 @@ from qdqsel.runtime.tags import Complaint, write_tagged
 from qdqsel.samples.stress import Stress
 from qdqsel.verify.accuracy import CLEARLY_OFF, Judge, OutputError
 from qdqsel.verify.bench import Bench
-from qdqsel.verify.measures import MOST_DB
 from qdqsel.verify.quality import FLOOR_DB
-from qdqsel.verify.screening import change
 from qdqsel.verify.stress_test import StressTest
 
 CHECKER, PLACEMENT, ON_CPU, ON_HTP = "ONNX checker", "placement", "equal on the CPU", "right on the HTP"
@@ -42,7 +41,7 @@ class Break(NamedTuple):
     error: OutputError
 
 
-@dataclass
+@dataclass(frozen=True)
 class GateResults:
     """What the gates found of one attempt."""
 
@@ -73,23 +72,22 @@ class GateResults:
         """The SNR of the poorest section of any real output."""
         return min((each.snr_db for each in self.errors if each.snr_db is not None), default=MOST_DB)
 
-    def add(self, name: str, passed: bool, detail: str) -> bool:
-        self.gates.append(Gate(name, passed, detail))
+    def with_gate(self, name: str, passed: bool, detail: str, **found: Any) -> GateResults:
         log.debug('The gate "%s" %s: %s', name, "passed" if passed else "failed", detail)
         if not passed:
             progress.note(f'The gate "{name}" failed: {detail}')
-        return passed
+        return replace(self, gates=[*self.gates, Gate(name, passed, detail)], **found)
 
     def could_be_spread(self) -> bool:
         """Whether the last gate may pass after all, if no op is at fault."""
         return self.gates[-1].name == ON_HTP and bool(self.errors) and still_usable(self.errors)
 
-    def accept_as_spread(self, note: str = "no one op is at fault") -> None:
-        for each in self.errors:
-            each.note, each.excused = (each.note, each.excused) if each.passed else (note, True)
-            each.passed = True
+    def accepted(self, note: str = "no one op is at fault") -> GateResults:
+        """These results, with the last gate passed after all."""
         progress.note(f"That is accepted, since {note}.")
-        self.gates[-1], self.spread = Gate(ON_HTP, True, f"{describe(self.errors)}, {self.coverage}"), True
+        errors = [each if each.passed else replace(each, note=note, excused=True, passed=True) for each in self.errors]
+        last = Gate(ON_HTP, True, f"{describe(errors)}, {self.coverage}")
+        return replace(self, gates=[*self.gates[:-1], last], errors=errors, spread=True)
 
     def failing_on(self, broken: Break) -> GateResults:
         """These results, as if that sample had been an ordinary one."""
@@ -143,65 +141,66 @@ def verify(
     """Pass the gates, up to the first that fails. The cheap CPU gate goes before the two that need the backend."""
     truth = bench.floats.answers if bench.floats else ()
     verdict = GateResults(max(tolerances.values()), against_float=bool(truth))
-    fault, verdict.named = checker_fault(model)
-    if not verdict.add(CHECKER, not fault, fault or count(sum(1 for _ in walk(model.graph)), "node")):
+    fault, named = checker_fault(model)
+    verdict = verdict.with_gate(
+        CHECKER, not fault, fault or count(sum(1 for _ in walk(model.graph)), "node"), named=named
+    )
+    if verdict.failed:
         return verdict
     with progress.step("Checking on the CPU"):
         try:
-            feeds = verdict.feeds = verdict.suspects = _within_trip_limit(bench, model, bench.feeds_for(model))
-            answers = run_on_cpu(model, feeds, bench.state)
+            feeds = _within_trip_limit(bench, model, bench.feeds_for(model))
+            verdict, answers = replace(verdict, feeds=feeds, suspects=feeds), run_on_cpu(model, feeds, bench.state)
         except CpuError as error:
-            run_on_cpu(bench.original, bench.feeds(), bench.state)  # if that fails too, it is the user's to mend
-            verdict.named = error.nodes
-            verdict.add(ON_CPU, False, error.cause)
-            return verdict
+            run_on_cpu(
+                bench.original, feeds := bench.feeds(), bench.state
+            )  # if that fails too, it is the user's to mend
+            return verdict.with_gate(ON_CPU, False, error.cause, named=error.nodes, feeds=feeds, suspects=feeds)
         judge = Judge(bench.original, feeds, bench.state, float_answers=truth, flat_model=bench.prepared)
-        if not _judged(verdict, ON_CPU, judge, answers, tolerances):
+        if (verdict := _judged(verdict, ON_CPU, judge, answers, tolerances)).failed:
             return verdict
         stress = StressTest(bench, judge, verdict.tolerance)
-        verdict.breaks = [Break(sample, ON_CPU, error) for sample, error in stress.on_cpu(model)]
+        verdict = replace(verdict, breaks=[Break(sample, ON_CPU, error) for sample, error in stress.on_cpu(model)])
     if bench.backend is None:
         return verdict
     room = bench.affordable(model)
     feeds = feeds[: bench.sample_count][: bench.budget.samples or max(room - len(stress.feeds), room // 2, 2)]
     with progress.step("Running on the HTP"):
-        outcome = verdict.outcome = bench.run_shipped(model, [*feeds, *stress.feeds][:room])
-    if not _placed(verdict, expected):
+        outcome = bench.run_shipped(model, [*feeds, *stress.feeds][:room])
+    usual, stressed = outcome.outputs[: len(feeds)], outcome.outputs[len(feeds) :]
+    if (verdict := _placed(verdict, expected, replace(outcome, outputs=usual))).failed:
         return verdict
-    outcome.outputs, stressed = outcome.outputs[: len(feeds)], outcome.outputs[len(feeds) :]
-    verdict.feeds = feeds[: len(outcome.outputs)]
-    verdict.coverage = _coverage(bench, len(verdict.feeds), len(stressed))
-    if not verdict.breaks:
-        verdict.breaks = [Break(sample, ON_HTP, error) for sample, error in stress.broken_by(stressed)]
-    _judged(verdict, ON_HTP, judge, outcome.outputs, tolerances)
-    return verdict
+    breaks = verdict.breaks or [Break(sample, ON_HTP, error) for sample, error in stress.broken_by(stressed)]
+    coverage = _coverage(bench, len(usual), len(stressed))
+    return _judged(
+        replace(verdict, feeds=feeds[: len(usual)], coverage=coverage, breaks=breaks), ON_HTP, judge, usual, tolerances
+    )
 
 
 def _judged(
     verdict: GateResults, gate: str, judge: Judge, got: Sequence[Feed], tolerances: Mapping[str, float]
-) -> bool:
-    verdict.errors = judge.compare(got, tolerances)
-    if not (passed := all(each.passed for each in verdict.errors)):
-        verdict.suspects = worst_first(judge, got)
-    return verdict.add(gate, passed, ", ".join(filter(None, [describe(verdict.errors), verdict.coverage])))
+) -> GateResults:
+    errors = judge.compare(got, tolerances)
+    passed, detail = all(each.passed for each in errors), ", ".join(filter(None, [describe(errors), verdict.coverage]))
+    suspects = verdict.suspects if passed else worst_first(judge, got)
+    return verdict.with_gate(gate, passed, detail, errors=errors, suspects=suspects)
 
 
 def worst_first(judge: Judge, got: Sequence[Feed]) -> list[Feed]:
     """The samples behind these answers, each with the state that it met."""
     states = [{}, *({name: answer[source] for name, source in judge.state.items()} for answer in judge.expected)]
-    changes = [change(expected, answer) for expected, answer in zip(judge.expected, got)]
-    return [judge.feeds[n] | states[n] for n in np.argsort(np.negative(changes), kind="stable")]
+    order = np.argsort(list(map(poorest_db, judge.expected, got)), kind="stable")
+    return [judge.feeds[n] | states[n] for n in order]
 
 
-def _placed(verdict: GateResults, expected: Mapping[ir.Node, str]) -> bool:
-    outcome = verdict.outcome
-    verdict.misplaced = misplaced(expected, outcome)
-    fault = outcome.failure or "; ".join(
-        f"{node.name} runs {real}" for node, real in list(verdict.misplaced.items())[:3]
-    )
+def _placed(verdict: GateResults, expected: Mapping[ir.Node, str], outcome: HtpRun) -> GateResults:
+    wrong = misplaced(expected, outcome)
+    fault = outcome.failure or "; ".join(f"{node.name} runs {real}" for node, real in list(wrong.items())[:3])
     if not fault and outcome.types_unknown:
         fault = "the provider wrote no dump of its graph, so nothing shows in which types it runs"
-    return verdict.add(PLACEMENT, not fault, fault or "loads, with the planned types")
+    return verdict.with_gate(
+        PLACEMENT, not fault, fault or "loads, with the planned types", outcome=outcome, misplaced=wrong
+    )
 
 
 def _coverage(bench: Bench, ran: int, stressed: int) -> str:

@@ -22,6 +22,7 @@ from qdqsel.graph.values import (
     shape_of,
     static_shape,
 )
+from qdqsel.patterns.caches import growing_caches
 from qdqsel.patterns.indices import is_index_arithmetic
 
 UNLIKE = 8  # a section this much smaller than the largest would have only 32 steps of a u8 encoding that they share
@@ -62,7 +63,9 @@ class Output:
         self.pieces: list[ir.Value] = []  # the tensors that it joins
         self.joins: dict[ir.Node, range] = {}  # the nodes on the way, with the pieces that each holds
         joined = self.kind is Kind.REAL and made_by(behind(value, _KEEP_ELEMENTS | {"Transpose"}), "Concat")
-        self._piece_of = self._trace(value, _DEEPEST).ravel() if joined and static_shape(value) else None
+        self._piece_of = (
+            self._trace(value, _DEEPEST).ravel() if joined and static_shape(value) and not _is_cache(value) else None
+        )
 
     def as_reals(self, array: np.ndarray) -> np.ndarray:
         """Quantized integers as the reals that they stand for."""
@@ -122,6 +125,11 @@ class Output:
             for node, held in self.joins.items()
             if sum(not section.members.isdisjoint(held) for section in sections) > 1
         ]
+
+
+def _is_cache(output: ir.Value) -> bool:
+    """Whether it joins a past to new entries, which are of one kind."""
+    return output.graph is not None and any(each.present is output for each in growing_caches(output.graph))
 
 
 def outputs_of(model: ir.Model) -> dict[str, Output]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qdqsel.runtime.comparator import SILENCE, Difference, decibels, difference
 from qdqsel.runtime.feeds import Feed, joined
-from qdqsel.verify.measures import SILENCE, decibels
 from qdqsel.verify.outputs import Kind, Output, Section
 
 FLOOR_DB = 20.0  # the noise is then a tenth of the signal. Below it, a model counts as ruined
@@ -53,10 +53,7 @@ class Tally(NamedTuple):
 
     @property
     def cosine(self) -> float:
-        signal, noise, energy = (float(each.sum()) for each in self[:3])
-        if not (signal and energy and math.isfinite(noise)):
-            return float(not noise)
-        return float(np.clip((signal + energy - noise) / 2 / math.sqrt(signal * energy), -1, 1))
+        return Difference(*(float(each.sum()) for each in self[:4])).cosine
 
     @property
     def agreement(self) -> float | None:
@@ -79,28 +76,15 @@ def sections_of(outputs: Iterable[Output], truth: Sequence[Feed]) -> list[Sectio
     return [section for output in outputs for section in output.sections(joined(truth, output.name))]
 
 
-def compared(section: Section, truth: Sequence[Feed], got: Sequence[Feed]) -> tuple[np.ndarray, np.ndarray]:
-    """The section's numbers on both sides, where the truth is finite. An infinite one need only stay beyond them."""
+def paired(section: Section, truth: Sequence[Feed], got: Sequence[Feed]) -> tuple[np.ndarray, np.ndarray]:
+    """The section's numbers on both sides."""
     right, mine = (joined(side, section.output) for side in (truth, got))
-    if right.shape != mine.shape:
-        return np.ones(1), np.full(1, np.inf)
-    right, mine = section.of(right).astype(float), section.of(mine).astype(float)
-    finite = np.isfinite(right)
-    if not finite.all():
-        ends = np.clip(right, right[finite].min(initial=0), right[finite].max(initial=0))
-        inside = np.isinf(right) & ((mine - ends) * np.sign(right) < 0)
-        return ends[finite | inside], mine[finite | inside]
-    return right, mine
+    return (section.of(right), section.of(mine)) if right.shape == mine.shape else (np.ones(1), np.full(1, np.inf))
 
 
 def real_figures(section: Section, truth: Feed, got: Feed) -> Figures:
     """The first four entries of a tally, for one sample."""
-    right, mine = compared(section, [truth], [got])
-    with np.errstate(all="ignore"):
-        noise, energy = (
-            float(np.nan_to_num(each @ each, nan=math.inf, posinf=math.inf)) for each in (right - mine, mine)
-        )
-    return float(right @ right), noise, energy, right.size
+    return difference(*paired(section, [truth], [got]))[:4]
 
 
 def counted(flags: np.ndarray) -> Figures:

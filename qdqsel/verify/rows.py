@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.values import attribute, op_of, operand, rank_of, shape_of, size_of, static_shape
+from qdqsel.runtime.comparator import span_of
 from qdqsel.runtime.feeds import Feed
-from qdqsel.verify.measures import span_of
 
 _NEAR = 0.1  # of a column's range: the furthest that a row may lie from the one that it is taken for
 _MOST_PAIRS = 1 << 26  # of rows, in one sample

@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel import progress
+from qdqsel.runtime.comparator import poorest_db
 from qdqsel.runtime.cpu import CpuError, CpuSession, open_on_cpu
-from qdqsel.runtime.feeds import Feed, joined, peak
+from qdqsel.runtime.feeds import Feed, peak
 from qdqsel.samples.checked import Samples
-from qdqsel.verify.measures import noise_ratio
 
 
 def most_extreme(samples: Samples, count: int, original: ir.Model, result: ir.Model | None = None) -> list[Feed]:
@@ -38,15 +38,4 @@ def _figures(feed: Feed, expected: Feed, result: CpuSession | None) -> tuple[flo
         got = result(feed) if result else expected
     except CpuError:  # the gate then meets this sample, and says why
         return math.inf, peak(feed), peak(expected)
-    return change(expected, got), peak(feed), peak(expected)
-
-
-def change(expected: Feed, got: Feed) -> float:
-    """The noise in the worst output of one sample."""
-    return max(_change(joined([expected], name), joined([got], name)) for name in expected)
-
-
-def _change(expected: np.ndarray, got: np.ndarray) -> float:
-    if expected.shape != got.shape or expected.dtype.kind != "f":
-        return float(not np.array_equal(expected, got))
-    return noise_ratio(expected[np.isfinite(expected)], got[np.isfinite(expected)])
+    return -poorest_db(expected, got), peak(feed), peak(expected)

@@ -7,18 +7,19 @@ from contextlib import nullcontext
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, cli, on_cpu, plain_session, with_weights
+from support import ESTIMATES, ROOT, cli, in_plain_runtime, on_cpu, plain_session, with_weights
 
 import qdqsel
-from qdqsel.lengths import padding
-from qdqsel.lengths.buckets import Axis, Buckets, Crop, Staircase
-from qdqsel.lengths.padding import find_crops
+from qdqsel.adapters import padding
+from qdqsel.adapters.buckets import Axis, Buckets, Crop, Staircase
+from qdqsel.adapters.padding import find_crops
 from qdqsel.pipeline.opening import open_job
+from qdqsel.runtime.comparator import snr_db
 from qdqsel.runtime.cpu import run_on_cpu
-from qdqsel.verify.measures import snr_db
 
 EMBEDDER = """
 g (int64[batch, seq] ids, int64[batch, seq] mask) => (float[batch, seq, 64] tokens, float[batch, 64] pooled)
@@ -78,8 +79,7 @@ def test_the_weights_are_stored_once(quantized):
         }
         for file in folder.glob("*.onnx")
     ]
-    assert len(stored) == 3
-    assert stored[0] == stored[1] == stored[2] != set()
+    assert stored == [stored[0]] * 6 and stored[0]
     assert (folder / "weights.bin").stat().st_size < 2.1 * (500 + 2 * 64) * 64
 
 
@@ -97,7 +97,7 @@ def test_an_input_that_fits_no_bucket_is_refused(quantized, feed, message):
         qdqsel.InferenceSession(quantized[0]).run(None, feed)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "8.onnx", "weights.bin"])
+@pytest.mark.parametrize("name", ["manifest.json", "8.onnx", "model.onnx", "weights.bin"])
 @pytest.mark.parametrize("damage", ["removed", "truncated", "flipped"])
 def test_a_damaged_folder_is_refused_with_the_files_name(quantized, tmp_path, name, damage):
     file = shutil.copytree(quantized[0], tmp_path / "copy") / name
@@ -116,6 +116,59 @@ def test_buckets_are_compiled_into_a_cache_when_first_used(quantized, tmp_path):
     assert again.loaded_buckets[4,].qdqsel_report is None
 
 
+@pytest.mark.parametrize(("name", "limit"), [("model.onnx", 16), ("model-4.onnx", 4)])
+def test_a_drop_in_file_has_the_users_ports_and_never_cuts_an_input(quantized, name, limit):
+    session, partitions = in_plain_runtime(quantized[0] / name)
+    assert ([each.name for each in (*session.get_inputs(), *session.get_outputs())], partitions) == (
+        ["ids", "mask", "tokens", "pooled"],
+        1,
+    )
+    assert_answers(session, embedder(), sentences([1, 3, limit], seed=4))
+    with pytest.raises(Exception, match=f"too long: ids:1 can be at most {limit}"):
+        session.run(None, sentences([limit + 1])[0])
+    with pytest.raises(Exception, match="must be equally long"):
+        session.run(None, sentences([3])[0] | {"mask": np.ones((1, 2), np.int64)})
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_drop_in_file_hides_integer_and_channels_last_ports(d, tmp_path, compiled):
+    model = with_weights("g (float[1, 3, h, 8] x) => (float[1, 4, h, 8] y) {y = Conv(x, k)}", k=(4, 3, 1, 1))
+    data = [{"x": d(1, 3, 1 + n % 6, 8)} for n in range(15)]
+    qdqsel.quantize(model, folder := tmp_path / "out", data=data, bucket="x:2=6", io="integer", nhwc=["x"])
+    if compiled:
+        folder = tmp_path / "compiled"
+        assert qdqsel.compile(tmp_path / "out", folder, data=data).result.verified
+    session, partitions = in_plain_runtime(folder / "model.onnx")
+    assert partitions == 1
+    for each in (session, qdqsel.InferenceSession(folder)):
+        assert_answers(each, model, [{"x": d(1, 3, 5, 8)}])
+
+
+def test_audit_profile_and_compile_take_a_folder(quantized, tmp_path):
+    folder = quantized[0]
+    assert qdqsel.audit(folder, data=sentences([3, 20])).summary["stock"]["cpu"] == 0
+    assert not ESTIMATES or qdqsel.profile(folder).result.profile["whole"]["us"] == quantized[1].result.estimated_us
+    assert qdqsel.compile(folder, tmp_path / "compiled").result.verified
+    assert len(list((tmp_path / "compiled").glob("*_qnn.bin"))) == 3
+    assert_answers(qdqsel.InferenceSession(tmp_path / "compiled"), embedder(), sentences([2, 11], seed=5))
+    with pytest.raises(qdqsel.QdqselError, match="also an input"):
+        qdqsel.compile(folder, folder)
+    with pytest.raises(qdqsel.QdqselError, match="Give the original model"):
+        qdqsel.quantize(folder, tmp_path / "again", data=sentences([3]))
+
+
+def test_a_session_that_forbids_cpu_nodes_still_pads(quantized):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    assert_answers(qdqsel.InferenceSession(quantized[0], options), embedder(), sentences([3]))
+
+
+def test_a_manifest_says_verified_only_after_an_exam_on_the_htp(quantized, tmp_path):
+    qdqsel.quantize(embedder(), tmp_path, data=sentences([2, 3, 4] * 3), bucket="ids:1=4", verify=False)
+    said = [json.loads((each / "manifest.json").read_text("utf-8"))["verified"] for each in (quantized[0], tmp_path)]
+    assert said == [True, False]
+
+
 @pytest.mark.parametrize("command", ["lower", "compile", "optimize"])
 def test_the_other_commands_take_ragged_files_and_replace_their_own_folder(tmp_path, command):
     onnx.save(embedder(), tmp_path / "m.onnx")
@@ -125,7 +178,12 @@ def test_the_other_commands_take_ragged_files_and_replace_their_own_folder(tmp_p
     qdqsel.lower(embedder(), tmp_path / "out", bucket="ids:1=5", verify=False)
     done = cli(command, "m.onnx", "-o", "out", "--data", "data", "--bucket", "ids:1=4,8", "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert sorted(file.name for file in (tmp_path / "out").glob("*.onnx")) == ["4.onnx", "8.onnx"]
+    assert sorted(file.name for file in (tmp_path / "out").glob("*.onnx")) == [
+        "4.onnx",
+        "8.onnx",
+        "model-4.onnx",
+        "model.onnx",
+    ]
     assert json.loads(done.stdout)["result"]["path"] == "out"
     assert_answers(qdqsel.InferenceSession(tmp_path / "out"), embedder(), sentences([3, 7], seed=2), 27)
 
@@ -149,7 +207,7 @@ def test_images_are_cropped_on_both_axes_under_a_stride(tmp_path, bucket, files)
         k=(8, 3, 3, 3),
     )
     qdqsel.lower(model, tmp_path / "out", bucket=bucket)
-    assert {file.stem for file in (tmp_path / "out").glob("*.onnx")} == files
+    assert {file.stem for file in (tmp_path / "out").glob("[0-9]*.onnx")} == files
     images = [
         {"x": np.float32(np.random.default_rng(0).uniform(-1, 1, (1, 3, *size)))} for size in ((5, 8), (6, 11), (13, 3))
     ]
@@ -274,6 +332,6 @@ def test_the_search_sees_nothing_of_what_answers_padding(d):
     model = with_weights("g (float[1, n] x) => (float[1, n] y) {y = Exp(x)}")
     job = open_job(model, {"data": [{"x": d(1, 4)}, {"x": d(1, 16)}], "bucket": "x:1=16"})
     crop = Crop("y", 1, 0, Staircase(1, 1, 0, 0))
-    padded = dataclasses.replace(job.buckets, crops=(crop,)).padded({"x": d(1, 4)}, (16,))
+    padded = dataclasses.replace(job.contract.buckets, crops=(crop,)).at((16,)).sample({"x": d(1, 4)})
     (answer,) = run_on_cpu(job.prepared, [padded])
     assert (answer["y"][0] != 0).tolist() == [True] * 4 + [False] * 12

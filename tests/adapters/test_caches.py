@@ -7,15 +7,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
-from support import ROOT, cli, on_htp, parse, plain_session
+from support import ROOT, cli, in_plain_runtime, on_htp, parse, plain_session
 
 import qdqsel
-from qdqsel.exam.written import Written
-from qdqsel.lengths import stepping
+from qdqsel.adapters import stepping
+from qdqsel.runtime.comparator import snr_db
 from qdqsel.sweeps.cases import Draw
-from qdqsel.verify.measures import snr_db
 
 d = Draw(0, 1)
 WEIGHTS = {
@@ -126,11 +126,9 @@ def recorded(model, *runs):
     ]
 
 
-def assert_decodes_alike(model, folder, least_db=35, **run):
-    ours, theirs = (
-        [answer for _, answer in decode(each, **run)]
-        for each in (qdqsel.InferenceSession(folder), plain_session(model))
-    )
+def assert_decodes_alike(model, result, least_db=35, **run):
+    session = result if isinstance(result, ort.InferenceSession) else qdqsel.InferenceSession(result)
+    ours, theirs = ([answer for _, answer in decode(each, **run)] for each in (session, plain_session(model)))
     for got, right in (pair for step in zip(ours, theirs, strict=True) for pair in zip(*step, strict=True)):
         assert got.shape == right.shape
         assert not right.size or snr_db(right, got) > least_db
@@ -142,7 +140,7 @@ def test_the_users_loop_runs_to_the_last_slot(form, tmp_path):
     report = qdqsel.lower(model, tmp_path / "o", cache_length=8, data=recorded(model, {"steps": 3}))
     assert (report.result.partitions, report.result.cpu_nodes) == (1, 0)
     assert_decodes_alike(model, tmp_path / "o", prompt=3, steps=7)
-    with pytest.raises(qdqsel.QdqselError, match="a past of 9, and the cache has 8 slots"):
+    with pytest.raises(qdqsel.QdqselError, match="too long: the cache has 8 slots"):
         list(decode(qdqsel.InferenceSession(tmp_path / "o"), prompt=3, steps=8))
 
 
@@ -179,6 +177,9 @@ def test_a_merged_decoder_with_buckets_for_its_source(tmp_path):
     qdqsel.optimize(model, tmp_path / "o", cache_length=6, data=data, bucket={"source_mask:1": [4, 8]}, target_snr=30)
     for size in (2, 7):
         assert_decodes_alike(model, tmp_path / "o", 22, prompt=2, source=size)
+    session, partitions = in_plain_runtime(tmp_path / "o" / "model.onnx")
+    assert_decodes_alike(model, session, 22, source=5)
+    assert partitions == 1
     assert qdqsel.compare(model, tmp_path / "o", data=data, metric="top1", max_drop=0.2).result.metric["after"] > 0.8
 
 
@@ -195,17 +196,35 @@ def test_a_metric_holds_its_own_loop(tmp_path):
     assert (found["before"], found["after"]) == (1, 1)
 
 
-def test_the_exam_feeds_the_result_its_own_cache(tmp_path, monkeypatch):
+def test_the_exam_feeds_the_result_its_own_cache(tmp_path):
     """An entry that is 8% too small hardly shows in a step whose past is the original's."""
-    model, returned = decoder(), Written._returned
-    qdqsel.lower(model, tmp_path / "o", cache_length=10)
-    data = recorded(model, {"steps": 2})
-    assert qdqsel.compare(model, tmp_path / "o", data=data, min_snr=40).result.verified
-    monkeypatch.setattr(
-        Written, "_returned", lambda *given: (raw := returned(*given)) | {"c_next": raw["c_next"] * 0.92}
-    )
-    logits, *_ = qdqsel.compare(model, tmp_path / "o", data=data, min_snr=0).result.accuracy
-    assert logits["worst_snr_db"] < 30
+    model, spoiled = decoder(), decoder()
+    next(node for node in spoiled.graph.node if node.output == ["v"]).input[1] = "smaller"
+    spoiled.graph.initializer.append(numpy_helper.from_array(0.92 * WEIGHTS["wv"], "smaller"))
+    data, logits = recorded(model, {"steps": 2})[1:], []
+    for each in (model, spoiled):
+        qdqsel.lower(each, tmp_path / "o", cache_length=10)
+        logits.append(qdqsel.compare(model, tmp_path / "o", data=data, min_snr=0).result.accuracy[0])
+    assert logits[0]["worst_snr_db"] > 40
+    assert logits[1]["median_snr_db"] < 25  # with the original's past, a late step would have over 30
+
+
+@pytest.mark.parametrize("command", ["lower", "compile"])
+def test_the_drop_in_file_takes_the_users_loop(command, tmp_path):
+    getattr(qdqsel, command)(decoder(), tmp_path / "o", cache_length=5)
+    session, partitions = in_plain_runtime(tmp_path / "o" / "model.onnx")
+    assert partitions == 1
+    assert_decodes_alike(decoder(), session, steps=6)
+    for run, said in (({"steps": 7}, "the cache has 5 slots"), ({"prompt": 2}, "one token at a time")):
+        with pytest.raises(Exception, match=said):
+            list(decode(session, **run))
+
+
+def test_a_decoders_folder_is_audited_and_compiled(tmp_path):
+    folder = ROOT / "tests" / "stored" / "cache-1"
+    assert qdqsel.audit(folder, data=recorded(decoder(), {"steps": 3})).summary["stock"]["cpu"] == 0
+    assert qdqsel.compile(folder, tmp_path / "o").result.verified
+    assert_decodes_alike(decoder(), in_plain_runtime(tmp_path / "o" / "model.onnx")[0])
 
 
 def test_a_form_that_sees_the_empty_slots_is_refused_by_name(tmp_path):
@@ -249,3 +268,7 @@ def test_a_stored_folder_of_version_1_opens_and_a_damaged_one_does_not(tmp_path)
     (tmp_path / "o" / "step.onnx").write_bytes(b"")
     with pytest.raises(qdqsel.QdqselError, match="truncated"):
         qdqsel.InferenceSession(tmp_path / "o")
+
+
+def test_a_stored_merged_decoder_without_drop_in_files_opens():
+    assert_decodes_alike(merged(), ROOT / "tests" / "stored" / "cache-1-merged", prompt=2, source=3)

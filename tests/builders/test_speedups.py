@@ -14,6 +14,7 @@ import qdqsel
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.recovery import recover
+from qdqsel.pipeline.results import report_on
 from qdqsel.pipeline.rewrite import rewrite
 from qdqsel.policy.settings import Attempt
 from qdqsel.runtime.backend import Backend
@@ -194,8 +195,8 @@ def test_attention_by_head_gives_the_same_numbers(d, kind):
     with Backend() as backend:
         whole, split = (lowering(backend)(open_job(model, {}).staged(by_head=flag)) for flag in (False, True))
     assert (ops(whole.model).count("Softmax"), ops(split.model).count("Softmax")) == (1, 3)
-    assert "diverged" not in codes(split.report)
-    assert split.report.result["float_ops"] == 0 or kind == "float"
+    assert "diverged" not in codes(report_on(split))
+    assert report_on(split).result["float_ops"] == 0 or kind == "float"
     assert worst_error(on_cpu(split.model, feeds), on_cpu(whole.model, feeds)) < 1e-4
 
 

@@ -88,7 +88,7 @@ def bad(tmp_path_factory):
         ("empty.onnx", "is empty"),
         ("cut.onnx", "truncated"),
         ("lfs.onnx", "git lfs pull"),
-        (".", "is a folder"),
+        (".", "has no manifest.json"),
         ("lost.onnx", "lost.bin is missing"),
         ("cycle.onnx", "cycle"),
         ("good.onnx --arch v1", "Choose from: v68"),

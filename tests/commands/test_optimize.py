@@ -67,7 +67,7 @@ def test_without_estimates_the_smallest_is_written_with_a_warning_and_profile_re
 
 def test_the_mode_travels_with_the_model(optimized, tmp_path):
     model = onnx.load(optimized[1] / "o.onnx")
-    (entry,) = model.metadata_props
+    (entry,) = (each for each in model.metadata_props if each.key == "qdqsel")
     assert json.loads(entry.value)["provider_options"] == {MODE: optimized[0].result["provider_options"][MODE]}
     entry.value = json.dumps({"format_version": 1, "io": {}, "provider_options": {MODE: "3", "backend_path": "x"}})
     session = qdqsel.InferenceSession(model, verify=False)

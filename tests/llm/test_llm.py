@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import os
@@ -29,6 +30,7 @@ from tiny_llm import (
 import qdqsel
 from qdqsel.llm.agreement import agreement, slice_summary
 from qdqsel.llm.blocks import Rotated
+from qdqsel.llm.bundle import Bundle
 from qdqsel.llm.cache import KVCache
 from qdqsel.llm.checkpoint import Checkpoint
 from qdqsel.llm.chunks import advice
@@ -446,15 +448,25 @@ def test_a_bundle_of_format_1_answers_as_it_did_when_it_was_built():
     ]
 
 
-@pytest.mark.parametrize("name", ["bundle-2", "bundle-3"])
+@pytest.mark.parametrize("name", ["bundle-2", "bundle-3", "bundle-4"])
 def test_a_stored_bundle_still_opens(name):
     got, truth = Model(STORED / name).logits(IDS)[KEPT_ROWS], np.load(LOGITS)["llama"]
     assert np.linalg.norm(got - truth) < 0.06 * np.linalg.norm(truth)
 
 
+def test_no_flipped_bit_in_a_bundles_index_loads(tmp_path):
+    index = shutil.copytree(STORED / "bundle-4", tmp_path / "b") / "bundle.json"
+    whole, right = index.read_bytes(), Bundle.read(index.parent)
+    for place, bit in itertools.product(range(len(whole)), (1, 4)):
+        index.write_bytes(whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
+        with contextlib.suppress(qdqsel.QdqselError):
+            assert Bundle.read(index.parent) == right  # as where the last digit of a float does not count
+
+
 def test_shared_weights_are_gated_but_the_emulator_refuses_to_load_them(tmp_path):
     reports = qdqsel.llm.build(write_checkpoint(tmp_path / "in"), tmp_path / "out", context=16, share_weights=True)
     assert len(list((tmp_path / "out").glob("*.bin"))) == 1
+    assert not any(each.result.verified for each in reports.values())  # only an exam verifies
     assert [each.gates[-1][:2] for each in reports.values()] == [("shared weights", True)] * 2
     assert "not been loaded back" in reports["decode"].warnings[0]
     with pytest.raises(qdqsel.QdqselError, match="cannot load shared weights"):

@@ -41,6 +41,7 @@ def layers(draw, lift):
         values["pads"] = lift([min(before, limit)], 0) + lift([min(after, limit)], 0)
         return ", ".join(f"{name} = {values[name]}" for name in ("strides", "kernel_shape", "pads", *names))
 
+    d = Draw(draw(small(0, 9)), 1)
     weight, by_channel = d.weight(4, 4 // group, *lift([kernel]), reach=0.5), d.weight(4, *lift([1]))
     return {
         "conv": (f"OUT = Conv <group = {group}, {window('dilations')}> (IN, A, B)", weight, d.weight(4)),
@@ -58,7 +59,8 @@ def layers(draw, lift):
             Fixed(lift([-after - 1])),
             Fixed([2, 3][: len(lift([1]))]),
         ),
-        "norm": ("OUT = InstanceNormalization(IN, A, B)", d.weight(4), d.weight(4)),
+        # A scale near 0 would leave a channel only a few steps, which a later norm then blows up.
+        "norm": ("OUT = InstanceNormalization(IN, A, B)", Fixed(d(4, low=0.7, high=1)), d.weight(4)),
         "residual": ("OUTa = Sigmoid(IN)  OUTb = Mul(OUTa, A)  OUT = Add(OUTb, IN)", by_channel),
         "gate": (
             "OUTa, OUTb = Split <axis = 1, num_outputs = 2> (IN)  OUTc = Mul(OUTa, OUTb)  OUT = Concat <axis = 1> (OUTc, OUTa)",
@@ -73,6 +75,7 @@ LIFTS = [lambda each, _=1: each, lambda each, other=1: [other, *each], lambda ea
 @settings(max_examples=150)
 @given(st.data(), st.sampled_from(LIFTS), small(150, 700), small(1, 2))
 def test_any_stack_gives_the_same_numbers(data, lift, length, batch):
+    d = Draw(length, 1)
     text, inputs = "v0 = Conv(x, w)", {"x": d(batch, 4, *lift([length])), "w": d.weight(4, 4, *lift([1]))}
     stack = data.draw(st.lists(layers(lift), min_size=1, max_size=3))
     for n, (line, *constants) in enumerate(stack):

@@ -22,7 +22,7 @@ from qdqsel.exam.standard import Standard
 from qdqsel.htp.targets import find_target
 from qdqsel.pipeline.latency import Cost
 from qdqsel.pipeline.opening import open_job
-from qdqsel.quantization.choosing import choose
+from qdqsel.quantization.choosing import Race
 from qdqsel.quantization.evaluator import Evaluator
 from qdqsel.quantization.flattening import flatten
 from qdqsel.quantization.goals import Goal
@@ -65,18 +65,18 @@ class Table:
     def accuracy(self, recipe):
         return accuracy(self.facts[recipe.name].on_cpu, "CPU")
 
-    def cost(self, recipe):
+    def cost(self, recipe, _proven=None):
         facts, estimate = self.facts[recipe.name], Future()
         time = facts.us * (facts.in_mode_3 if recipe.mode == "3" else 1) * (facts.by_head if recipe.by_head else 1)
         estimate.set_result(HtpRun(estimated_us=time, partitions=1, on_cpu=Counter(Relu=facts.cpu_nodes)))
         table = SimpleNamespace(estimate=lambda *_: estimate)
         return Cost(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), find_target(), {}, table)
 
-    def prove(self, recipe):
+    def prove(self, recipe, learnt):
         self.proven.append(recipe.name)
         if (decibels := self.facts[recipe.name].on_htp) is None:
             raise qdqsel.GateError(f"{recipe.name} fails a gate")
-        return SimpleNamespace(report=None), accuracy(decibels, "emulator")
+        return None, accuracy(decibels, "emulator"), learnt
 
     def secured(self, recipe):
         return recipe
@@ -96,8 +96,8 @@ class Table:
 
 def race(fp16, u16, u8, **mixed):
     table = Table({"fp16": fp16, "u16": u16, "u8": u8} | {f"{name[:-6]}, mixed": each for name, each in mixed.items()})
-    choice = choose(plain_recipes(find_target()), table)
-    return choice.recipe, {each.recipe.name: each.status for each in choice.candidates}, table
+    winner = (contest := Race(plain_recipes(find_target()), table)).winner()
+    return winner.recipe, {row["name"]: row["status"] for row in contest.rows(winner)}, table
 
 
 def test_only_the_fastest_is_proven():
@@ -152,7 +152,7 @@ def test_with_no_winner_the_nearest_is_named():
 def test_one_start_is_never_costed():
     table = Table({"u8": Facts(1, on_cpu=10), "u8, mixed": Facts(2)})
     table.cost = None
-    assert choose([Recipe("u8")], table).recipe.name == "u8, mixed"
+    assert Race([Recipe("u8")], table).winner().recipe.name == "u8, mixed"
 
 
 def wide_logs(d):
@@ -175,12 +175,25 @@ def test_fp16_is_judged_by_what_the_htp_gave(d):
     with Backend() as backend:
         evaluator = Evaluator(open_job(model, {"data": feeds}), Standard(target=90), backend)
         proof = evaluator.prove(Recipe(None))
-        assert evaluator.prove(Recipe(None)) is proof
     x = np.array([feed["x"] for feed in feeds])
     assert proof.accuracy.snr_db == pytest.approx(
         20 * np.log10(np.linalg.norm(x) / np.linalg.norm(x - np.float16(x))), abs=1
     )
     assert (proof.accuracy.place, proof.accuracy.missing > 0) == ("emulator", True)
+
+
+@needs_estimates
+def test_the_evaluators_answers_do_not_depend_on_the_order_of_the_questions():
+    def answers(*recipes):
+        with Backend() as backend:
+            evaluator = Evaluator(open_job(FLOAT_MODEL, {"data": SAMPLES, "gate_samples": 2}), Standard(), backend)
+            proofs = {recipe: evaluator.prove(recipe) for recipe in recipes}
+            return {
+                each: (proofs[each].accuracy.snr_db, proofs[each].learnt, evaluator.cost(each).rank) for each in recipes
+            }
+
+    plain, edited = Recipe("u8"), Recipe("u8", edits=("bias correction",))
+    assert answers(plain, edited) == answers(edited, plain)
 
 
 @pytest.mark.parametrize("largest", [60_001, 70_001])

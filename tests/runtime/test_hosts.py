@@ -23,7 +23,6 @@ from support import (
     codes,
     needs_estimates,
     needs_links,
-    on_cpu,
     parse,
     worst_error,
 )
@@ -280,7 +279,7 @@ def test_only_a_context_with_floats_is_refused_on_a_chip_without_them(monkeypatc
         qdqsel.compile(model, tmp_path / f"{name}.onnx", verify=False)
     monkeypatch.setattr(host, "has_npu", lambda: True)
     monkeypatch.setattr(host, "description", lambda: "SM8635")
-    assert contexts.check_to_run(tmp_path / "integers.onnx", None, None)[0].arch == "v73"
+    assert contexts.check_to_run(tmp_path / "integers.onnx", None, None).target.arch == "v73"
     for path in (tmp_path / "floats.onnx", ROOT / "tests" / "stored" / "context" / "tanh.onnx"):
         with pytest.raises(qdqsel.QdqselError, match=r"8s Gen 3 .* has no floats"):
             qdqsel.InferenceSession(path)
@@ -298,15 +297,18 @@ def test_a_chip_with_less_vtcm_is_estimated_with_that(tmp_path):
 
 
 @pytest.mark.skipif("QDQSEL_ORT_HEADERS" not in os.environ, reason="it needs ONNX Runtime's headers, as in .ci/run")
-def test_the_cpp_example_gives_the_models_answer(tmp_path):
+def test_the_cpp_example_calls_a_folder_at_two_lengths(d, tmp_path):
     (library,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")
     (tmp_path / "libonnxruntime.so.1").symlink_to(library)
     flags = ["-std=c++17", "-Wall", "-Werror", "-isystem", os.environ["QDQSEL_ORT_HEADERS"], f"-Wl,-rpath,{tmp_path}"]
     subprocess.run(["g++", ROOT / "examples" / "run.cpp", library, *flags, "-o", tmp_path / "run"], check=True)
-    qdqsel.lower(QDQ_MODEL, tmp_path / "model.onnx", verify=False)
-    feed = open_job(QDQ_MODEL, {"data": SAMPLES}).feeds()[0]
-    feed["frames"].tofile(tmp_path / "frames.raw")
-    command = ["./run", Path(provider.library()).parent, "model.onnx", "frames.raw"]
-    lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
-    truth = next(iter(on_cpu(QDQ_MODEL, [feed])[0].values())).ravel()
-    np.testing.assert_allclose(np.loadtxt(lines), truth, atol=0.02 * np.ptp(truth))
+    model = parse("g (float[1, n, 2] x, float[1, n, 2] z) => (float[1, n, 2] y) { y = Mul(x, z) }")
+    qdqsel.lower(model, tmp_path / "out", bucket="x:1=8")
+    inputs = {f"{name}{length}": d(1, length, 2) for length in (3, 8, 9) for name in "xz"}
+    for name, array in inputs.items():
+        array.tofile(tmp_path / name)
+    command = ["./run", Path(provider.library()).parent, "out/model.onnx", "x3,z3", "x8,z8", "x9,z9"]
+    done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
+    for line, length in zip(done.stdout.splitlines()[-2:], (3, 8), strict=True):
+        np.testing.assert_allclose(np.loadtxt([line]), (inputs[f"x{length}"] * inputs[f"z{length}"]).ravel(), atol=0.01)
+    assert (done.returncode, "can be at most 8" in done.stderr) == (2, True)

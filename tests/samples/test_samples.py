@@ -5,7 +5,7 @@ from support import parse
 
 from qdqsel import QdqselError
 from qdqsel.pipeline.opening import open_job
-from qdqsel.samples.splitting import three_sets
+from qdqsel.samples.splitting import held_out, with_tuning
 from qdqsel.sweeps.small_models import single_op
 
 MODEL = parse("g (float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
@@ -154,4 +154,5 @@ def test_a_tolerance_that_was_surely_meant_in_per_cent_is_refused():
 )
 def test_where_samples_are_few_tuning_shares_calibrations(d, given, sizes):
     samples = open_job(single_op("Tanh", d()).model, {"data": [{"in0": d()} for _ in range(given)]}).samples
-    assert tuple(len(each or ()) for each in three_sets(samples, None, False)) == sizes
+    rest, exam = held_out(samples, False)
+    assert tuple(len(each or ()) for each in (*with_tuning(rest, False), exam)) == sizes

@@ -134,7 +134,10 @@ def test_a_placement_that_is_worse_than_stock_is_said(d, tmp_path):
     model, feeds = from_text("[tiny] y = Log(x)", {"x": np.float32(1e-9) * abs(d())})
     report = qdqsel.lower(model, tmp_path / "o.onnx", data=feeds)
     assert "where stock uses the HTP (diverged): tiny" in " ".join(report.warnings).replace("miscomputed, ", "")
-    assert str(report).startswith("Right on the emulator, but not on the HTP")
+    assert (str(report).startswith("Right on the emulator, but not on the HTP"), report.result.verified) == (
+        True,
+        False,
+    )
 
 
 def test_an_op_that_the_provider_takes_against_the_tables_is_pinned(monkeypatch):

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 
@@ -27,6 +28,11 @@ from qdqsel.runtime.ports import encoding_of_port
 _FORMAT, _MANIFEST = manifests.Format("qdqsel-genai", 1, "Export the bundle again."), "export.json"
 _LEAST_BUNDLE_FORMAT = 3
 _CONFIG, _TOKENIZER_CONFIG = "genai_config.json", "tokenizer_config.json"
+
+
+class _About(msgspec.Struct):
+    arch: str
+    soc_model: int | None
 
 
 class Exported(NamedTuple):
@@ -56,7 +62,7 @@ def export(bundle: StrPath, output: StrPath, *, verify: bool = True) -> Exported
             f"{source} has format {index.format_version}, whose cache onnxruntime-genai cannot hold. "
             "Build it again with `qdqsel llm build`."
         )
-    check_output_folder(folder, source, earlier := _exported_files(folder), _is_exported)
+    check_output_folder(folder, source, earlier := manifests.written_files(folder / _MANIFEST, _FORMAT), _is_exported)
     index.check(source, with_quantized=False)
     with staged_folder(folder, earlier) as draft:
         with progress.step("Writing the folder"):
@@ -80,10 +86,6 @@ def _is_exported(name: str) -> bool:
     return name in own or is_bundle_file(name)
 
 
-def _exported_files(folder: Path) -> list[str]:
-    return [_MANIFEST, *manifests.read(folder / _MANIFEST, _FORMAT)["files"]] if (folder / _MANIFEST).exists() else []
-
-
 def _obstacle(bundle: Bundle) -> str | None:
     if importlib.util.find_spec("onnxruntime_genai") is None:
         return "onnxruntime-genai is not installed"
@@ -94,7 +96,7 @@ def _obstacle(bundle: Bundle) -> str | None:
 
 def _write(source: Path, bundle: Bundle, folder: Path) -> None:
     parts = [compiled_file(part) for graph in bundle.lengths for part in bundle.part_names(graph)]
-    (target,) = {contexts.check(source / part)[0] for part in parts}
+    (target,) = {contexts.check(source / part).target for part in parts}
     for name in sorted({TOKENIZER, *(name for part in parts for name in contexts.files_of(source / part))}):
         shutil.copyfile(source / name, folder / name)
     models = {part: ir.load(folder / part) for part in parts}
@@ -114,5 +116,4 @@ def _write(source: Path, bundle: Bundle, folder: Path) -> None:
     settings = {_CONFIG: genai_config(bundle, models | on_host, target), _TOKENIZER_CONFIG: tokenizer_config(bundle)}
     for name, document in settings.items():
         (folder / name).write_text(json.dumps(document, indent=1, ensure_ascii=False), "utf-8")
-    about = {"arch": target.arch, "soc_model": target.soc_model}
-    manifests.write(folder / _MANIFEST, _FORMAT, about, folder.iterdir())
+    manifests.write(folder / _MANIFEST, _FORMAT, list(folder.iterdir()), _About(target.arch, target.soc_model))

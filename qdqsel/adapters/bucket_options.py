@@ -1,0 +1,115 @@
+"""--bucket and --pad-value, read and checked against the model's inputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.adapters.buckets import Axis, Buckets, Sizes
+from qdqsel.errors import QdqselError, unknown
+from qdqsel.graph.values import fed_inputs, feed_type
+from qdqsel.runtime.feeds import State
+
+_MOST_BUCKETS = 64
+_EXAMPLE = "--bucket input_ids:1=16,32,64 or --bucket image:2,3=224x224,320x480"
+_Asked = dict[tuple[Axis, ...], list[Sizes]]  # the axes that one flag names, and its sizes
+
+
+def _pairs(given: Any) -> list[tuple[Any, Any]]:
+    if isinstance(given, Mapping):
+        return list(given.items())
+    flags = given if isinstance(given, list | tuple) else [given]
+    return [(key, sizes.split(",")) for key, _, sizes in (str(flag).rpartition("=") for flag in flags)]
+
+
+def _parse(key: Any, listed: Any) -> tuple[str, list[int], list[Sizes]]:
+    try:
+        name, _, axes = key.rpartition(":") if isinstance(key, str) else (key[0], ":", str(key[1]))
+        numbers = [int(axis) for axis in axes.split(",")]
+        words = (each.lower().split("x") if isinstance(each, str) else np.ravel(each) for each in listed)
+        sizes = [tuple(int(str(word)) for word in each) for each in words]
+    except (ValueError, TypeError, IndexError):
+        sizes = []
+    if (
+        not sizes
+        or not name
+        or any(len(each) != len(numbers) or not 0 < min(each) <= max(each) < 1 << 31 for each in sizes)
+    ):
+        raise QdqselError(f"Cannot read --bucket {key or ''}={listed}. Give sizes above zero, like {_EXAMPLE}.")
+    return name, numbers, sorted(set(sizes))
+
+
+def _axis(shapes: Mapping[str, ir.Shape | None], name: str, number: int, state: State) -> Axis:
+    if name not in shapes:
+        raise unknown("input", name, shapes)
+    shape = shapes[name]
+    if shape is None or not -len(shape) <= number < len(shape):
+        raise QdqselError(f"--bucket names axis {number} of {name!r}, whose shape is {shape}. Axes count from 0.")
+    if isinstance(size := shape[number], int) and size >= 0:
+        raise QdqselError(f"Axis {number} of {name!r} is fixed at {size}. Export the model with it dynamic.")
+    if name in state:
+        raise QdqselError(f"{name!r} is state, whose size cannot change between calls. Fix it with --shape.")
+    return Axis(name, number % len(shape))
+
+
+def _namesakes(shapes: Mapping[str, ir.Shape | None], axis: Axis) -> list[Axis]:
+    """The axes whose dimension the model gives the same name."""
+    dims = {Axis(name, n): dim for name, shape in shapes.items() for n, dim in enumerate(shape or ())}
+    name = getattr(dims[axis], "value", None)
+    return [other for other, dim in dims.items() if other != axis and name and getattr(dim, "value", None) == name]
+
+
+def _pads(given: Any, named: Sequence[str], inputs: Mapping[str, ir.Value]) -> dict[str, float]:
+    """A bare number is for the inputs that --bucket names, and so not for a mask that follows them."""
+    pads = dict(given) if isinstance(given, Mapping) else dict.fromkeys(named, given) if given is not None else {}
+    for name, pad in pads.items():
+        if name not in inputs:
+            raise unknown("input", name, inputs)
+        dtype = feed_type(inputs[name])
+        with np.errstate(all="ignore"):
+            if (
+                not isinstance(pad, Real)
+                or math.isnan(pad)
+                or (dtype.kind != "f" and np.float64(pad).astype(dtype) != pad)
+            ):
+                raise QdqselError(f"Cannot pad {name!r} with {pad!r}: it takes {dtype} values. Correct --pad-value.")
+    return {name: float(pad) for name, pad in pads.items()}
+
+
+def read_buckets(
+    model: ir.Model, declared: Mapping[str, ir.Shape | None], given: Any, pad_value: Any, state: State
+) -> Buckets | None:
+    """Several flags give every combination of their sizes. `declared` are the shapes from before --shape."""
+    if not given:
+        if pad_value is not None:
+            raise QdqselError("--pad-value is for the padding of buckets. Add --bucket, or leave it out.")
+        return None
+    inputs = {value.name or "": value for value in fed_inputs(model.graph)}
+    shapes = {name: declared.get(name, value.shape) for name, value in inputs.items()}
+    dimensions, choices = list[list[Axis]](), list[list[Sizes]]()
+    asked: _Asked = {}
+    for name, numbers, sizes in itertools.starmap(_parse, _pairs(given)):
+        axes = tuple(_axis(shapes, name, number, state) for number in numbers)
+        if len({*axes, *itertools.chain(*asked)}) < len(axes) + sum(map(len, asked)):
+            raise QdqselError(f"--bucket names an axis of {name!r} twice. Give all its sizes in one flag.")
+        asked[axes] = sizes
+    for axes, sizes in asked.items():
+        if any(axes[0] in each and axes[0].input != each[0].input for each in dimensions) and sizes in choices:
+            continue  # it follows an earlier flag already
+        others = {axis for each in asked if each[0].input == axes[0].input or asked[each] != sizes for axis in each}
+        taken = {*others, *itertools.chain(*dimensions)}
+        dimensions += [[axis, *(each for each in _namesakes(shapes, axis) if each not in taken)] for axis in axes]
+        choices.append(sizes)
+    if math.prod(map(len, choices)) > _MOST_BUCKETS:
+        raise QdqselError(f"That makes more than {_MOST_BUCKETS} buckets. List whole sizes, like {_EXAMPLE}.")
+    combined = sorted((sum(each, ()) for each in itertools.product(*choices)), key=lambda each: (math.prod(each), each))
+    buckets = Buckets(dimensions, combined, _pads(pad_value, [axes[0].input for axes in asked], inputs))
+    for name in buckets.inputs:  # --shape may have fixed these axes, on its way to the others
+        inputs[name].shape = ir.Shape(buckets.shape(name, list(inputs[name].shape or ()), [None] * len(dimensions)))
+    return buckets

@@ -1,0 +1,177 @@
+"""How a result is called: its adapters, its files, and the manifests that record them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import onnx_ir as ir
+
+from qdqsel.adapters.buckets import Axis, Buckets, Crop, Sizes, bucket_name
+from qdqsel.adapters.caches import Cache
+from qdqsel.adapters.merged import FirstStep
+from qdqsel.graph.lineage import TRIP_LIMIT_HIT
+from qdqsel.graph.values import fed_inputs
+from qdqsel.htp.ports import Usage, set_usage, usage_of
+from qdqsel.htp.targets import Target
+from qdqsel.runtime import manifests
+from qdqsel.runtime.feeds import Feed, Run
+from qdqsel.runtime.ports import PortAdapter, channels_first
+from qdqsel.runtime.wrapping import Adapter, wrap
+
+DROP_IN, STEP, FIRST, WEIGHTS = "model.onnx", "step.onnx", "first.onnx", "weights.bin"
+BUCKET_MANIFEST, CACHE_MANIFEST = "manifest.json", "cache.json"
+_AGAIN = "Write the folder again with {}, or copy all its files again."
+FORMATS = {  # a decoder with buckets has both, and the first speaks for all its files
+    CACHE_MANIFEST: manifests.Format("qdqsel-cache", 1, _AGAIN.format("--cache-length")),
+    BUCKET_MANIFEST: manifests.Format("qdqsel-buckets", 1, _AGAIN.format("--bucket")),
+}
+
+
+class NodeArg(msgspec.Struct, frozen=True):
+    """An input or output, as ONNX Runtime describes one. An axis that varies has a name, or None, for its size."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+    @staticmethod
+    def of(value: ir.Value, shape: Iterable[int | str | None] | None = None) -> NodeArg:
+        declared = (dim if isinstance(dim, int) else dim.value for dim in value.shape or ())
+        kind = ir.DataType(value.dtype or 0).name.lower()
+        return NodeArg(value.name or "", f"tensor({kind})", list(declared if shape is None else shape))
+
+
+class Signature(msgspec.Struct, frozen=True):
+    """What every folder's manifest begins with."""
+
+    arch: str
+    soc_model: int | None
+    verified: bool
+    inputs: Sequence[NodeArg]
+    outputs: Sequence[NodeArg]
+
+
+class _BucketFile(msgspec.Struct):
+    sizes: Sizes
+    model: str
+
+
+class BucketManifest(msgspec.Struct):
+    dimensions: Sequence[Sequence[Axis]]
+    buckets: list[_BucketFile]
+    pad_values: dict[str, str]  # as text, since JSON has no -inf
+    crops: Sequence[Crop]
+
+    def read(self) -> Buckets:
+        pads = {name: float(text) for name, text in self.pad_values.items()}
+        return Buckets(self.dimensions, [each.sizes for each in self.buckets], pads, self.crops)
+
+
+@dataclass(frozen=True)
+class Contract:
+    """How the user's calls reach a result's static models. One that is a single file has an empty contract."""
+
+    inputs: Sequence[NodeArg] = ()  # the user's
+    outputs: Sequence[NodeArg] = ()
+    cache: Cache | None = None
+    first: ir.Model | None = None  # what only a merged decoder's first step computes
+    buckets: Buckets | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.cache or self.buckets)
+
+    @property
+    def sizes(self) -> Sequence[Sizes]:
+        """Of each static model, smallest first."""
+        return self.buckets.sizes if self.buckets else [()]
+
+    @functools.cached_property
+    def decoding(self) -> list[Adapter]:
+        """The adapters that make a decoder's calls those of its step."""
+        cache = self.cache
+        return [] if cache is None else [FirstStep(cache, self.first), cache] if cache.start else [cache]
+
+    def adapters(self, sizes: Sizes) -> list[Adapter]:
+        """Those around the static model of these sizes, the outermost first."""
+        return [*self.decoding, self.buckets.at(sizes)] if self.buckets else self.decoding
+
+    def sizes_for(self, feed: Feed) -> Sizes:
+        """Pick the static model for a call. What a first step computes has no length yet, so it gets the largest."""
+        is_known = self.buckets and not (self.cache and self.cache.is_first(feed))
+        return self.buckets.bucket_for(feed) if self.buckets and is_known else self.sizes[-1]
+
+    def runner(self, adapted: Callable[[Sizes], Run]) -> Run:
+        """Answer any call, given each static model inside its adapters. This is all that the host does."""
+
+        def step(feed: Feed) -> Feed:
+            return adapted(self.sizes_for(feed))(feed)
+
+        return functools.partial(self.cache.by_tokens, step) if self.cache else step
+
+    def static_file(self, sizes: Sizes) -> str:
+        return f"{bucket_name(sizes)}.onnx" if sizes else STEP
+
+    def drop_in_file(self, sizes: Sizes) -> str:
+        return DROP_IN if sizes == self.sizes[-1] else f"model-{bucket_name(sizes)}.onnx"
+
+    @property
+    def files(self) -> set[str]:
+        """The names that its folder may need, apart from those of compiled models."""
+        models = (name(sizes) for sizes in self.sizes for name in (self.static_file, self.drop_in_file))
+        return {WEIGHTS, *models, *[FIRST] * bool(self.first)}
+
+    @property
+    def varying(self) -> set[Axis]:
+        """The inputs' axes whose lengths may differ from call to call."""
+        bucketed = [axis for axes in self.buckets.dimensions for axis in axes] if self.buckets else []
+        return {*bucketed, *(self.cache.step_sizes if self.cache else ())}
+
+    @property
+    def carried(self) -> set[str]:
+        """The outputs that a caller only hands on to the next call."""
+        start = self.cache and self.cache.start
+        return {*(self.cache.state.values() if self.cache else ()), *(start.computed if start else ())}
+
+    def drop_in(self, static: ir.Model, sizes: Sizes) -> ir.Model:
+        """A static model inside its adapters, with the user's own inputs and outputs."""
+        usage, varying = usage_of(static.metadata_props), self.varying
+        shapes = {
+            v.name: channels_first(usage.io.get(v.name or "", {}), list(v.shape or ()))
+            for v in fed_inputs(static.graph)
+        }
+        for name in self.cache.start.computed.values() if self.cache and self.cache.start else ():
+            del shapes[name]  # a first step takes a placeholder of any shape
+
+        def declared(port: NodeArg) -> ir.Value:
+            fixed = shapes.get(port.name, port.shape)
+            shape = [port.shape[n] if Axis(port.name, n) in varying else size for n, size in enumerate(fixed)]
+            return ir.val(port.name, ir.DataType[port.type[len("tensor(") : -1].upper()], ir.Shape(shape))
+
+        alarm = [value.name or "" for value in static.graph.outputs if value.name == TRIP_LIMIT_HIT]
+        names = [*(port.name for port in self.outputs if port.name != TRIP_LIMIT_HIT), *alarm]
+        model = wrap(static, [*self.adapters(sizes), PortAdapter(usage.io)], list(map(declared, self.inputs)), names)
+        for value, port in zip(model.graph.outputs, self.outputs):
+            value.shape = ir.Shape(port.shape) if value.shape is None else value.shape
+        set_usage(model, Usage(provider_options=usage.provider_options))
+        return model
+
+    def write_manifests(self, folder: Path, target: Target, verified: bool) -> None:
+        signature, parts = Signature(target.arch, target.soc_model, verified, self.inputs, self.outputs), {}
+        if buckets := self.buckets:
+            files = [_BucketFile(sizes, self.static_file(sizes)) for sizes in buckets.sizes]
+            pads = {name: str(value) for name, value in buckets.pads.items()}
+            parts[BUCKET_MANIFEST] = BucketManifest(buckets.dimensions, files, pads, buckets.crops)
+        for name in FORMATS:
+            (folder / name).unlink(missing_ok=True)
+        for name, part in (parts | ({CACHE_MANIFEST: self.cache} if self.cache else {})).items():
+            manifests.write(folder / name, FORMATS[name], list(folder.iterdir()), signature, part)
+
+
+def earlier_files(folder: Path) -> list[str]:
+    """The names of the files in a folder that an earlier run wrote."""
+    return next(filter(None, (manifests.written_files(folder / name, form) for name, form in FORMATS.items())), [])

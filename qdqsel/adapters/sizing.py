@@ -1,0 +1,86 @@
+"""A model and its samples at the size of one bucket."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from qdqsel.adapters.buckets import Axis, Buckets, Sizes, bucket_name, shapes_of
+from qdqsel.adapters.contract import NodeArg
+from qdqsel.errors import QdqselError
+from qdqsel.frontend.inputs import set_shapes
+from qdqsel.graph.values import fed_inputs, shape_of
+from qdqsel.report.wording import count
+from qdqsel.runtime.feeds import Feed
+
+
+def at_largest_size(model: ir.Model, buckets: Buckets, feeds: Iterable[Feed]) -> tuple[ir.Model, Buckets, list[str]]:
+    """A static copy of a dynamic model, the buckets with all that the samples show of them, and notes for the user."""
+    inputs = {value.name or "": value for value in fed_inputs(model.graph)}
+    seen = list(map(shapes_of, feeds))
+    buckets = _with_followers(buckets, inputs, seen)
+    sized = [{name: buckets.shape(name, shape, buckets.sizes[-1]) for name, shape in each.items()} for each in seen]
+    largest = {axis: size for axes, size in zip(buckets.dimensions, buckets.sizes[-1]) for axis in axes}
+    shapes = sized[0] if seen else {name: declared_shape(value, largest) for name, value in inputs.items()}
+    for name, shape in ((name, shape) for each in sized for name, shape in each.items() if shape != shapes[name]):
+        axis = next(n for n, size in enumerate(shape) if size != shapes[name][n])
+        raise QdqselError(f"The samples also vary along {name}:{axis}. Give that a --bucket too, or pad it.")
+    static = model.clone()
+    set_shapes(static, shapes)
+    lengths = [tuple(each[first.input][first.number] for first, *_ in buckets.dimensions) for each in seen]
+    return static, buckets, list(_coverage(buckets, lengths))
+
+
+def _with_followers(buckets: Buckets, inputs: Mapping[str, ir.Value], seen: Sequence[Mapping[str, Sizes]]) -> Buckets:
+    """An axis that varies in step with a dimension in all the samples shares it, whatever the model calls it."""
+    axes = [Axis(name, n) for name in inputs for n in range(len(seen[0][name]))] if seen else []
+    lengths = {axis: [each[axis.input][axis.number] for each in seen] for axis in axes}
+    taken, dimensions = set(itertools.chain(*buckets.dimensions)), []
+    for first, *namesakes in buckets.dimensions:
+        varies = len(set(lengths.get(first, ()))) > 1
+        alike = [axis for axis in lengths if axis not in taken and varies and lengths[axis] == lengths[first]]
+        dimensions.append([first, *(axis for axis in namesakes if lengths.get(axis) == lengths.get(first)), *alike])
+        taken.update(alike)
+    return replace(buckets, dimensions=dimensions)
+
+
+def declared_shape(value: ir.Value, sizes: Mapping[Axis, int]) -> list[int]:
+    """An input's shape, with these sizes. With no samples to say otherwise, a dynamic batch is one."""
+    shape = [sizes.get(Axis(value.name or "", n), size) for n, size in enumerate(value.shape or ())]
+    fixed = [size if isinstance(size, int) and size >= 0 else None if axis else 1 for axis, size in enumerate(shape)]
+    if value.shape is None or None in fixed:
+        raise QdqselError(f"The input {value.name!r} has other dynamic axes: {value.shape}. Give --shape or --data.")
+    return [size for size in fixed if size is not None]
+
+
+def _coverage(buckets: Buckets, lengths: Sequence[Sizes]) -> Iterator[str]:
+    needed = list(map(buckets.fitting, lengths))
+    if None in needed:
+        yield f"No bucket is large enough for {count(needed.count(None), 'sample')}, whose ends were cut off."
+    elif lengths and buckets.sizes[-1] not in needed:
+        yield (
+            f"No sample needs the bucket {bucket_name(buckets.sizes[-1])}, so it has seen only shorter inputs. "
+            "Add longer ones to --data."
+        )
+
+
+def with_sizes(model: ir.Model, buckets: Buckets, sizes: Sizes | None) -> ir.Model:
+    """A copy of a static model at other sizes, or with its lengths open again."""
+    copy, lengths = model.clone(), sizes or [None] * len(buckets.dimensions)
+    set_shapes(copy, {v.name or "": buckets.shape(v.name or "", shape_of(v), lengths) for v in fed_inputs(copy.graph)})
+    return copy
+
+
+def ports_of(graph: ir.Graph, buckets: Buckets) -> tuple[list[NodeArg], list[NodeArg]]:
+    """The inputs and outputs as a caller sees them, before padding and after cropping."""
+    names, cropped = [str(axes[0]) for axes in buckets.dimensions], {(crop.output, crop.axis) for crop in buckets.crops}
+
+    def port(value: ir.Value) -> NodeArg:
+        name, dims = value.name or "", enumerate(value.shape or ())
+        known = [size if isinstance(size, int) and (name, n) not in cropped else None for n, size in dims]
+        return NodeArg.of(value, buckets.shape(name, known, names))
+
+    return list(map(port, graph.inputs)), list(map(port, graph.outputs))

@@ -1,0 +1,59 @@
+"""`optimize`: of fp16, u16, u8 and mixtures of them, the fastest model that still meets the target."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+from qdqsel.errors import public
+from qdqsel.files import StrPath, check_output, write_text
+from qdqsel.frontend.loading import ModelSource
+from qdqsel.options import QuantizeOptions
+from qdqsel.pipeline.publishing import model_writer, publish
+from qdqsel.quantization.candidate_folder import check_candidate_folder, write_candidates
+from qdqsel.quantization.choosing import Chooser
+from qdqsel.quantization.recipe import plain_recipes
+from qdqsel.quantization.request import open_with_samples, standard_for
+from qdqsel.report.html import candidates_page
+from qdqsel.report.printable import Report
+from qdqsel.runtime.backend import Backend
+
+_TARGET_DB = 30.0
+
+
+@public
+def optimize(
+    model: ModelSource,
+    output: StrPath,
+    *,
+    target_snr: float | None = None,
+    html: StrPath | None = None,
+    keep_candidates: StrPath | None = None,
+    **options: Unpack[QuantizeOptions],
+) -> Report:
+    """Write the model that the compiler estimates fastest, of those that meet a target.
+
+    Args:
+        model: A path, bytes or a `ModelProto`. It is never changed.
+        output: The file to write, or the folder if there are buckets.
+        target_snr: The decibels that the outputs must have, in tuning. The default is 30, unless there is a metric.
+        html: Also write the candidates as a page, to this file.
+        keep_candidates: Also write every candidate, unverified, to this folder. With buckets, the largest size of each.
+        **options: Those of `QuantizeOptions`. `data` is required.
+
+    Raises:
+        QdqselError: The model, the samples or an option is wrong.
+        GateError: No candidate meets the target on the HTP. Nothing is written.
+    """
+    job, path = open_with_samples(model, output, options)
+    page = check_output(html, path, *job.sources) if html else None
+    target = _TARGET_DB if target_snr is None and options.get("metric") is None else target_snr
+    standard = standard_for(job, options, None, target)
+    folder = check_candidate_folder(keep_candidates, path, job.sources) if keep_candidates else None
+    with Backend() as backend:
+        chooser = Chooser(plain_recipes(job.settings.target), standard, backend)
+        report = publish(job, model_writer(chooser, backend), path, standard, backend, timed=True)
+    if folder:
+        write_candidates(folder, job, report.result["candidates"], chooser.raced)
+    if page:
+        write_text(page, candidates_page(report, target))
+    return report

@@ -1,1 +1,0 @@
-"""Inputs whose length varies, on models of fixed sizes: the options, padding, manifests and runner."""

@@ -1,0 +1,38 @@
+"""The numbers that steer the search, each with its reason. Work is in the seconds of `htp.costs.Work`."""
+
+# The race between candidates
+PROOFS = 4  # for one candidate. Each is a run of the gates, which takes long
+IMPROVEMENTS = 10  # before each proof: edits, a few widenings and a few rounds of promotions
+# Promotions cost time. So a candidate that is this many decibels short, once its weights are edited, is only searched
+# while it takes this share of the others' time.
+LEAST_WIN = {15: 0.8, 0: 0.95}
+GAIN_OF_EDITS = 6  # decibels that better rounding of the weights gives, as a rule
+OTHER_MODE = 0.8  # of the time, at best, in the compiler's other finalization mode
+
+# Goals
+SPARE = 3  # decibels over a floor that are sought on the CPU, since the exam's worst sample may be worse than ours
+METRIC_STEP = 3  # decibels that are sought at a time while a metric is short, since it does not say how many it needs
+ABOVE_SUSPICION = 10  # decibels over the floor, with which no fault of the HTP is worth a search
+LEAST_AGREEMENT = 0.95  # of labels, which leaves room above the exam's limits
+TOSS_UP_DB = 20  # with scores this much better than their goal, labels that still differ were too close to call
+SATURATED = 0.1  # the mean of 1 - p, weighted by p, under which probabilities hide their logits' error
+MOST_LOUDNESS = 10  # decibels by which large logits may raise their goal. More would call for floats
+
+# Samples
+SEEN_WORK = 0.5  # of one pass over calibration samples, which every candidate makes
+FEWEST_SEEN = 4  # of those: the extremes of inputs and of outputs
+MOST_SCORED = 200  # samples for a metric of ours, which then resolves half a percent
+TRIAL_WORK = 0.4  # of one run of the simulation, of which a search makes dozens
+
+# Improving a recipe
+FIRST_MARGIN = 0.5  # decibels, since the simulation only resembles the real graph
+LARGEST_RAISE = 10  # decibels at a time: a larger shortfall is no matter of noise
+LEAST_GAIN = 0.1  # decibels, for an edit to be kept. Less is chance
+OVERRUN_DB = 3  # by which tuning samples must fare worse than calibration's, to tell of ranges that are overrun
+MOST_HEADROOM = 12  # times a range, which costs 3.6 of the 16 bits
+
+# Promotions
+TRUSTED = 0.1  # of the noise that was ranked. The ranking is too rough for what is left below that
+LEFT_FOR_16_BITS = 0.5  # of the noise allowed, once floats are needed at all
+MOST_IN_FLOAT = 0.25  # of all units: past that, the model is no longer a quantized one
+MOST_WITHDRAWALS = 16  # floats that are tried without, at a run of the simulation each
