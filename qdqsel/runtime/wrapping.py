@@ -154,7 +154,7 @@ def wrap(model: ir.Model, adapters: Sequence[Adapter], inputs: Sequence[ir.Value
 
 
 def _tensor_names(node: ir.Node) -> list[str | None]:
-    return [value and value.name for value in (*node.inputs, *node.outputs)]
+    return [value.name for value in (*node.inputs, *node.outputs) if value]
 
 
 def _named(w: Wrapper, value: ir.Value, name: str, namesake: ir.Value | None) -> ir.Value:
