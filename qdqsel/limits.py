@@ -8,3 +8,6 @@ SAMPLE_BYTES = 2 << 30
 ROUNDS = 64  # of select, decide and build. Each level of nesting takes one or two
 CPU_SECONDS = 300  # for one sample
 BACKEND_SECONDS = 3600
+
+
+CACHE_SLOTS = 8192  # of --cache-length. The exam decodes up to the last, and each step reads them all

@@ -49,7 +49,7 @@ def test_a_clash_with_one_is_refused(tmp_path, name):
 KILLED = """
 import os, sys
 from pathlib import Path
-from qdqsel.files import staged_folder
+from qdqsel.writing import staged_folder
 left = int(sys.argv[2])
 def hook(event, _):
     global left

@@ -30,6 +30,7 @@ from qdqsel.runtime import contexts, host, manifests
 from qdqsel.runtime.feeds import Run
 from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.runtime.wrapping import around
+from qdqsel.writing import companions_of
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,13 @@ class Artifact:
     def largest(self) -> Path:
         """The static model of the largest size."""
         return self.static[self.contract.sizes[-1]]
+
+    @property
+    def files(self) -> list[Path]:
+        """All the files that it may consist of."""
+        if self.manifest:
+            return [self.largest.with_name(name) for name in (*self.manifest.files, *FORMATS)]
+        return [self.largest, *companions_of(self.largest)]
 
     def target(self, arch: str | None, soc: str | int | None) -> Target:
         """The chip to run on: the one that is asked for or present, or else the one that it was made for."""

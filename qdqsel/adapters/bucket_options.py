@@ -45,6 +45,11 @@ def _parse(key: Any, listed: Any) -> tuple[str, list[int], list[Sizes]]:
     return name, numbers, sorted(set(sizes))
 
 
+def names_a_first_axis(given: Any, shapes: Mapping[str, ir.Shape | None]) -> bool:
+    asked = itertools.starmap(_parse, _pairs(given) if given else ())
+    return any(number in (0, -len(shapes.get(name) or ())) for name, numbers, _ in asked for number in numbers)
+
+
 def _axis(shapes: Mapping[str, ir.Shape | None], name: str, number: int, state: State) -> Axis:
     if name not in shapes:
         raise unknown("input", name, shapes)

@@ -145,6 +145,8 @@ def check(run: Run, buckets: Buckets, feeds: Iterable[Feed], tolerance: float) -
         except CpuError:  # at a length that the model refuses, there is no answer to change
             continue
         errors.append((*worst_change(plain, around([buckets.at(sizes)], run)(feed)), lengths, sizes))
+    if not errors and len(buckets.sizes) == math.prod(buckets.sizes[-1]):
+        return Gate(PADDING, True, "every length has a bucket of its own")
     if not errors:
         raise GateError("The model runs at no length short of a bucket's. Lower each size by itself, with --shape.")
     error, name, lengths, sizes = max(errors)

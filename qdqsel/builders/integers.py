@@ -144,6 +144,12 @@ def repeated_product(_: Emitter, base: Term, __: Term, *, matched: int) -> Term:
     return functools.reduce(operator.mul, [base] * matched)
 
 
+@builds("power_of_magnitude")
+def power_of_magnitude(_: Emitter, base: Term, exponent: Term) -> Term:
+    """|x|^p, which has no -0 in it."""
+    return base.apply("Abs").apply("Pow", exponent)
+
+
 @builds("exp_of_log")
 def exp_of_log(_: Emitter, base: Term, exponent: Term) -> Term:
     """b^x = exp(x log b)."""

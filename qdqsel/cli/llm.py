@@ -11,8 +11,8 @@ import qdqsel
 from qdqsel import progress
 from qdqsel.cli.commands import Verify
 from qdqsel.cli.options import ANSWERING, with_shared
-from qdqsel.files import check_output
 from qdqsel.options import Options, flags_of
+from qdqsel.writing import check_output
 
 llm_app = typer.Typer(no_args_is_help=True, help="Build, run and export a quantized decoder LLM.")
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from qdqsel.files import staged
 from qdqsel.llm.model import Model, Token
+from qdqsel.writing import staged
 
 
 def keep_stdout_for_python() -> None:

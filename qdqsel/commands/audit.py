@@ -9,7 +9,7 @@ from qdqsel import progress
 from qdqsel.errors import QdqselError, public
 from qdqsel.exam.reference import Reference
 from qdqsel.exam.scoring import Scorer, accuracy_rows
-from qdqsel.files import StrPath, check_output, write_text
+from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.annotations import IMPORTED_FROM
 from qdqsel.graph.lineage import lineage
@@ -31,7 +31,8 @@ from qdqsel.verify import diagnose
 from qdqsel.verify.accuracy import Judge, OutputError
 from qdqsel.verify.bench import Bench
 from qdqsel.verify.gates import describe, still_usable, worst_first
-from qdqsel.verify.quality import FLOOR_DB, tallies_of
+from qdqsel.verify.quality import FLOOR_DB
+from qdqsel.writing import check_output, write_text
 
 _ERROR_SAMPLES = 4  # every group is an output in that run, which makes each sample slow
 _FAILURES = ("load-failure", "batch-first", "empty-tensor")
@@ -118,8 +119,8 @@ def _check_answers(job: Job, bench: Bench, report: Report, judge: Judge, outcome
     errors = judge.compare(outcome.outputs, job.settings.tolerance)
     reference = Reference(job.reference, judge.feeds, job.prepared)
     scorer = Scorer(reference, (), judge.feeds, job.state)
-    tallies = tallies_of(map(scorer.figures, judge.feeds, judge.expected, outcome.outputs))
-    rows = sorted(accuracy_rows(scorer, tallies, range(len(judge.feeds))), key=lambda row: -(row["worst_snr_db"] or 0))
+    scores = scorer.scores(range(len(judge.feeds)), zip(judge.feeds, judge.expected, outcome.outputs))
+    rows = sorted(accuracy_rows(scorer, [scores]), key=lambda row: -(row["worst_snr_db"] or 0))
     poorest = {
         row["output"]: {key: row.get(key) for key in ("median_snr_db", "worst_snr_db", "agreement")} for row in rows
     }
@@ -133,7 +134,7 @@ def _check_answers(job: Job, bench: Bench, report: Report, judge: Judge, outcome
     suspects = [row for row in report.groups if row.silently_wrong]
     for row in suspects:
         row.silently_wrong = False
-    ruined = any(tally.size.any() and tally.worst_db < FLOOR_DB for tally in tallies)
+    ruined = any(tally.size.any() and tally.worst_db < FLOOR_DB for tally in scores.tallies)
     if ruined or not all(each.passed for each in errors):
         _trace_wrong_answers(
             job, bench, report, _Seen(errors, worst_first(judge, outcome.outputs), ruined, outcome.seen), suspects

@@ -10,9 +10,10 @@ import onnx_ir as ir
 from qdqsel.adapters.artifact import Artifact
 from qdqsel.errors import GateError, QdqselError, public
 from qdqsel.exam import Exam, examine
+from qdqsel.exam.metrics import metric_file
 from qdqsel.exam.reference import Reference
 from qdqsel.exam.standard import read_standard
-from qdqsel.files import StrPath, check_output, write_text
+from qdqsel.files import StrPath
 from qdqsel.frontend import loading
 from qdqsel.frontend.inputs import fits, set_shapes
 from qdqsel.frontend.loading import ModelSource
@@ -27,6 +28,7 @@ from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host
 from qdqsel.runtime.backend import backend_if
 from qdqsel.runtime.ports import channels_first
+from qdqsel.writing import check_output, write_text
 
 
 @public
@@ -43,7 +45,7 @@ def compare(
     Args:
         model: A path, bytes or a `ModelProto`. It runs as it is, on the CPU.
         result: An .onnx file, a compiled context or a folder of buckets. It runs as it is, on the HTP.
-        min_snr: The least decibels of any output, on the worst sample. The default is 20, unless there is a metric.
+        min_snr: The least decibels of any output, on the worst sample. The default is 20, where no metric reads.
         html: Also write the report as a page, to this file.
         **options: Those of `CompareOptions`. `data` is required.
 
@@ -57,11 +59,13 @@ def compare(
     read_settings(given)
     users = load_model(model)
     reader = apply_cuts(users, given, ragged=True)
-    page = None if html is None else check_output(html, model, path, given["data"], *loading.data_files(users))
-    artifact = Artifact.open(path)
+    artifact, sources = Artifact.open(path), [model, given["data"], metric_file(options), *loading.data_files(users)]
+    page = None if html is None else check_output(html, *sources, *artifact.files)
     target = artifact.target(given.get("arch"), given.get("soc"))
     standard = read_standard(options, users, artifact.contract.carried, min_snr)
-    if not artifact.contract.is_folder:
+    if artifact.contract.buckets and not artifact.contract.cache:
+        reader.splits_batches = all(port.shape[:1] == [1] for port in artifact.contract.inputs)
+    elif not artifact.contract.is_folder:
         _take_fixed_sizes(users, loading.load(path))
     samples, state, warnings = reader.read(given["data"]), given.get("state") or {}, []
     if obstacle := host.obstacle():

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from qdqsel import progress
 from qdqsel.errors import GateError, QdqselError, public
-from qdqsel.files import StrPath, check_output, fingerprint, make_folder, sha256, staged
+from qdqsel.files import StrPath, fingerprint, make_folder, sha256
 from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import Options
@@ -29,7 +29,9 @@ from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.backend import Backend, Question
 from qdqsel.runtime.feeds import contents
+from qdqsel.runtime.input_limits import as_metadata, limits_of
 from qdqsel.version import VERSION
+from qdqsel.writing import check_companion, check_output, companions_of, staged
 
 
 @public
@@ -50,8 +52,8 @@ def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **optio
     job, path = open_for_writing(model, output, options)
     if not job.contract.is_folder:
         contexts.check_spelling(Path(path.name), "Choose another name.")
-        for each in (contexts.manifest_path(path), path.with_name(f"{path.stem}_qnn.bin")):
-            check_output(each, *job.sources)
+        check_output(contexts.manifest_path(path), *job.sources)
+        check_companion(path, check_output(path.with_name(f"{path.stem}_qnn.bin"), *job.sources))
     return _compiled(job, path, verify)
 
 
@@ -72,6 +74,7 @@ def write_context(job: Job, path: Path, make: Maker, backend: Backend) -> Made:
         if outcome.failure or not outcome.partitions:
             cause = outcome.failure or "no node runs on the HTP"
             raise GateError(f"The model cannot be compiled: {cause}. `qdqsel audit` says why.", report_on(made, True))
+        contexts.add_metadata(draft, as_metadata(limits_of(made.model.metadata_props)))  # found after it was compiled
         contexts.write_manifest(draft, job.settings.target, outcome, list(made.model.opset_imports))
     return made
 
@@ -103,6 +106,8 @@ def cached(
     with FileLock(path.with_suffix(".lock")):
         if _is_valid(path):
             return path, None
+        for damaged in companions_of(path):
+            damaged.unlink(missing_ok=True)
         return path, _compiled(job, path, verify, make)
 
 

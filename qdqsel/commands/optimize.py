@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Unpack
 
 from qdqsel.errors import public
-from qdqsel.files import StrPath, check_output, write_text
+from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import QuantizeOptions
 from qdqsel.pipeline.publishing import model_writer, publish
@@ -16,6 +16,7 @@ from qdqsel.quantization.request import open_with_samples, standard_for
 from qdqsel.report.html import candidates_page
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import Backend
+from qdqsel.writing import check_output, write_text
 
 _TARGET_DB = 30.0
 
@@ -35,7 +36,7 @@ def optimize(
     Args:
         model: A path, bytes or a `ModelProto`. It is never changed.
         output: The file to write, or the folder if there are buckets.
-        target_snr: The decibels that the outputs must have, in tuning. The default is 30, unless there is a metric.
+        target_snr: The decibels that the outputs must have, in tuning. The default is 30, where no metric reads.
         html: Also write the candidates as a page, to this file.
         keep_candidates: Also write every candidate, unverified, to this folder. With buckets, the largest size of each.
         **options: Those of `QuantizeOptions`. `data` is required.
@@ -45,9 +46,8 @@ def optimize(
         GateError: No candidate meets the target on the HTP. Nothing is written.
     """
     job, path = open_with_samples(model, output, options)
-    page = check_output(html, path, *job.sources) if html else None
-    target = _TARGET_DB if target_snr is None and options.get("metric") is None else target_snr
-    standard = standard_for(job, options, None, target)
+    page = check_output(html, *job.sources, besides=path) if html else None
+    standard = standard_for(job, options, None, target_snr)._replace(default_target=_TARGET_DB)
     folder = check_candidate_folder(keep_candidates, path, job.sources) if keep_candidates else None
     with Backend() as backend:
         chooser = Chooser(plain_recipes(job.settings.target), standard, backend)
@@ -55,5 +55,5 @@ def optimize(
     if folder:
         write_candidates(folder, job, report.result["candidates"], chooser.raced)
     if page:
-        write_text(page, candidates_page(report, target))
+        write_text(page, candidates_page(report, target_snr or (None if standard.metric else _TARGET_DB)))
     return report

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.errors import GateError, QdqselError, public
-from qdqsel.files import StrPath, check_output, write_text
+from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import carried_encoding
@@ -38,6 +38,7 @@ from qdqsel.runtime import host
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.verify.diagnose import groups_of, likeness, with_conversions
+from qdqsel.writing import check_output, write_text
 
 _STRETCHES = 12
 _COSTLY = 3  # ops that are named in each

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Unpack
 
 from qdqsel.errors import public, unknown
-from qdqsel.files import StrPath, check_output
+from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import ActivationType, CalibrationMethod, QuantizeOptions, WeightType
 from qdqsel.pipeline.publishing import model_writer, publish
@@ -15,6 +15,7 @@ from qdqsel.quantization.recipe import ACTIVATIONS, WEIGHT_FORMATS, Recipe
 from qdqsel.quantization.request import open_with_samples, standard_for, with_given_encodings
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import backend_if
+from qdqsel.writing import check_output
 
 
 @public
@@ -40,7 +41,7 @@ def quantize(
         calibration: How ranges are set. "percentile" cuts outliers off.
         target_snr: Promote the largest sources of error until the outputs have this many decibels.
         verify: Pass the gates on the HTP before writing.
-        min_snr: Write nothing with fewer decibels on any sample. The default is 20, unless there is a metric.
+        min_snr: Write nothing with fewer decibels on any sample. The default is 20, where no metric reads.
         encodings: A file of AIMET's encodings for this model, to be kept.
         weights: Their type, wherever nothing is promoted.
         **options: Those of `QuantizeOptions`. `data` is required.

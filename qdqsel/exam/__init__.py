@@ -13,21 +13,18 @@ from qdqsel.adapters.artifact import Artifact
 from qdqsel.adapters.calls import as_calls
 from qdqsel.exam.measuring import Calls, Measurements, measure
 from qdqsel.exam.metrics import Metric, Score
-from qdqsel.exam.reference import Reference, made_names
+from qdqsel.exam.reference import Reference
 from qdqsel.exam.running import LoadedResult
 from qdqsel.exam.scoring import accuracy_rows
 from qdqsel.exam.standard import Standard
-from qdqsel.exam.verdict import on_metric, remarks
-from qdqsel.graph.excerpts import showing
+from qdqsel.exam.verdict import on_metric, remarks, same_lengths
 from qdqsel.htp.targets import Target
 from qdqsel.report.result import AccuracyRow, MetricRow
 from qdqsel.report.wording import count
 from qdqsel.runtime.backend import Backend
-from qdqsel.runtime.cpu import open_on_cpu
-from qdqsel.runtime.feeds import State, stream
+from qdqsel.runtime.feeds import State
 from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.samples.checked import Samples
-from qdqsel.verify.quality import tallies_of
 
 
 class Exam(NamedTuple):
@@ -47,6 +44,8 @@ class Exam(NamedTuple):
 @dataclass(frozen=True)
 class ExamResult:
     accuracy: list[AccuracyRow]
+    snr_db: float | None  # of the poorest section that the target is for
+    snr_on: str | None
     measured_on: str
     reference: str
     same_shapes: float | None  # the share of samples, where the outputs' shapes depend on data
@@ -68,19 +67,28 @@ def examine(exam: Exam, artifact: Artifact, backend: Backend | None) -> ExamResu
     )
     with closing(LoadedResult(artifact, exam.model, exam.target, exam.provider_options)) as result:
         reference = Reference(exam.model, calls.samples, exam.prepared)
+        if metric:
+            with reference.running() as right:
+                metric.start(right, next(iter(calls.samples)))
         measured = measure(reference, result, calls, backend)
         score = metric and _score(metric, reference, result, calls, measured, backend)
-        rows = _rows(measured, reference, result, calls)
     found = [*remarks(measured, exam.standard, exam.noun), *(on_metric(metric, score) if metric and score else ())]
-    faults = [each.text for each in found if each.refuses]
+    faults, rows = list(dict.fromkeys(each.text for each in found if each.refuses)), _rows(measured)
     run = result.placements[max(result.placements)] if result.placements else None
-    samples, place = count(len(measured.numbers), exam.noun), run.place if run else "CPU"
-    partly = f"{samples}: {len(measured.on_htp)} on the {place}, and the rest on the CPU plus its added noise"
+    *fewer, most = measured.places
+    samples, place = count(len(most.numbers), exam.noun), run.place if run else "CPU"
+    partly = fewer and f"{samples} on the CPU, and {len(fewer[0].numbers)} of them on the {place}. The worse counts"
+    targeted = [row for row in rows if not exam.standard.targeted or row["output"] in exam.standard.targeted]
+    snr_db, part = min(
+        ((row["snr_db"], row["part"]) for row in targeted if row["snr_db"] is not None), default=(None, None)
+    )
     return ExamResult(
         rows,
-        partly if 0 < len(measured.on_htp) < len(measured.numbers) else f"{samples}, on the {place}",
-        (reference.stand_in or "your file") + ", where its static head hands over" * bool(measured.scorer.shown),
-        measured.same_shapes if reference.unshaped else None,
+        snr_db,
+        part and f"{part}, on the {place}",
+        partly or f"{samples}, on the {place}",
+        (reference.stand_in or "your file") + ", and where its static head hands over" * bool(measured.scorer.shown),
+        same_lengths(most.lengths) if reference.unshaped else None,
         metric.row(score, samples, place if result.is_compiled else "CPU") if metric and score else None,
         run,
         [each.text for each in found if not each.refuses],
@@ -88,18 +96,13 @@ def examine(exam: Exam, artifact: Artifact, backend: Backend | None) -> ExamResu
     )
 
 
-def _rows(measured: Measurements, reference: Reference, result: LoadedResult, calls: Calls) -> list[AccuracyRow]:
-    """Each section's figures. A file that rounds at run time also gets those against itself, on the CPU."""
-    rows, shown = accuracy_rows(measured.scorer, measured.tallies, measured.numbers), measured.scorer.shown
-    if not (reference.rounds_at_run_time and reference.runs_as_it_is and made_names(reference.model).issuperset(shown)):
+def _rows(measured: Measurements) -> list[AccuracyRow]:
+    rows = accuracy_rows(measured.scorer, measured.places)
+    if measured.own is None:
         return rows
-    with (
-        open_on_cpu(showing(reference.model, shown)) as given,
-        reference.running(shown) if result.is_compiled else result.on_cpu() as run,  # a compiled one has no CPU form
-    ):
-        answers = (stream(each, calls.samples, calls.state) for each in (given, run))
-        tallies = tallies_of(map(measured.scorer.figures, calls.samples, *answers))
-    return [row | {"as_given_snr_db": each.snr_db if each.size.any() else None} for row, each in zip(rows, tallies)]
+    return [
+        row | {"own_snr_db": own.snr_db if own.size.any() else None} for row, own in zip(rows, measured.own.tallies)
+    ]
 
 
 def _score(
@@ -110,7 +113,8 @@ def _score(
     measured: Measurements,
     backend: Backend | None,
 ) -> Score:
-    feeds = (feed for number, feed in enumerate(calls.samples) if number in measured.numbers)
+    numbers = set(measured.places[-1].numbers)
+    feeds = (feed for number, feed in enumerate(calls.samples) if number in numbers)
     with (
         reference.running() as right,
         result.on_htp(backend) if backend and result.is_compiled else result.on_cpu() as run,

@@ -12,9 +12,9 @@ from qdqsel.adapters.merged import unmerged
 from qdqsel.frontend.inputs import set_shapes
 from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.annotations import DIALECTS
-from qdqsel.graph.dialect import JUDGED_AS_IMPORTED, Dialect
+from qdqsel.graph.dialect import JUDGED_AS_IMPORTED
 from qdqsel.graph.excerpts import showing
-from qdqsel.graph.values import fed_inputs, is_constant, reads, static_shape, walk
+from qdqsel.graph.values import fed_inputs, is_constant, reads, static_shape
 from qdqsel.policy.tail import tail_of
 from qdqsel.runtime.cpu import CpuError, open_as_needed, open_on_cpu, run_on_cpu
 from qdqsel.runtime.feeds import Feed, Run
@@ -22,7 +22,6 @@ from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.runtime.kernel_check import kernel_check
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
-_UNROUNDED = "your file, without the rounding of its activations at run time"
 _IMPORTED = "your file as it was imported, since ONNX Runtime cannot run it on the CPU"
 
 
@@ -36,15 +35,13 @@ class Reference:
             prepared = _prepare(decoder, _shapes_of(decoder, largest))
         self.prepared, self._known = prepared, {_shapes(prepared): prepared}
         graph, dialects = self.prepared.graph, DIALECTS.get(self.prepared) or frozenset()
-        self.rounds_at_run_time = Dialect.DYNAMIC in dialects and any(
-            node.op_type.startswith("DynamicQuantize") for node in walk(model.graph)
-        )
-        self.runs_as_it_is = not dialects & JUDGED_AS_IMPORTED or _can_run(model, first)
-        self.stand_in = _UNROUNDED if self.rounds_at_run_time else "" if self.runs_as_it_is else _IMPORTED
+        self.stand_in = "" if not dialects & JUDGED_AS_IMPORTED or _can_run(model, first) else _IMPORTED
         self.unshaped = [value.name or "" for value in graph.outputs if static_shape(value) is None]
-        tail, own = tail_of(graph) if self.unshaped else set(), made_names(self.prepared if self.stand_in else model)
+        self.names = own = made_names(self.prepared if self.stand_in else model)
+        tail = tail_of(graph) if self.unshaped else set()
         handed = (value for node in graph if node in tail for value in reads(node) if value.producer() not in tail)
         self.handover = list(dict.fromkeys(v.name or "" for v in handed if v.name in own and not is_constant(v)))
+        self.reorders_rows = any(node.op_type in ("NonMaxSuppression", "TopK", "Unique") for node in graph)
         self.from_tail = [value.name or "" for value in graph.outputs if value.producer() in tail]
 
     def _prepared_at(self, shapes: Shapes) -> ir.Model:

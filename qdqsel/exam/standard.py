@@ -18,17 +18,27 @@ WARN_DB = 30.0
 
 
 class Standard(NamedTuple):
-    """What a result must reach."""
+    """What a result must reach. A metric replaces the defaults, but only for the outputs that it reads."""
 
-    floor: float | None = FLOOR_DB  # on the worst sample
-    warn_under: float | None = WARN_DB
-    target: float | None = None  # over all samples
-    targeted: Container[str] = ()  # the outputs that it is for. None of them means all
+    min_snr: float | None = None  # on the worst sample, if the user has said
+    target: float | None = None  # over all samples, likewise
+    targeted: Container[str] = ()  # the outputs that a target is for. None of them means all
+    default_target: float | None = None
     metric: Metric | None = None
+    read_by_metric: Container[str] = ()
     fix: str = ""  # what the user can do about a refusal
 
+    def floor_for(self, output: str) -> float | None:
+        """The least SNR of any sample. A lower target lowers it."""
+        floor = self.min_snr if self.min_snr is not None or output in self.read_by_metric else FLOOR_DB
+        return floor if floor is None or self.target is None or self.targeted else min(floor, self.target)
+
     def target_for(self, output: str) -> float | None:
-        return self.target if not self.targeted or output in self.targeted else None
+        default = None if output in self.read_by_metric else self.default_target
+        return self.target or default if not self.targeted or output in self.targeted else None
+
+    def warns_under(self, output: str) -> float | None:
+        return None if self.min_snr is not None or output in self.read_by_metric else WARN_DB
 
 
 def read_standard(
@@ -39,13 +49,10 @@ def read_standard(
     target_snr: float | None = None,
     named: Sequence[str] = (),
 ) -> Standard:
-    """The standard that the user asks for. A metric replaces the default floor, and a lower target lowers it."""
+    """The standard that the user asks for."""
     if target_snr is not None and not (isinstance(target_snr, Real) and 0 < target_snr < MOST_DB):
         raise QdqselError(f"--target-snr is in decibels, such as 30, and cannot be {target_snr!r}.")
     if min_snr is not None and not (isinstance(min_snr, Real) and -MOST_DB < min_snr < MOST_DB):
         raise QdqselError(f"--min-snr is in decibels, such as 20, and cannot be {min_snr!r}.")
     metric = read_metric(options, model, carried)
-    floor = min_snr if min_snr is not None or metric else FLOOR_DB
-    if floor is not None and target_snr is not None and not named:
-        floor = min(floor, target_snr)
-    return Standard(floor, WARN_DB if min_snr is None and not metric else None, target_snr, named, metric)
+    return Standard(min_snr, target_snr, named, metric=metric, read_by_metric=metric.outputs_read if metric else ())

@@ -13,7 +13,7 @@ import numpy as np
 
 from qdqsel import progress
 from qdqsel.errors import QdqselError, public, unknown
-from qdqsel.files import StrPath, check_output_folder, link_or_copy, make_folder, sha256, staged_folder
+from qdqsel.files import StrPath, link_or_copy, make_folder, sha256
 from qdqsel.llm import bundle as files
 from qdqsel.llm import unfinished
 from qdqsel.llm.agreement import Agreement, agreement
@@ -38,6 +38,7 @@ from qdqsel.runtime import host, provider
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.feeds import Feed, save_feed
 from qdqsel.version import VERSION
+from qdqsel.writing import check_output_folder, staged_folder
 
 _CHUNK, _LONGEST_CONTEXT = 32, 32768
 _ROW = 256  # tokens that are calibrated together

@@ -15,7 +15,6 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.commands.compile import write_context
 from qdqsel.errors import GateError, QdqselError
-from qdqsel.files import staged
 from qdqsel.frontend import loading
 from qdqsel.graph import io
 from qdqsel.graph.editing import Editor
@@ -40,6 +39,7 @@ from qdqsel.runtime.backend import Backend, Question, Sharer, ask
 from qdqsel.runtime.feeds import Feed
 from qdqsel.verify.bench import FloatAnswers
 from qdqsel.verify.quality import FLOOR_DB
+from qdqsel.writing import staged
 
 _TRIAL_BLOCKS, _TRIAL_WEIGHTS = 3, 40e6  # for choosing the finalization mode, which would take minutes on a whole part
 

@@ -25,11 +25,14 @@ from qdqsel.htp.kernels import FP16_MAX
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.table import apply
 from qdqsel.passes.interface import Changes, Failure, Pass, PassInput
+from qdqsel.patterns.masks import softmaxes_masked_by
 from qdqsel.policy.decision import FLOAT
 from qdqsel.policy.reasons import Reason, reason
+from qdqsel.runtime.feeds import Feed, State
 from qdqsel.samples.observe import observe, values_of
 
 _HEADROOM = 4  # over what the samples gave
+_LEAST_TAIL = 3  # times the samples' peak, which must fit. Such values are mostly squares, and so grow quickly
 _LEAST_NORMAL = 2.0**-14
 _SENTINEL = 1e20  # no data is as large as this: it is a mask
 _LARGE_ANGLE = 32  # fp16 moves it by 0.016
@@ -56,6 +59,23 @@ def _find(failure: Failure) -> LargeValues | None:
     ranges = {name: each.interval() for name, each in found.items() if each.seen and each.interval().reach < _SENTINEL}
     overflows = any(each.reach > FP16_MAX for each in ranges.values())
     return LargeValues(ranges, rescale=overflows) if overflows or _behind_large_angles(nodes, ranges) else None
+
+
+def needing_headroom(
+    model: ir.Model, expected: Mapping[ir.Node, str], feeds: Sequence[Feed], state: State
+) -> LargeValues | None:
+    """The setting for a model whose samples fit fp16, but so narrowly that the next input may not."""
+    if not (nodes := _float_nodes(expected, model.graph)):
+        return None
+    seen = observe(model, values_of(nodes), feeds, len(feeds), state)
+    found = {name: each for name, each in seen.items() if each.seen and each.interval().reach < FP16_MAX}
+    ports = {value.name for value in (*model.graph.inputs, *model.graph.outputs)}  # which nothing can scale
+    masks = {value.name for value in values_of(nodes) if softmaxes_masked_by(value)}
+    ranges = {
+        name: each.interval().widen(1 if name in ports | masks else max(each.tail, _LEAST_TAIL))
+        for name, each in found.items()
+    }
+    return LargeValues(ranges, rescale=True) if any(each.reach > FP16_MAX for each in ranges.values()) else None
 
 
 def _remedy(failure: Failure, large: LargeValues) -> LargeValues | None:

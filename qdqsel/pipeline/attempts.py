@@ -13,7 +13,9 @@ import onnx_ir as ir
 from qdqsel.errors import GateError
 from qdqsel.files import StrPath
 from qdqsel.htp.activations import with_finer_inputs
+from qdqsel.htp.costs import work_of
 from qdqsel.passes.cheap_partitions import CHEAP_PARTITIONS, cheap_partitions
+from qdqsel.passes.large_values import LARGE_VALUES, needing_headroom
 from qdqsel.pipeline.findings import findings_for, node_list, record_built
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.narrowing import observer_for
@@ -26,10 +28,11 @@ from qdqsel.progress import log
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import Backend
 from qdqsel.verify import gates
-from qdqsel.verify.bench import Bench, FloatAnswers, OutOfTime
+from qdqsel.verify.bench import MANY_SAMPLES, Bench, FloatAnswers, OutOfTime
 
 _MENDS = 2  # tries at a fault that only a stress sample shows
 _MENDING_WORK = 60  # a model that took more to pass gets the warning instead
+_WATCHING_WORK = 0.5  # of the samples on which every value is watched
 _ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to get past
 _FINER_INPUTS = "u8 inputs now pass through u16, since the HTP's direct rounding moved a few results on your samples."
 
@@ -82,7 +85,9 @@ def lower_job(job: Job, bench: Bench, reproducer: StrPath | None = None, attempt
     best = last = _until_it_passes(job, bench, attempt, reproducer)
     mending = [_mended] if bench.budget.work_done - work_before < _MENDING_WORK else []
     with suppress(OutOfTime) if not job.context else nullcontext():  # a result that passed is at hand
-        for improve in (*mending, _with_finer_inputs, _without_cheap_partitions) if bench.backend else ():
+        for improve in (
+            (*mending, _with_headroom, _with_finer_inputs, _without_cheap_partitions) if bench.backend else ()
+        ):
             for last, better in improve(best, bench):
                 best = last if better else best
     if job.context and best is not last:  # the context on disk is the last's
@@ -108,6 +113,8 @@ def _tried(job: Job, bench: Bench, attempt: Attempt) -> Lowered:
             verdict = verdict.accepted(f"it still has {verdict.snr_db:.0f} dB")
         elif attempt.error_is_spread:
             verdict = verdict.accepted()
+    if not verdict.failed and (broken := next(filter(gates.Break.is_ruinous, verdict.breaks), None)):
+        verdict = verdict.failing_on(broken)
     return Lowered(job, rewritten, attempt, verdict)
 
 
@@ -128,7 +135,8 @@ def _until_it_passes(job: Job, bench: Bench, attempt: Attempt, reproducer: StrPa
             following, dead_end = recover(job, bench, lowered.rewritten, lowered.attempt, verdict, saving)
         except OutOfTime as error:
             following, dead_end = None, str(error)
-        if following and following.error_is_spread and verdict.could_be_spread():
+        is_ruined = any(map(gates.Break.is_ruinous, verdict.breaks))
+        if following and following.error_is_spread and verdict.could_be_spread() and not is_ruined:
             return replace(lowered, attempt=following, verdict=verdict.accepted())
         if following is None or number == _ATTEMPTS:
             raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {dead_end}', lowered.report)
@@ -153,6 +161,21 @@ def _mended(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, bool]]:
         assert verdict
         right = not (verdict.failed or verdict.breaks)
         yield lowered, right and verdict.outcome.on_cpu.total() <= first.verdict.outcome.on_cpu.total()
+
+
+def _with_headroom(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, bool]]:
+    job, before = first.job, first.verdict
+    if job.samples is None or before is None or first.rewritten.changed_by.get(LARGE_VALUES.name):
+        return
+    room = min(int(_WATCHING_WORK / work_of(first.model).on_cpu), MANY_SAMPLES)
+    feeds = before.feeds if job.state else [*before.feeds[:2], *job.samples.pick(room)] if room else before.feeds[:2]
+    if large := needing_headroom(first.model, first.rewritten.expected, feeds, job.state):
+        second = _tried(job, bench, first.attempt.with_setting(LARGE_VALUES.name, large))
+        assert second.verdict
+        yield (
+            second,
+            not second.verdict.failed and second.verdict.outcome.on_cpu.total() <= before.outcome.on_cpu.total(),
+        )
 
 
 def _with_finer_inputs(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, bool]]:

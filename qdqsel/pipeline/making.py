@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -12,6 +14,7 @@ from qdqsel.errors import GateError
 from qdqsel.graph.excerpts import excerpt
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.htp.ports import PortChanges
+from qdqsel.pipeline.exact_nodes import with_exact_nodes
 from qdqsel.pipeline.findings import findings_for, in_users_terms, node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.results import Made, Maker, report_on
@@ -20,15 +23,18 @@ from qdqsel.policy.tail import tail_of
 from qdqsel.report.findings import Gate
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.runtime.input_limits import as_metadata, limits_of
 from qdqsel.runtime.wrapping import wrap
 from qdqsel.verify.accuracy import Judge
 from qdqsel.verify.gates import GateResults, describe
+from qdqsel.verify.reach import input_limits
 
 _SAMPLES = 4
 JOINED = "joined to its tail"
 
 
 def make_whole(job: Job, make: Maker, backend: Backend | None) -> Made:
+    job, make = with_exact_nodes(job), functools.partial(_with_limits, make)
     tail = set() if job.state else tail_of(job.prepared.graph)
     made = _with_tail(job, tail, make, backend) if tail else make(job)
     groups = in_users_terms(job.prepared, made.groups, not job.state)
@@ -40,6 +46,18 @@ def make_whole(job: Job, make: Maker, backend: Backend | None) -> Made:
         warnings=[*warnings, *port_warnings(job, made.shipped)],
         checks=[*made.checks, *job.checks],
     )
+
+
+def _with_limits(make: Maker, job: Job) -> Made:
+    """Make a model, and note in it the inputs that it can hold. A result that is lowered again keeps its own."""
+    made, limits = make(job), limits_of(job.users.metadata_props) or limits_of(job.original.metadata_props)
+    if made.gates and made.gates.outcome.partitions and not limits:
+        carried = {*itertools.chain(*job.state.items(), *job.caches.items())}
+        with progress.step("Finding the inputs that it can hold"):
+            feeds, placements = job.samples or job.feeds(), made.gates.outcome.placements
+            limits = input_limits(job.prepared, made.model, placements, feeds, carried)
+    made.model.metadata_props.update(as_metadata(limits))
+    return made
 
 
 def _with_tail(job: Job, nodes: set[ir.Node], make: Maker, backend: Backend | None) -> Made:

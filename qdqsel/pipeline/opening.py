@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from qdqsel.adapters.artifact import Artifact
-from qdqsel.adapters.bucket_options import read_buckets
+from qdqsel.adapters.bucket_options import names_a_first_axis, read_buckets
 from qdqsel.adapters.caches import ADVICE
 from qdqsel.adapters.calls import seeded_steps
 from qdqsel.errors import QdqselError, unknown
@@ -159,6 +159,7 @@ def open_job(
         settings = replace(settings, target=folder.target(options.get("arch"), options.get("soc")))
     declared = {value.name or "": value.shape for value in model.graph.inputs}
     reader = apply_cuts(model, options, ragged=bool(options.get("bucket") or slots or folder))
+    reader.splits_batches = not (state or slots or folder or names_a_first_axis(options.get("bucket"), declared))
     calls, notes = _read(reader, seeded_steps(model) if slots and data is None else data)
     job = Job(
         loading.label(source),

@@ -13,7 +13,7 @@ from qdqsel.adapters.contract import FIRST, WEIGHTS, Contract, earlier_files
 from qdqsel.errors import GateError, QdqselError
 from qdqsel.exam import Exam, ExamResult, examine
 from qdqsel.exam.standard import Standard
-from qdqsel.files import StrPath, check_clashes, check_output, staged, staged_folder
+from qdqsel.files import StrPath
 from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph import io
@@ -30,6 +30,7 @@ from qdqsel.runtime import contexts
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.stamps import add_stamp
 from qdqsel.samples.checked import Samples
+from qdqsel.writing import check_clashes, check_companion, check_output, staged_folder, staged_model
 
 Writer = Callable[[Job, Path], Made]  # makes a job's static model, and writes it to this file
 
@@ -41,18 +42,25 @@ def open_for_writing(
 ) -> tuple[Job, Path]:
     """Open a job, and refuse an output that cannot be written before any work is done."""
     path, job = Path(output), open_job(model, options, validation=validation)
+    check_outputs(job, path)
+    return job, path
+
+
+def check_outputs(job: Job, path: Path) -> None:
+    """Refuse to write a job's result where it would replace an input, or a file of another model."""
     if not (job.contract.is_folder and path.exists()):
-        check_output(path, validation, *job.sources)
-        check_output(path.with_name(f"{path.name}.data"), *job.sources)
+        check_output(path, *job.sources)
+        check_output(data := path.with_name(f"{path.name}.data"), *job.sources)
+        if not job.contract.is_folder and any(io.external_tensors(job.original)):
+            check_companion(path, data)
     elif path.is_dir():
         for name in (earlier := earlier_files(path)):
-            check_output(path / name, validation, *job.sources)
+            check_output(path / name, *job.sources)
         check_clashes(path, earlier, job.contract.files.__contains__)
     else:
         raise QdqselError(
             f"With --bucket or --cache-length the output is a folder, and {path} is a file. Choose another name."
         )
-    return job, path
 
 
 def model_writer(make: Maker, backend: Backend | None, embed: bool = False) -> Writer:
@@ -75,7 +83,7 @@ def publish(
     """Write a job's result, which appears at `path` once it has passed any exam: on the CPU, without a backend."""
     is_folder, timer = job.contract.is_folder, backend if timed else None
     before = timer and start_untouched_estimate(job, timer)
-    with staged_folder(path, earlier_files(path)) if is_folder else staged(path) as draft:
+    with staged_folder(path, earlier_files(path)) if is_folder else staged_model(path) as draft:
         lead, rows, warnings = _write_each_size(job, write, draft, backend, timer)
         job, target = lead.job, job.settings.target
         report = functools.partial(assemble, job.label, target.arch, lead, warnings=warnings)
@@ -92,10 +100,7 @@ def publish(
             job.contract.write_manifests(draft, target, verified=True)
         elif exam and exam.verified and not contexts.manifest_path(draft).exists():
             add_stamp(draft, target)
-        is_compiled = contexts.manifest_path(draft).exists()
         latencies = latencies_of(lead, before, timer) if timer and before else None
-    if not (is_folder or is_compiled):
-        contexts.manifest_path(path).unlink(missing_ok=True)  # of a compiled model that this one replaces
     rows += [_row(lead, timer)] if job.sizes else []
     return report(exam, latencies, buckets=rows, path=str(path))
 

@@ -17,10 +17,12 @@ from qdqsel.report.printable import Report
 from qdqsel.report.result import BucketRow, CandidateRow, Latency, Result, TailRow, UntouchedLatency
 from qdqsel.runtime import provider
 from qdqsel.runtime.htp_run import HtpRun
+from qdqsel.runtime.input_limits import limits_of
 from qdqsel.verify.gates import GateResults
 
-_WORST = {"partitions": max, "cpu_nodes": max, "snr_db": min, "estimated_us": max}
-_NOT_RESULTS = ("promotions", "after", "warnings")  # fields that the report holds elsewhere
+_WORST = {"partitions": max, "cpu_nodes": max, "estimated_us": max}
+_OF_THE_EXAM = ("accuracy", "snr_db", "snr_on", "measured_on", "reference", "same_shapes", "metric")
+_NOT_RESULTS = ("after", "warnings")  # fields that the report holds elsewhere
 
 
 class Choice(NamedTuple):
@@ -28,8 +30,7 @@ class Choice(NamedTuple):
 
     weight_edits: list[str]
     promotions: Sequence[Promotion] = ()
-    snr_db: float | None = None  # of the poorest output that the target is about
-    snr_on: str | None = None
+    snr_db: float | None = None  # in tuning, of the poorest output that the target is about
     candidates: list[CandidateRow] | None = None
 
 
@@ -83,11 +84,14 @@ def assemble(
         report.groups, report.gates = list(made.groups), [*(made.gates.gates if made.gates else ()), *made.checks]
         report.outputs = [each.to_json() for each in made.gates.errors] if made.gates else []
         report.promotions = list(made.choice.promotions) if made.choice else []
-        fields |= _of_model(made) | (made.choice._asdict() if made.choice else {})
+        fields |= _of_model(made)
+        fields |= (
+            {"weight_edits": made.choice.weight_edits, "candidates": made.choice.candidates} if made.choice else {}
+        )
     elif exam and exam.run:
         fields |= _placement(exam.run)
     if exam:
-        fields |= {key: getattr(exam, key) for key in ("accuracy", "measured_on", "reference", "same_shapes", "metric")}
+        fields |= {key: getattr(exam, key) for key in _OF_THE_EXAM}
         if made and made.tail and exam.same_shapes is not None:
             fields["tail"] = made.tail | {"same_shapes": exam.same_shapes}
     fields |= latencies._asdict() if latencies else {}
@@ -104,7 +108,12 @@ def _of_model(made: Made) -> dict[str, Any]:
     if made.gates and made.gates.failed:
         return {}
     options = provider.plain_options(made.job.settings.target.soc_model, made.job.provider_options)
-    fields = {"provider_options": options, "io": usage_of(made.shipped.metadata_props).io, "tail": made.tail}
+    fields: dict[str, Any] = {
+        "provider_options": options,
+        "io": usage_of(made.shipped.metadata_props).io,
+        "tail": made.tail,
+    }
+    fields["input_limits"] = {name: list(ends) for name, ends in limits_of(made.model.metadata_props).items()}
     return fields | ({"samples": len(made.gates.feeds), **_placement(made.gates.outcome)} if made.gates else {})
 
 

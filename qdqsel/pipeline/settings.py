@@ -59,7 +59,7 @@ def read_settings(options: Options) -> Settings:
 
 
 def read_cache_length(options: Options) -> int | None:
-    return _whole(options, "cache_length", 2, 1 << 20)
+    return _whole(options, "cache_length", 2, limits.CACHE_SLOTS)
 
 
 def read_budget(options: Options) -> Budget:

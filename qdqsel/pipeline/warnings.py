@@ -37,7 +37,8 @@ def gate_warnings(job: Job, verdict: GateResults) -> Iterator[str]:
         if size := broken.sample.right_up_to:
             yield (
                 f"On made-up inputs, the result is right up to a size of {size:,}. "
-                f"On {broken.sample.name} it is not{where}. If yours can be so large, --data settles it."
+                f"On {broken.sample.name} it is not{where}. A qdqsel session refuses what it would ruin. "
+                "If your inputs can be so large, pass some with --data."
             )
         else:
             yield (

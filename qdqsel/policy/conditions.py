@@ -8,7 +8,7 @@ from collections.abc import Container
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import U16, Interval, carried_encoding, clamp_bounds, saturates_within, scalar
+from qdqsel.graph.encodings import U16, Interval, carried_encoding, clamp_bounds, constant, saturates_within, scalar
 from qdqsel.graph.group import Group
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PLAIN_MOVERS, PRODUCTS, QDQ, QUANTIZE, RESHAPES, names
@@ -172,11 +172,21 @@ def factors(group: Group, among: Container[int] | None = None) -> int | None:
     return int(count) if count is not None and count in allowed and len(group.shape(1)) <= len(group.shape()) else None
 
 
-def squares_negative_zero(group: Group) -> int | None:
-    """A float Pow's small even exponent, unless its base has no sign, or is the distance from a mean, as in a norm."""
+def _may_be_negative_zero(group: Group) -> bool:
+    """Whether a float Pow's base has a sign. The distance from a mean, as in a norm, is fused with its square."""
     centred = (difference := made_by(group.value(), "Sub")) and made_by(difference.inputs[1], "ReduceMean")
-    safe = centred or made_by(group.value(), "Abs", "Relu") or is_integer(group)
-    return None if safe else factors(group, among=[2, 4])
+    return not ((centred and scalar(group.value(1)) == 2) or made_by(group.value(), "Abs", "Relu") or is_integer(group))
+
+
+def squares_negative_zero(group: Group) -> int | None:
+    return factors(group, among=[1, 2, 4]) if _may_be_negative_zero(group) else None
+
+
+def ignores_the_sign(group: Group) -> bool:
+    """Whether a Pow gives the same for its base's magnitude, wherever it is defined: no exponent is odd."""
+    if (exponent := constant(group.value(1))) is None or squares_negative_zero(group):
+        return False
+    return _may_be_negative_zero(group) and not (exponent % 2 == 1).any()
 
 
 def masks_beyond_fp16(group: Group) -> list[int]:

@@ -186,6 +186,8 @@ RULES = (
     Rule("Pow", _FORM, lambda g: not is_float(g.value(1)), detail="an integer exponent"),
     Rule("Pow", _WRONG, conditions.squares_negative_zero, WRONG, "repeated_product", UNQUANTIZED,
          "the square of -0, or of a negative number too small for fp16, is -4"),
+    Rule("Pow", _WRONG, conditions.ignores_the_sign, WRONG, "power_of_magnitude", UNQUANTIZED,
+         "any even or fractional power of -0 is far from 0"),
     Rule("Pow", "unsupported-op", conditions.factors, builder="repeated_product", on_request=True,
          detail="a small whole exponent"),
     # Softmax

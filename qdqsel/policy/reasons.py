@@ -60,7 +60,7 @@ CATALOGUE = {row.code: row for row in (
     Reason("rank-above-5", "The HTP takes no tensor above rank 5.",
            _LOWER_OR_RESHAPE),
     Reason("int64-narrowed", "The HTP computes int64 in 32 bits, so values beyond ±2³¹ come out wrong.",
-           "None needed for ids and indices. Otherwise pass --data, so that the gates see real values."),
+           "None needed for ids and indices. Otherwise pass --data: what is large then stays on the CPU."),
     Reason("no-fp16", "The {chip} has no float arithmetic.", _REQUANTIZE),
     # What the provider drops, degrades or gets wrong
     Reason("unsupported-op", "The provider has no {op}."),
@@ -138,7 +138,7 @@ CATALOGUE = {row.code: row for row in (
            "{tolerance}.", "Raise --tolerance, or measure your device with `qdqsel sweep`.", "the tolerance table"),
     Reason("policy", "--policy {policy} rules out the integer form.", "Use --policy auto.", STRUCTURE),
     Reason("kept-in-float", "{op} is kept in float, by --keep-float or for accuracy.", _NOTHING, STRUCTURE),
-    Reason("kept-on-cpu", "--keep-cpu keeps {op} on the CPU.", _NOTHING, STRUCTURE),
+    Reason("kept-on-cpu", "{op} is kept on the CPU, by --keep-cpu or for accuracy.", _NOTHING, STRUCTURE),
     Reason("patch-requested", "--patch asked for {op} to be rewritten.", _NOTHING, STRUCTURE),
     Reason("constant-folded", "The node is constant or has no effect, and is removed.", _NOTHING, STRUCTURE),
     # Found by trying

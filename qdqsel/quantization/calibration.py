@@ -8,16 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.graph.attention import sees_any
 from qdqsel.graph.editing import Editor
+from qdqsel.graph.emitter import Emitter
 from qdqsel.graph.encodings import Interval
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.ranges import known_range
-from qdqsel.graph.values import is_constant, is_float, made_by, op_of, operand, walk
+from qdqsel.graph.values import is_constant, is_float, made_by, only_consumer, op_of, operand, walk
 from qdqsel.htp.bounds import Observed
-from qdqsel.patterns.masks import MASK_LEVEL, mask_slots, softmaxes_masked_by
+from qdqsel.patterns.masks import ABSORBING, MASK_LEVEL, mask_slots, softmaxes_masked_by
 from qdqsel.pipeline.job import Job
+from qdqsel.quantization.unsampled import ranges_beyond_samples
 from qdqsel.runtime.cpu import watch
 from qdqsel.samples.observe import observe, values_of
 
@@ -29,28 +32,41 @@ _UNSEEN_SCORES = 50  # the spread assumed inside a body or an Attention, where s
 
 class Calibration(NamedTuple):
     ranges: dict[str, Observed]
+    tails: dict[str, float]  # the headroom that the spread of each tensor's peaks asks for
     warnings: list[str]
 
 
-def mask_inputs(job: Job) -> list[ir.Value]:
-    """The inputs that bring -inf, or another extreme level, to a Softmax."""
+def mask_inputs(job: Job) -> dict[ir.Value, float]:
+    """The inputs that bring -inf, or another extreme level, to a Softmax, and that level."""
     inputs = [value for value in job.prepared.graph.inputs if is_float(value) and softmaxes_masked_by(value)]
     lowest = dict.fromkeys(inputs, 0.0)
     for feed in job.samples if inputs and job.samples else ():
         lowest = {value: feed[value.name or ""].min(initial=low) for value, low in lowest.items()}
-    return [value for value in inputs if lowest[value] <= MASK_LEVEL]
+    return {value: low for value, low in lowest.items() if low <= MASK_LEVEL}
 
 
 def with_tamed_inputs(job: Job, level: float) -> Job:
     """A Clip after each such input, which its encoding's saturation then does for nothing."""
-    names = {value.name for value in mask_inputs(job)}
-    if not names:
+    lowest = {value.name: low for value, low in mask_inputs(job).items()}
+    if not lowest:
         return job
     editor = Editor(job.prepared.clone())
-    for value in (value for value in editor.model.graph.inputs if value.name in names):
+    for value in (value for value in editor.model.graph.inputs if value.name in lowest):
         tamed = editor.add("Clip", [value, editor.constant(np.float32(level))], editor.model.graph[0])
         editor.replace(value, tamed, keep=list(filter(None, [tamed.producer()])))
+        if -np.inf < lowest[value.name] <= ABSORBING:
+            _level_masked_rows(editor, tamed, level)
     return job.varied(editor.model)
+
+
+def _level_masked_rows(editor: Editor, mask: ir.Value, level: float) -> None:
+    """Set a row's scores to zero where it is masked throughout, since the mask as it was would have swallowed them."""
+    for add, slot in list(mask.uses()):
+        if add.op_type == "Add" and op_of(only_consumer(add.outputs[0])) == "Softmax":
+            e = Emitter(editor, add)
+            scores = e.where(sees_any(e.term(mask) > level / 2), e.term(operand(add, 1 - slot)), 0)
+            e.commit()
+            add.replace_input_with(1 - slot, scores.value)
 
 
 def mask_level(job: Job) -> float:
@@ -103,7 +119,12 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
     values, clipped, samples = values_of(nodes), METHODS[method], job.for_ranges
     found = observe(flat, values, samples, len(samples), job.state, histogram=clipped > 0)
     intervals = {name: each.interval(clipped) for name, each in found.items() if each.seen}
-    unseen = [value for value in values if value.name in found and not found[value.name or ""].seen]
+    tails = {name: each.tail for name, each in found.items() if not (clipped or each.whole)}
+    whole = {name for name, each in found.items() if each.whole}
+    for name, each in ranges_beyond_samples(job, flat, values, found):
+        intervals[name] = each.interval().join(intervals.get(name, each.interval()))
+        whole -= set() if each.whole else {name}
+    unseen = [value for value in values if value.name in found and value.name not in intervals]
     for name in _selecting_from(unseen):
         intervals.pop(name, None)
     intervals |= {
@@ -115,7 +136,7 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
     for pair in job.state.items():
         if present := [intervals[name] for name in pair if name in intervals]:
             intervals.update(dict.fromkeys(pair, present[0].join(present[-1]).widen(_STATE_HEADROOM)))
-    ranges = {name: Observed(span.widen(1), name in found and found[name].whole) for name, span in intervals.items()}
+    ranges = {name: Observed(span.widen(1), name in whole) for name, span in intervals.items()}
 
     def origins(chosen: Sequence[ir.Value]) -> str:
         names = dict.fromkeys(lineage(node).origin if (node := value.producer()) else value.name for value in chosen)
@@ -127,6 +148,4 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
             f"No sample takes the branch or trip that holds {origins(unseen)}. Its ranges are safe bounds, "
             "but the ops after it are calibrated without it. Add samples that take it."
         )
-    if zeros := [value for value in values if value.is_graph_input() and intervals.get(value.name or "") == (0, 0)]:
-        warnings.append(f"The input {origins(zeros)} is zero in every sample. If it is state, pass --state IN=OUT.")
-    return Calibration(ranges, warnings)
+    return Calibration(ranges, tails, warnings)

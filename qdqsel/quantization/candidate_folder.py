@@ -11,13 +11,14 @@ import msgspec
 
 from qdqsel import progress
 from qdqsel.errors import QdqselError
-from qdqsel.files import StrPath, check_clashes, staged_folder
+from qdqsel.files import StrPath
 from qdqsel.graph import io
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.making import make_whole
 from qdqsel.pipeline.results import Made
 from qdqsel.report.result import CandidateRow
 from qdqsel.runtime import manifests
+from qdqsel.writing import check_clashes, staged_folder
 
 _MANIFEST = "candidates.json"
 _FORMAT = manifests.Format("qdqsel-candidates", 1, "Name another folder with --keep-candidates.")

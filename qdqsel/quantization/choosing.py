@@ -19,6 +19,7 @@ from qdqsel.progress import log
 from qdqsel.quantization import constants
 from qdqsel.quantization.evaluator import Evaluator
 from qdqsel.quantization.recipe import Calibrated, Recipe
+from qdqsel.quantization.silence import with_missed_silence
 from qdqsel.quantization.tuning import Accuracy
 from qdqsel.report.result import CandidateRow
 from qdqsel.runtime.backend import Backend
@@ -62,14 +63,16 @@ class Race:
     def winner(self) -> Candidate:
         """Always work on the candidate that may still be the fastest. Raises `GateError` if none is proven."""
         pursuits = {self._pursue(start): Candidate(start, in_best_mode=False) for start in self._starts}
-        given_up = list[Candidate]()
+        given_up, second_best = list[Candidate](), list[Candidate]()
         for start in self._starts if self._is_contested else ():
             self.cost(start)  # the compiler works on one while the next is built
         while pursuits:
             leader, *others = pursuits
             leader = min(pursuits, key=lambda each: self._best_case(pursuits[each])) if others else leader
-            if pursuits[leader].status == CHOSEN:
-                return pursuits[leader]
+            if (best := pursuits[leader]).status == CHOSEN:
+                if not (best.accuracy and best.accuracy.has_poor_feature):
+                    return best
+                second_best.append(best)
             if (following := next(leader, None)) is None:
                 given_up.append(pursuits.pop(leader))
             else:
@@ -77,6 +80,8 @@ class Race:
                     "%s is %s", following.recipe, "still open" if following.status == SLOWER else following.status
                 )
                 pursuits[leader] = self.candidates[following.recipe.name] = following
+        if second_best:
+            return min(second_best, key=lambda each: each.accuracy.missing if each.accuracy else 0)
         nearest = min(given_up, key=lambda each: each.accuracy.missing if each.accuracy else -math.inf)
         if nearest.error:
             raise nearest.error
@@ -176,6 +181,9 @@ class Chooser:
     def __call__(self, job: Job) -> Made:
         evaluator = Evaluator(job, self.standard, self.backend, self.method, self._lead)
         winner = (race := Race(self.starts, evaluator)).winner()
+        if winner.made and (heard := with_missed_silence(job, winner.made.model, self.standard)):
+            evaluator = Evaluator(heard, self.standard, self.backend, self.method, self._lead)
+            winner = (race := Race(self.starts, evaluator)).winner()
         made, recipe = winner.made, winner.recipe
         assert made is not None and made.choice is not None
         if len(self.starts) > 1:

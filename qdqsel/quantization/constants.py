@@ -15,6 +15,9 @@ METRIC_STEP = 3  # decibels that are sought at a time while a metric is short, s
 ABOVE_SUSPICION = 10  # decibels over the floor, with which no fault of the HTP is worth a search
 LEAST_AGREEMENT = 0.95  # of labels, which leaves room above the exam's limits
 TOSS_UP_DB = 20  # with scores this much better than their goal, labels that still differ were too close to call
+FEATURES_UNDER_TARGET = 7  # decibels. A target is for the whole output, of which the poorest feature has much less
+LESS_FOR_WIDE_FEATURES = 10  # decibels, for those that are read together, as an embedding's are
+MOST_FEATURE_GOALS = 16  # that the simulation follows at a time
 SATURATED = 0.1  # the mean of 1 - p, weighted by p, under which probabilities hide their logits' error
 MOST_LOUDNESS = 10  # decibels by which large logits may raise their goal. More would call for floats
 
@@ -29,7 +32,6 @@ FIRST_MARGIN = 0.5  # decibels, since the simulation only resembles the real gra
 LARGEST_RAISE = 10  # decibels at a time: a larger shortfall is no matter of noise
 LEAST_GAIN = 0.1  # decibels, for an edit to be kept. Less is chance
 OVERRUN_DB = 3  # by which tuning samples must fare worse than calibration's, to tell of ranges that are overrun
-MOST_HEADROOM = 12  # times a range, which costs 3.6 of the 16 bits
 
 # Promotions
 TRUSTED = 0.1  # of the noise that was ranked. The ranking is too rough for what is left below that

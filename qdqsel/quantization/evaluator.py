@@ -101,18 +101,18 @@ class Evaluator:
             lowered = lower_job(job, job.bench(self._backend, self._tuning.for_gates(accuracy)), attempt=learnt)
             assert lowered.verdict is not None
             accuracy = self._tuning.on_htp(accuracy, lowered.verdict)
-        choice = Choice(list(recipe.edits or ()), built.promotions, *self._poorest(accuracy))
+        choice = Choice(list(recipe.edits or ()), built.promotions, self._poorest(accuracy))
         made = replace(lowered.made, choice=choice)
         if recipe.activations:
             made = in_float_terms(made, self.calibrated.in_float, built.origins, self.calibrated.job)
         return Proof(made, accuracy, lowered.attempt)
 
-    def _poorest(self, accuracy: Accuracy) -> tuple[float, str] | tuple[()]:
-        """The poorest SNR that the target is about, and where. Labels have none of their own."""
+    def _poorest(self, accuracy: Accuracy) -> float | None:
+        """The poorest SNR that the target is about. Labels have none of their own."""
         outputs, named = self._tuning.outputs, self._tuning.standard.targeted
         figures = [
-            (tally.snr_db, f"{goal.section.name}, on the {accuracy.place}")
+            tally.snr_db
             for goal, tally in zip(accuracy.goals, accuracy.tallies)
             if outputs[goal.name].kind is not Kind.LABELS and (not named or goal.name in named)
         ]
-        return min(figures, default=())
+        return min(figures, default=None)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.values import behind, made_by, operand
 from qdqsel.quantization import constants
 from qdqsel.runtime.feeds import Feed, joined
-from qdqsel.verify.outputs import Kind, Output, Section
-from qdqsel.verify.quality import Tally, sections_of
+from qdqsel.verify.details import needed_db
+from qdqsel.verify.features import Feature
+from qdqsel.verify.outputs import LEAST_PROBABILITY, Kind, Output, Section
+from qdqsel.verify.quality import FLOOR_DB, Tally, sections_of
 
 
 class Goal(NamedTuple):
@@ -22,6 +25,7 @@ class Goal(NamedTuple):
     decibels: float
     output: str = ""  # the labels or the image that are made from it
     floor: float | None = None  # for the worst sample
+    feature: Feature | None = None  # if it is for only this part of the output, against how much that varies
 
     @property
     def name(self) -> str:
@@ -48,8 +52,9 @@ def goals_for(outputs: Iterable[Output], truth: Sequence[Feed], standard: Standa
 
     Where only a metric is asked for, all goals are equal, and serve to rank the promotions.
     """
-    goals, floor = [], standard.floor
+    goals = []
     for output in outputs:
+        floor = standard.floor_for(output.name)
         wanted = max((each for each in (floor, standard.target_for(output.name)) if each is not None), default=0)
         if output.kind is Kind.REAL:
             goals += [Goal(section, wanted, floor=floor) for section in sections_of([output], truth)]
@@ -58,6 +63,18 @@ def goals_for(outputs: Iterable[Output], truth: Sequence[Feed], standard: Standa
                 Goal(Section(output.source, f"{output.name}, from {output.source}"), wanted, output.name, floor)
             )
     return goals
+
+
+def feature_shortfalls(features: Iterable[Feature], standard: Standard, spare: float) -> Iterator[Shortfall]:
+    """Where a feature is under its output's floor, with `spare` decibels, or far under its target."""
+    for feature in features:
+        if (floor := standard.floor_for(feature.output)) is not None:
+            target = standard.target_for(feature.output) or -math.inf
+            wanted = max(floor + spare, target - constants.FEATURES_UNDER_TARGET)
+            wanted -= constants.LESS_FOR_WIDE_FEATURES * feature.is_wide
+            least = needed_db(feature) + min(floor - FLOOR_DB, 0)
+            goal = Goal(Section(feature.output, feature.name), wanted, floor=least, feature=feature)
+            yield from [Shortfall(goal, feature.snr_db, wanted - feature.snr_db)] * (feature.snr_db < wanted)
 
 
 def worst_of(shortfalls: Iterable[Shortfall | None]) -> Shortfall | None:
@@ -75,7 +92,8 @@ def behind_saturation(model: ir.Model, goals: Iterable[Goal], truth: Sequence[Fe
             joined(truth, goal.section.output),
             made_by(behind(outputs[goal.section.output], MOVERS), "Softmax", "Sigmoid"),
         )
-        if squash and operand(squash).producer() and (p * (1 - p)).sum() < constants.SATURATED * p.sum():
+        all_low = squash is not None and squash.op_type == "Sigmoid" and p.max(initial=0) < LEAST_PROBABILITY
+        if squash and operand(squash).producer() and (all_low or (p * (1 - p)).sum() < constants.SATURATED * p.sum()):
             found.append(Goal(Section(operand(squash).name or "", goal.section.name), goal.decibels + _loudness(p)))
     return found
 

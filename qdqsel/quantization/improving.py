@@ -22,6 +22,7 @@ from qdqsel.quantization.search import Search
 from qdqsel.quantization.simulation import Simulation
 from qdqsel.quantization.tuning import Accuracy, Tuning
 from qdqsel.quantization.weight_edits import WEIGHT_EDITS
+from qdqsel.samples.observe import MOST_HEADROOM
 from qdqsel.samples.splitting import MOST_JUDGED
 
 
@@ -35,10 +36,10 @@ class Improver(NamedTuple):
         if recipe.activations is None:
             return None
         if found.place != "CPU":
-            return self._promoted(recipe, found.missing, margin=2)
+            return self._promoted(recipe, found, margin=2)
         if recipe.edits is None:
             return self.edited(recipe)
-        return self._widened(recipe) or self._promoted(recipe, found.missing, margin=1)
+        return self._widened(recipe) or self._promoted(recipe, found, margin=1)
 
     def secured(self, recipe: Recipe) -> Recipe:
         """A recipe that meets its goals, with what they cannot ask for: care for 4-bit weights, and for logits."""
@@ -75,12 +76,13 @@ class Improver(NamedTuple):
         tuned, seen = before.on_tuning, before.on_calibration
         if not (tuned and seen and tuned.missing > seen.missing + constants.OVERRUN_DB):
             return None
-        fits = self.calibrated.plain.headroom * wider.widening <= constants.MOST_HEADROOM
+        fits = self.calibrated.plain.headroom * wider.widening <= MOST_HEADROOM
         return wider if fits and self.accuracy(wider).missing <= before.missing - 1 else None
 
-    def _promoted(self, recipe: Recipe, missing: float, margin: float) -> Recipe | None:
+    def _promoted(self, recipe: Recipe, found: Accuracy, margin: float) -> Recipe | None:
         """Promote until the simulation meets the goals. Where it did already, aim higher by what is really missing."""
-        with progress.step("Searching for the largest sources of error"), self._search(recipe) as search:
+        missing, goals = found.missing, self._goals(found)
+        with progress.step("Searching for the largest sources of error"), self._search(recipe, goals) as search:
             now = search.margin_db
             foreseen = now < 1 - missing
             aim = max(
@@ -91,13 +93,17 @@ class Improver(NamedTuple):
             promotions = search.reach(aim)
         return None if promotions == recipe.promotions else replace(recipe, promotions=promotions)
 
+    def _goals(self, found: Accuracy) -> list[Goal]:
+        """Features join the goals only while they are short, so that healthy ones cost nothing."""
+        return [*self.tuning.goals, *(each.goal for each in found.features)]
+
     @contextmanager
-    def _search(self, recipe: Recipe, goals: Sequence[Goal] = (), fp16: bool = True) -> Iterator[Search]:
+    def _search(self, recipe: Recipe, goals: Sequence[Goal], fp16: bool = True) -> Iterator[Search]:
         job, plan = self.calibrated.job, self.calibrated.plan(replace(recipe, promotions=()))
         assert job.samples is not None
         work = work_of(plan.flat).on_cpu
         feeds = job.samples.pick(min(max(int(constants.TRIAL_WORK / work), 3), MOST_JUDGED), bool(job.state))
-        simulation = Simulation(plan, feeds, job.state, goals or self.tuning.goals)
+        simulation = Simulation(plan, feeds, job.state, goals)
         with simulation.running():
             yield Search(plan, simulation, recipe.promotions, fp16 and job.settings.target.fp16)
 
@@ -134,7 +140,7 @@ class Improver(NamedTuple):
         if found.place != "CPU":
             return "the HTP's own arithmetic, since the CPU meets it"
         assert found.unmet is not None
-        with self._search(recipe) as search:
+        with self._search(recipe, self._goals(found)) as search:
             foreseen = search.margin_db < found.unmet.reached - found.unmet.goal.decibels + constants.LARGEST_RAISE
             if foreseen and (unit := search.largest_left()):
                 return search.plan.describe(unit)

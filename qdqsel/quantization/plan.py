@@ -11,12 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor
-from qdqsel.graph.encodings import I8, U16, Encoding, constant
+from qdqsel.graph.encodings import I8, U16, Encoding, Interval, constant
 from qdqsel.graph.lineage import keep, lineage
 from qdqsel.graph.ops import CLAMPS, MOVERS
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.simplify import simplify
-from qdqsel.graph.values import input_at, is_constant, only_consumer, operand, size_of
+from qdqsel.graph.values import behind, input_at, is_constant, made_by, only_consumer, operand, size_of
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.costs import multiplications
 from qdqsel.htp.encoder import choose
@@ -28,6 +28,8 @@ from qdqsel.policy.decision import FLOAT
 
 HEADROOM = 1.5  # over the calibrated range: 16 bits can spare 0.6 of one for unseen data, and 8 bits cannot
 _SMALL, _SMALL_HEADROOM = 128, 1.25  # in a tensor of so few values, one that is cut off ruins a sample
+_TAIL_IN_8_BITS = 4  # only a tail longer than this is worth bits of so few
+_DECISIVE_LOGITS = Interval(-12, 12)
 _SUMS_PER_BYTE = 256  # the multiplications that the HTP does while memory delivers one byte, roughly
 _LEAST_COST = 20_000  # bytes that take as long as any op does to start
 WEIGHTS, TENSOR = "weights", "tensor"
@@ -80,6 +82,7 @@ class Plan:
     promoted: Mapping[Unit, str] = field(default_factory=dict)
     headroom: float = HEADROOM
     types: Mapping[str, np.dtype] = field(default_factory=dict)  # of the tensors that must not have the base's
+    tails: Mapping[str, float] = field(default_factory=dict)  # the headroom that each tensor's samples ask for
 
     def __post_init__(self) -> None:
         self.touching: defaultdict[Unit, list[ir.Node]] = defaultdict(list)
@@ -138,10 +141,14 @@ class Plan:
             value.name for node in plan for value in (*node.inputs, *node.outputs) if value and size_of(value) < _SMALL
         }
         room = dict.fromkeys(narrow, 1.0) | dict.fromkeys(narrow & small, _SMALL_HEADROOM)
+        room = {name: max(factor, self.tails.get(name or "", 1) / _TAIL_IN_8_BITS) for name, factor in room.items()}
         ranges = {
-            name: seen._replace(interval=seen.interval.widen(room.get(name, self.headroom)))
+            name: seen._replace(interval=seen.interval.widen(room.get(name) or self._headroom_of(name)))
             for name, seen in self.ranges.items()
         }
+        for name, span in _around_final_sigmoids(self.flat):
+            if name in ranges and name not in narrow:
+                ranges[name] = ranges[name]._replace(interval=ranges[name].interval.join(span))
         table = choose(plan, ranges)[0]
         for node in (node for node in plan if node.name in self.edits):
             edit, name = self.edits[node.name], node.name or ""
@@ -152,6 +159,9 @@ class Plan:
         for node in (node for node in plan if is_depthwise(node) and plan[node].activations == U16):
             _round_bias(node, table)
         return table
+
+    def _headroom_of(self, name: str) -> float:
+        return max(self.headroom, self.tails.get(name, 1))
 
     def encoded(self, showing: Iterable[str] = ()) -> ir.Model:
         """The model with its Q/DQ nodes. The tensors in `showing` become further outputs, as their readers see them."""
@@ -182,8 +192,17 @@ class Plan:
 
     def fits_fp16(self, unit: Unit) -> bool:
         values = (value for node in self.touching[unit] for value in (*node.inputs, *node.outputs) if value)
-        seen = (self.ranges.get(value.name or "") for value in values)
-        return all(each is None or each.interval.reach * HEADROOM < FP16_MAX for each in seen)
+        names = (value.name or "" for value in values if value.name in self.ranges)
+        return all(
+            self.ranges[name].interval.reach * max(HEADROOM, self.tails.get(name, 1)) < FP16_MAX for name in names
+        )
+
+
+def _around_final_sigmoids(model: ir.Model) -> Iterator[tuple[str, Interval]]:
+    """An alarm that no sample raised must still be able to go off."""
+    for node in filter(None, (made_by(behind(value, MOVERS), "Sigmoid") for value in model.graph.outputs)):
+        yield operand(node).name or "", _DECISIVE_LOGITS
+        yield node.outputs[0].name or "", Interval(0, 1)
 
 
 def _round_bias(node: ir.Node, table: EncodingTable) -> None:

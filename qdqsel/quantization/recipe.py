@@ -18,7 +18,7 @@ from qdqsel.options import ActivationType, WeightType
 from qdqsel.pipeline.findings import node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.policy.settings import ENCODED
-from qdqsel.quantization.calibration import calibrate
+from qdqsel.quantization.calibration import Calibration, calibrate
 from qdqsel.quantization.flattening import Flat
 from qdqsel.quantization.plan import HEADROOM, Plan, Unit
 from qdqsel.quantization.unlike_sections import keep_sections_apart
@@ -94,13 +94,12 @@ class Calibrated:
     def __init__(self, job: Job, flat: Flat, method: str, truth: Sequence[Feed], lead: Calibrated | None) -> None:
         self.job = job
         self._lead = lead if lead and node_list(lead.plain.flat) == node_list(flat.model) else None
-        ranges, warnings = (
-            (self._lead.plain.ranges, []) if self._lead else calibrate(job, flat.model, flat.nodes, method)
-        )
+        lent = self._lead and Calibration(dict(self._lead.plain.ranges), dict(self._lead.plain.tails), [])
+        ranges, tails, warnings = lent or calibrate(job, flat.model, flat.nodes, method)
         self.in_float = replace(flat.made, warnings=[*warnings, *flat.made.warnings])
         seen = len(job.samples or ()) * max((size_of(node.outputs[0]) for node in flat.nodes), default=0)
         headroom = HEADROOM * (2 if seen < _FEW_VALUES or job.caches else 1)  # a decoder strays from its samples
-        plan = Plan(flat.model, flat.nodes, ranges, base_precision(job, "u16"), method, headroom=headroom)
+        plan = Plan(flat.model, flat.nodes, ranges, base_precision(job, "u16"), method, headroom=headroom, tails=tails)
         self.plain: Plan = keep_sections_apart(job, plan, truth)
         self._edited: dict[tuple[WeightType, tuple[str, ...]], Plan | None] = {}
 

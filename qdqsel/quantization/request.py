@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from qdqsel.errors import QdqselError, unknown
+from qdqsel.exam.metrics import metric_file
 from qdqsel.exam.standard import Standard, read_standard
 from qdqsel.files import StrPath
 from qdqsel.frontend.aimet import with_encodings
@@ -15,7 +16,7 @@ from qdqsel.graph.values import fed_inputs, rank_of
 from qdqsel.htp.ports import PortChanges
 from qdqsel.options import Io, QuantizeOptions, common
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.publishing import open_for_writing
+from qdqsel.pipeline.publishing import check_outputs, open_for_writing
 from qdqsel.pipeline.settings import listed
 from qdqsel.verify.outputs import Kind, outputs_of
 
@@ -28,6 +29,8 @@ def open_with_samples(model: ModelSource, output: StrPath, options: QuantizeOpti
     if io not in get_args(Io):
         raise unknown("type of inputs and outputs", io, get_args(Io))
     job, path = open_for_writing(model, output, common(options, QuantizeOptions), validation)
+    job = replace(job, sources=[*job.sources, validation, metric_file(options)])
+    check_outputs(job, path)
     images = tuple(dict.fromkeys(listed(options, "nhwc")))
     inputs = {value.name or "": value for value in fed_inputs(job.original.graph)}
     for name in images:
@@ -40,7 +43,7 @@ def open_with_samples(model: ModelSource, output: StrPath, options: QuantizeOpti
 
 def standard_for(job: Job, options: QuantizeOptions, min_snr: float | None, target_snr: float | None) -> Standard:
     named = listed(options, "snr_outputs")
-    outputs = [name for name, output in outputs_of(job.prepared).items() if output.kind is not Kind.EXACT]
+    outputs = [name for name, output in outputs_of(job.prepared).items() if output.kind is Kind.REAL or output.source]
     for name in (name for name in named if name not in outputs):
         raise unknown("output", name, outputs)
     fix = "Nothing was written. Add samples like the exam's to --data, or ask for more with --target-snr."

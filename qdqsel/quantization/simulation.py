@@ -85,12 +85,17 @@ class Simulation:
                 editor.take_name(y, noisy)
 
     def _expose_weights(self, originals: Mapping[str | None, ir.Node], edited: Container[str | None]) -> None:
-        inputs: dict[ir.Value, ir.Value] = {}
+        inputs, has_features = dict[ir.Value, ir.Value](), any(goal.feature for goal in self._goals)
         for node in self._editor.model.graph:
             for slot, value in real_inputs(node) if node.name in originals else ():
                 exact, grid = operand(originals[node.name], slot), carried_encoding(value)
                 corrected = slot == 2 and node.name in edited  # that bias is right only beside the rounded weight
-                if not is_constant(exact) or grid is None or (grid.dtype.itemsize > 1 and not corrected):
+                by_feature = has_features and node.op_type not in PRODUCTS  # 16 bits lose a small one's own constant
+                if (
+                    not is_constant(exact)
+                    or grid is None
+                    or (grid.dtype.itemsize > 1 and not (corrected or by_feature))
+                ):
                     continue
                 if grid.dtype == I4:
                     self.in_4_bits.add(Unit(WEIGHTS, lineage(node).role))
@@ -142,8 +147,17 @@ class Simulation:
         """The error of each goal's section, scaled so that the goal allows a power of 1."""
         results = [aligned(self._row_sets, *pair)[0] for pair in zip(self._truth, self._results(dials))]
         for goal in self._goals:
-            truth, error = signal_and_error(*paired(goal.section, self._truth, results))
-            scale = math.sqrt(10 ** (goal.decibels / 10) / max(float(truth @ truth), SILENCE))
+            if feature := goal.feature:
+                sides = (
+                    np.array([feature.of(np.atleast_1d(each[feature.output])) for each in side])
+                    for side in (self._truth, results)
+                )
+                error = signal_and_error(*sides)[1].ravel()
+                signal = feature.variance * error.size
+            else:
+                truth, error = signal_and_error(*paired(goal.section, self._truth, results))
+                signal = max(float(truth @ truth), len(results) * goal.section.least_signal(truth.size / len(results)))
+            scale = math.sqrt(10 ** (goal.decibels / 10) / max(signal, SILENCE))
             yield np.nan_to_num(error * scale, posinf=_RUINOUS, neginf=_RUINOUS)
 
     def noise(self, dials: Dials) -> float:

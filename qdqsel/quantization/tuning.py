@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +19,13 @@ from qdqsel.pipeline.job import Job
 from qdqsel.progress import log
 from qdqsel.quantization import constants
 from qdqsel.quantization.calibration import METHODS
-from qdqsel.quantization.goals import Goal, Shortfall, goals_for, worst_of
+from qdqsel.quantization.goals import Goal, Shortfall, feature_shortfalls, goals_for, worst_of
 from qdqsel.runtime.cpu import open_on_cpu, run_on_cpu, watch
-from qdqsel.runtime.feeds import Feed, Run, stream
+from qdqsel.runtime.feeds import Feed, Run, State, stream
 from qdqsel.samples.splitting import FEWEST_TO_TUNE, MOST_JUDGED
 from qdqsel.verify.bench import FloatAnswers
+from qdqsel.verify.details import Details
+from qdqsel.verify.features import Feature
 from qdqsel.verify.gates import GateResults
 from qdqsel.verify.outputs import Kind, outputs_of
 from qdqsel.verify.quality import FLOOR_DB, Figures, Tally, counted, equal_values, real_figures, tallies_of
@@ -41,6 +43,8 @@ class Accuracy(NamedTuple):
     seen: Sequence[Tally] = ()  # on calibration's, if those are others
     place: str = "CPU"
     failed_score: Score | None = None  # if the metric drops too far
+    features: Sequence[Shortfall] = ()  # those that are short of what is sought, the furthest first
+    details: Details | None = None  # that they come from
 
     def _worst(self, tallies: Sequence[Tally], spare: float) -> Shortfall | None:
         return worst_of(goal.shortfall(tally, spare) for goal, tally in zip(self.goals, tallies))
@@ -56,14 +60,23 @@ class Accuracy(NamedTuple):
     @property
     def missing(self) -> float:
         """The decibels that are still sought. Negative if there are none."""
-        worst = worst_of([self.on_tuning, self.on_calibration])
+        worst = worst_of([self.on_tuning, self.on_calibration, *self.features])
         return max(worst.missing if worst else -math.inf, constants.METRIC_STEP if self.failed_score else -math.inf)
 
     @property
     def unmet(self) -> Shortfall | None:
         """The goal that it misses by most, with nothing to spare."""
-        worst = worst_of([self._worst(self.tallies, 0), self._worst(self.seen, 0)])
+        floors = ((each, each.goal.floor or 0) for each in self.features)
+        features = (
+            Shortfall(each.goal._replace(decibels=floor), each.reached, floor - each.reached) for each, floor in floors
+        )
+        worst = worst_of([self._worst(self.tallies, 0), self._worst(self.seen, 0), *features])
         return worst if worst and worst.missing > 0 else None
+
+    @property
+    def has_poor_feature(self) -> bool:
+        """Whether a feature is so far short that any candidate without such a one is better."""
+        return any(each.missing > constants.SPARE * (self.place == "CPU") for each in self.features)
 
     @property
     def snr_db(self) -> float | None:
@@ -90,47 +103,78 @@ class Tuning:
         self.feeds = job.tuning.pick(MOST_JUDGED, bool(job.state)) if job.tuning else self._seen
         self._right = self._truth(self.feeds) if job.tuning else self.seen_truth
         self._holds_on_seen = job.tuning is not None and not METHODS[method]  # or outliers are lost on purpose
+        self._carried = {
+            *job.state.values(),
+            *job.caches.values(),
+            *(name for each in self._row_sets for name in each.axes),
+        }
+        if standard.metric:
+            with open_on_cpu(job.truth) as right:
+                standard.metric.start(job.for_users(right), next(self._calls()[0]))
         self.goals = goals_for(self.outputs.values(), self.seen_truth, standard)
 
     def _truth(self, feeds: Sequence[Feed]) -> list[Feed]:
-        """The user's own model's outputs, and the tensors behind its labels."""
+        """The user's own model's outputs, and the tensors behind its labels and its order."""
         truth = run_on_cpu(self.job.truth, feeds, self.job.state)
-        behind = watch(self._flat, self.hidden, feeds, self.job.state) if self.hidden else truth
-        return [{name: seen[name] for name in self.hidden} | answer for answer, seen in zip(truth, behind)]
+        names = [*self.hidden, *(each.scores for each in self._row_sets)]
+        behind = watch(self._flat, names, feeds, self.job.state) if names else truth
+        return [{name: seen[name] for name in names if name in seen} | answer for answer, seen in zip(truth, behind)]
 
     def _figures(self, goals: Sequence[Goal], truth: Feed, got: Feed) -> list[Figures]:
         got, rows_found = aligned(self._row_sets, truth, got)
 
         def choices(goal: Goal) -> np.ndarray:
             name = goal.name
-            if self.standard.floor is None or (name not in rows_found and self.outputs[name].kind is not Kind.LABELS):
+            if goal.floor is None or (name not in rows_found and self.outputs[name].kind is not Kind.LABELS):
                 return np.zeros(0)
             return rows_found[name] if name in rows_found else equal_values(name, truth, got)
 
         return [(*real_figures(goal.section, truth, got), *counted(choices(goal))) for goal in goals]
 
-    def _tallies(self, goals: Sequence[Goal], truth: Iterable[Feed], got: Iterable[Feed]) -> list[Tally]:
-        return tallies_of(self._figures(goals, right, mine) for right, mine in zip(truth, got))
+    def _tallies(
+        self, goals: Sequence[Goal], truth: Iterable[Feed], got: Iterable[Feed], details: Details
+    ) -> list[Tally]:
+        figures = []
+        for right, mine in zip(truth, got):
+            figures.append(self._figures(goals, right, mine))
+            details.add(right, mine)
+        return tallies_of(figures)
+
+    def _details(self) -> Details:
+        return Details(output for name, output in self.outputs.items() if name not in self._carried)
+
+    def _short(self, features: Iterable[Feature], spare: float) -> list[Shortfall]:
+        found = sorted(feature_shortfalls(features, self.standard, spare), key=lambda each: -each.missing)
+        return found[: constants.MOST_FEATURE_GOALS]
 
     def measure(self, model: ir.Model, calibrated: bool) -> Accuracy:
         """Run a model on the CPU. If it was `calibrated`, it must hold on those samples too."""
         goals, state = [goal for goal in self.goals if calibrated or not goal.output], self.job.state
         with open_on_cpu(model, many_runs=len(self.feeds) > _FEW_RUNS or bool(self.standard.metric)) as run:
-            tallies = self._tallies(goals, self._right, stream(run, self.feeds, state))
+            tallies = self._tallies(goals, self._right, stream(run, self.feeds, state), details := self._details())
             checks_seen = calibrated and self._holds_on_seen
-            seen = self._tallies(goals, self.seen_truth, stream(run, self._seen, state)) if checks_seen else []
-            return Accuracy(goals, tallies, seen, failed_score=self._failed_score(run))
+            seen = self._tallies(goals, self.seen_truth, stream(run, self._seen, state), details) if checks_seen else []
+            failed_score = self._failed_score(run)
+        lost = details.wrong_classes()  # which counts as if no choice agreed
+        tallies = [
+            tally._replace(agreeing=0 * tally.agreeing) if goal.name in lost else tally
+            for goal, tally in zip(goals, tallies)
+        ]
+        return Accuracy(
+            goals, tallies, seen, "CPU", failed_score, self._short(details.features(), constants.SPARE), details
+        )
+
+    def _calls(self) -> tuple[Iterator[Feed], State]:
+        assert self.job.calls is not None
+        calls, state = as_calls(self.job.contract, self.job.calls, self.job.state)
+        return itertools.islice(calls, constants.MOST_SCORED), state
 
     def _failed_score(self, run: Run) -> Score | None:
         job, metric = self.job, self.standard.metric
         if metric is None:
             return None
-        assert job.calls is not None
-        calls, state = as_calls(job.contract, job.calls, job.state)
         with open_on_cpu(job.truth) as right:
-            score = metric.score(
-                job.for_users(run), job.for_users(right), itertools.islice(calls, constants.MOST_SCORED), state
-            )
+            score = metric.score(job.for_users(run), job.for_users(right), *self._calls())
         log.debug("The metric is %.4g, and was %.4g", score.after, score.before)
         return None if metric.allows(score) else score
 
@@ -143,23 +187,24 @@ class Tuning:
             others = zip(self._seen, self.seen_truth) if self.job.tuning else ()
             pairs = [pair for both in itertools.zip_longest(worst_first, others) for pair in both if pair]
         answers = [{name: truth[name] for name in self.outputs} for _, truth in pairs]
-        floor = FLOOR_DB if self.standard.floor is None else self.standard.floor
-        return FloatAnswers(
-            [feed for feed, _ in pairs], answers, max(floor + constants.ABOVE_SUSPICION, self.standard.target or 0)
-        )
+        floor = max((goal.floor for goal in self.goals if goal.floor is not None), default=FLOOR_DB)
+        enough = max([floor + constants.ABOVE_SUSPICION, *(goal.decibels for goal in self.goals)])
+        return FloatAnswers([feed for feed, _ in pairs], answers, enough)
 
     def on_htp(self, on_cpu: Accuracy, gates: GateResults) -> Accuracy:
         """The accuracy with the HTP's answers, for the goals that are of outputs."""
         shown = [n for n, goal in enumerate(on_cpu.goals) if not goal.output]
         goals, answers = [on_cpu.goals[n] for n in shown], dict(zip(map(id, gates.feeds), gates.outcome.outputs))
+        details = self._details()
 
         def merged(tallies: Sequence[Tally], feeds: Sequence[Feed], truth: Sequence[Feed]) -> list[Tally]:
             rows = [n for n, feed in enumerate(feeds) if id(feed) in answers]
-            there = self._tallies(goals, [truth[n] for n in rows], [answers[id(feeds[n])] for n in rows])
+            there = self._tallies(goals, [truth[n] for n in rows], [answers[id(feeds[n])] for n in rows], details)
             return [tallies[n].with_htp(rows, each) for n, each in zip(shown, there)] if tallies else []
 
         tallies, seen = (
             merged(on_cpu.tallies, self.feeds, self._right),
             merged(on_cpu.seen, self._seen, self.seen_truth),
         )
-        return Accuracy(goals, tallies, seen, gates.outcome.place)
+        features = [*details.features(on_cpu.details), *(each.goal.feature for each in on_cpu.features)]
+        return Accuracy(goals, tallies, seen, gates.outcome.place, features=self._short(filter(None, features), 0))

@@ -197,6 +197,7 @@ def exam_page(report: ReportData) -> str:
             "snr_db": ("all samples", "{:.1f} dB"),
             "median_snr_db": ("median", "{:.1f} dB"),
             "worst_snr_db": ("worst", "{:.1f} dB"),
+            "feature_snr_db": ("worst feature", "{:.1f} dB"),
             "worst_sample": ("worst sample", "{}"),
             "cosine": ("cosine", "{:.4f}"),
             "agreement": ("agree", "{:.1%}"),

@@ -29,9 +29,11 @@ class AccuracyRow(TypedDict):
     median_snr_db: float | None
     worst_snr_db: float | None
     worst_sample: int | None
+    worst_feature: str | None  # of the whole output, such as "y[:, 1]"
+    feature_snr_db: float | None  # against how much that feature varies
     cosine: float | None
     agreement: float | None
-    as_given_snr_db: NotRequired[float | None]  # against a file that rounds at run time, with that rounding
+    own_snr_db: NotRequired[float | None]  # of a file that quantizes at run time, against itself when dithered
 
 
 class MetricRow(TypedDict):
@@ -85,7 +87,7 @@ class Result(dict[str, Any]):
     integer_ops: int | None
     float_ops: int | None
 
-    snr_db: float | None  # of the worst output that the target is for
+    snr_db: float | None  # in the exam, of the worst output that the target is for
     snr_on: str | None
     accuracy: list[AccuracyRow] | None
     measured_on: str | None
@@ -108,6 +110,7 @@ class Result(dict[str, Any]):
 
     provider_options: dict[str, str] | None
     io: Mapping[str, Mapping[str, Any]] | None
+    input_limits: dict[str, list[float]] | None  # the lowest and highest value that each input may have
     buckets: list[BucketRow] | None
     tail: TailRow | None
 

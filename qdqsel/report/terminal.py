@@ -24,6 +24,7 @@ from qdqsel.report.wording import Topic, count, figures, metric_figures, some, s
 
 _TOPICS, _ROWS = 12, 30  # what fits a screen or two; --json has all
 _WIDTH = 110  # when the output is not a terminal
+_INT32_MAX = 2**31 - 1  # the limit of every int64 input, which is not worth a line
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -120,7 +121,9 @@ def _speed(report: ReportData) -> Iterator[RenderableType]:
         ports = (
             (name, ", ".join(f"{key} {value}" for key, value in port.items())) for name, port in result["io"].items()
         )
-        yield _columns(("QNN options", json.dumps(result["provider_options"])), *ports)
+        held = (result.input_limits or {}).items()
+        limits = ((name, f"holds {low:.4g} to {high:.4g}") for name, (low, high) in held if high != _INT32_MAX)
+        yield _columns(("QNN options", json.dumps(result["provider_options"])), *ports, *limits)
 
 
 def _gained_and_lost(result: Result) -> Iterator[tuple[str, str]]:

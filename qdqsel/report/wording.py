@@ -37,7 +37,8 @@ def figures(row: Mapping[str, Any]) -> str:
     forms = {
         "median_snr_db": "median {:.1f} dB",
         "worst_snr_db": "worst {:.1f} dB",
-        "as_given_snr_db": "{:.1f} dB against your file with its rounding",
+        "feature_snr_db": "worst feature {:.1f} dB",
+        "own_snr_db": "your file's own rounding leaves {:.1f} dB",
         "agreement": "{:.1%} agree",
     }
     return ", ".join(form.format(row[key]) for key, form in forms.items() if row.get(key) is not None)

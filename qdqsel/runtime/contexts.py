@@ -6,9 +6,11 @@ A stock context has no checksum and no reliable target: most single-bit faults g
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
+import onnx
 
 from qdqsel.errors import QdqselError
 from qdqsel.htp.targets import Target, find_target
@@ -47,6 +49,12 @@ def check_spelling(path: Path, fix: str) -> None:
     """
     if sys.platform == "win32" and not str(path).isascii():
         raise QdqselError(f"On Windows the provider needs a compiled model's path in ASCII, and {path} is not. {fix}")
+
+
+def add_metadata(model: Path, entries: Mapping[str, str]) -> None:
+    proto = onnx.load(model, "protobuf", load_external_data=False)
+    onnx.helper.set_model_props(proto, {**{each.key: each.value for each in proto.metadata_props}, **entries})
+    onnx.save(proto, model, "protobuf")
 
 
 def write_manifest(model: Path, target: Target, run: HtpRun, domains: list[str]) -> None:

@@ -49,7 +49,7 @@ class _Child:
                 stdout=subprocess.PIPE,
                 stderr=noise,
                 cwd=log.parent,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's idle threads would spin
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"},  # idle threads would spin
             )
         self.jobs = 0
         self._said: queue.SimpleQueue[bytes] = queue.SimpleQueue()

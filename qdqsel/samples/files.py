@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import re
 import shlex
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from io import BufferedReader
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
@@ -28,6 +31,7 @@ from qdqsel.runtime.feeds import Feed, sanitised
 
 Inputs = Mapping[str, ir.Value]
 Labelled = Iterator[tuple[str, Feed]]  # where a sample came from, and the sample
+_ANSWERS = re.compile(r"(?<![a-z])(output|label|target|expected|golden|prediction)s?(?![a-z])", re.IGNORECASE)
 _DAMAGE = (
     OSError,
     ValueError,
@@ -49,29 +53,86 @@ def read(path: Path, inputs: Inputs) -> Labelled:
     return reader(path, inputs)
 
 
-def _in_order(paths: Iterator[Path]) -> list[Path]:
-    """Sort files so that sample 10 follows sample 9, which matters to a streaming model."""
-    visible = (path for path in paths if not path.name.startswith("."))
-    return sorted(visible, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
+def _in_order(folder: Path) -> list[Path]:
+    """The visible files in a folder and below it. Sample 10 follows sample 9, which matters to a streaming model."""
+    paths = (Path(at, name) for at, _, names in os.walk(folder, followlinks=True) for name in names)
+    visible = (path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+    return sorted(
+        visible, key=lambda path: [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in path.parts]
+    )
+
+
+def _named_after(parts: Sequence[str], inputs: Inputs) -> str | None:
+    """The input that a file or its folder is named after, as in mask.npy, mask_07.npy, 07_mask.npy or mask/07.npy."""
+    spellings = {sanitised(name): name for name in inputs}
+    for part in map(sanitised, reversed(parts)):
+        for spelling in (part, re.sub(r"_?\d+$", "", part), re.sub(r"^(sample_?)?\d+_?", "", part)):
+            if spelling in spellings:
+                return spellings[spelling]
+    return None
 
 
 def _folder(folder: Path, inputs: Inputs) -> Labelled:
-    sets = [folder] if any(folder.glob("input_*.pb")) else _in_order(folder.glob("test_data_set_*"))
-    for each in sets:
-        yield str(each), _test_data_set(each, inputs)
-    for file in _in_order(folder.iterdir()) if not sets else ():
-        if file.suffix.lower() in (".npz", ".npy"):
-            yield from _arrays(file, inputs)
+    files: dict[str, dict[Path, str | None]] = {".npz": {}, ".npy": {}, ".pb": {}}
+    for file in (file for file in _in_order(folder) if file.suffix.lower() in files):
+        parts = file.relative_to(folder).with_suffix("").parts
+        if (name := _named_after(parts, inputs)) or not any(map(_ANSWERS.search, parts)):
+            files[file.suffix.lower()][file] = name
+    for _, tensors in itertools.groupby(files[".pb"], lambda file: file.parent):
+        yield from _tensors(list(tensors), inputs)
+    for file in files[".npz"] if not files[".pb"] else ():
+        yield from _arrays(file, inputs)
+    if files[".npy"] and not files[".pb"]:
+        yield from _side_by_side(folder, _by_owner(folder, files[".npy"], inputs), inputs)
 
 
-def _test_data_set(folder: Path, inputs: Inputs) -> Feed:
+def _by_owner(folder: Path, files: Mapping[Path, str | None], inputs: Inputs) -> dict[str, list[Path]]:
+    """Each input's .npy files: those named after it, or all if it is the only one, or input_0 for the first."""
+    owned = defaultdict[str, list[Path]](list)
+    is_named, names = any(files.values()), list(inputs)
+    for file, name in files.items():
+        number = re.fullmatch(r"input_?(\d+)", file.stem)
+        if not is_named and len(names) > 1 and not (number and int(number[1]) < len(names)):
+            raise QdqselError(
+                f"{file} holds one array, and the model has {len(names)} inputs. Name each file in {folder} after its "
+                f"input, as {sanitised(names[0])}_0.npy, or save each sample as an .npz file."
+            )
+        owned[(name or file.stem) if is_named else names[int(number[1]) if number and len(names) > 1 else 0]].append(
+            file
+        )
+    return owned
+
+
+def _side_by_side(folder: Path, files: Mapping[str, Sequence[Path]], inputs: Inputs) -> Labelled:
+    def column(name: str) -> Labelled:
+        return (sample for file in files[name] for sample in _arrays(file, {name: inputs[name]}))
+
+    others = dict.fromkeys(files.keys() - inputs.keys(), np.zeros(0))
+    for parts in itertools.zip_longest(*(column(name) for name in files if name in inputs)):
+        if None in parts:
+            raise QdqselError(f"The inputs in {folder} have different numbers of samples. Make them equal.")
+        yield parts[0][0], others | {name: array for _, feed in parts for name, array in feed.items()}
+
+
+def _tensor(file: Path) -> tuple[str, np.ndarray]:
     try:
-        tensors = [onnx.load_tensor(file) for file in _in_order(folder.glob("input_*.pb"))]
-        arrays = [onnx.numpy_helper.to_array(tensor) for tensor in tensors]
+        tensor = onnx.load_tensor(file, "protobuf")
+        return tensor.name, onnx.numpy_helper.to_array(tensor)
     except (DecodeError, *_DAMAGE) as error:
-        raise QdqselError(f"{folder} holds a file that is not an ONNX tensor ({gist(error)}). Save it again.") from None
-    named = all(tensor.name in inputs for tensor in tensors)
-    return dict(zip([tensor.name for tensor in tensors] if named else inputs, arrays))
+        raise QdqselError(f"{file} is not an ONNX tensor ({gist(error)}). Save it again.") from None
+
+
+def _tensors(files: Sequence[Path], inputs: Inputs) -> Labelled:
+    """The .pb files of one folder. They go by their tensors' names, or else follow each other in the inputs' order."""
+    columns, folder = defaultdict[str, list[Path]](list), files[0].parent
+    for file in files:
+        columns[_tensor(file)[0]].append(file)
+    if columns.keys().isdisjoint(inputs):
+        files = files[: len(inputs)] if folder.name.startswith("test_data_set") else files
+        columns = defaultdict(list, {name: list(files[n :: len(inputs)]) for n, name in enumerate(inputs) if files[n:]})
+    _count({name: len(each) for name, each in columns.items()}, folder)
+    for sample in zip(*columns.values()):
+        yield str(sample[0]), {name: _tensor(file)[1] for name, file in zip(columns, sample)}
 
 
 def layout(shape: tuple[int, ...], value: ir.Value | None) -> tuple[int | None, tuple[int, ...]]:
@@ -137,6 +198,13 @@ def _by_input(files: Mapping[str, IO[bytes]], inputs: Inputs) -> list[Mapping[st
     return [{name: files[f"arr_{start + slot}"] for slot, name in enumerate(inputs)} for start in starts]
 
 
+def _appended(file: BufferedReader, inputs: Inputs) -> Iterator[Mapping[str, IO[bytes]]]:
+    """An .npy file once for each array in it, since saving to an open file appends."""
+    yield from _by_input({"arr_0": file}, inputs)
+    while file.peek(1):
+        yield from _by_input({"arr_0": file}, inputs)
+
+
 def _arrays(path: Path, inputs: Inputs) -> Labelled:
     try:
         with ExitStack() as stack:
@@ -145,10 +213,11 @@ def _arrays(path: Path, inputs: Inputs) -> Labelled:
                 files = {
                     name.removesuffix(".npy"): stack.enter_context(archive.open(name)) for name in archive.namelist()
                 }
+                batches: Iterable[Mapping[str, IO[bytes]]] = _by_input(files, inputs)
             else:
-                files = {"arr_0": stack.enter_context(path.open("rb"))}
+                batches = _appended(stack.enter_context(path.open("rb")), inputs)
             numbers = itertools.count()
-            for batch in _by_input(files, inputs):
+            for batch in batches:
                 columns = {name: _Column(file, name, inputs[name]) for name, file in batch.items() if name in inputs}
                 others = dict.fromkeys(batch.keys() - columns.keys(), np.zeros(0))  # never read: labels may be pickled
                 for index in range(_count({name: column.count for name, column in columns.items()}, path)):
@@ -195,6 +264,8 @@ def _raw(folder: Path, file: str, value: ir.Value | None, where: str) -> np.ndar
     if shape is None:
         raise QdqselError(f"Raw files carry no shape, and that of {value.name!r} is not fixed. Give it with --shape.")
     own, size = feed_type(value), path.stat().st_size
+    if size > limits.SAMPLE_BYTES:
+        raise QdqselError(f"The file {file!r} on {where} is over {limits.SAMPLE_BYTES >> 30} GB. Check it.")
     if size == math.prod(shape) * 4:
         reals = np.fromfile(path, np.float32).reshape(shape)
         # The bytes of an int32 make a whole float32 only if it is zero, or over a billion.

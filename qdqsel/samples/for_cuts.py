@@ -17,6 +17,7 @@ from qdqsel.htp.ports import Ports, usage_of
 from qdqsel.runtime.cpu import watch
 from qdqsel.runtime.feeds import Feed, State
 from qdqsel.runtime.ports import PortAdapter, channels_first
+from qdqsel.samples.batches import one_for_each_row
 from qdqsel.samples.checked import Samples, UnfitSample, as_feeds, from_caller
 
 
@@ -27,10 +28,12 @@ class SampleReader:
     ignored: Collection[str] = ()  # names that may be in the files, and are no longer inputs
     state: State = field(default_factory=dict)
     ragged: bool = False
+    splits_batches: bool = False  # an open first axis is taken for a batch, of which each row is a sample
 
     def read(self, source: Any) -> Samples:
         if self.whole is None:
-            return self._for_part(source)
+            rows = one_for_each_row(source, self.model, self._for) if self.splits_batches else None
+            return rows or self._for_part(source)
         again = _rewindable(source)
         try:
             return self._for_part(again())

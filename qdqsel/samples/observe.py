@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,10 @@ from qdqsel.runtime.cpu import watch
 from qdqsel.runtime.feeds import Feed, State
 
 _BINS_PER_OCTAVE, _OCTAVES = 8, 40  # magnitudes from 2^-40 to 2^40
+_MOST_PEAKS = 64
+_RARE = 1e-4  # the share of new inputs that may pass a range
+_LIGHT_TAIL = 0.05  # of the exponent: about what the peaks of a normal distribution give, and those fall off faster
+MOST_HEADROOM = 12  # times a range, which costs 3.6 of 16 bits
 _BINS = 2 * _OCTAVES * _BINS_PER_OCTAVE
 
 
@@ -30,6 +35,8 @@ class Statistics:
     high: float = -math.inf
     whole: bool = True
     magnitudes: np.ndarray | None = field(default=None, repr=False)  # counts by octave, negatives first
+    samples: int = 0
+    peaks: list[float] = field(default_factory=list, repr=False)  # a heap of the largest, one from each sample
 
     @property
     def seen(self) -> bool:
@@ -44,6 +51,8 @@ class Statistics:
             self.low = -math.inf if (array == -math.inf).any() else self.low  # a mask, which no encoding may cut short
             return
         self.low, self.high = min(self.low, low), max(self.high, high)
+        self.samples += 1
+        (heapq.heappush if len(self.peaks) <= _MOST_PEAKS else heapq.heappushpop)(self.peaks, max(high, -low))
         self.whole = self.whole and low.is_integer() and high.is_integer() and bool((array == np.rint(array)).all())
         if histogram:
             bins = (np.log2(np.maximum(abs(array), 2.0**-_OCTAVES)) + _OCTAVES) * _BINS_PER_OCTAVE
@@ -51,6 +60,20 @@ class Statistics:
                 (bins.astype(int).clip(0, _BINS - 1) + _BINS * (array > 0)).ravel(), minlength=2 * _BINS
             )
             self.magnitudes = counts if self.magnitudes is None else self.magnitudes + counts
+
+    @property
+    def tail(self) -> float:
+        """How many times its largest peak a new input may reach, going by how the samples' peaks spread.
+
+        The top quarter of the peaks is taken to fall off as a power, whose exponent is Hill's estimate.
+        """
+        count = min(self.samples // 4, _MOST_PEAKS)
+        *top, threshold = heapq.nlargest(count + 1, self.peaks) or [0]
+        if count < 2 or not threshold:
+            return 1
+        exponent = max(float(np.log(np.array(top) / threshold).mean()) - _LIGHT_TAIL, 0)
+        log_reach = math.log(threshold / top[0]) + exponent * math.log(count / self.samples / _RARE)
+        return math.exp(min(max(log_reach, 0), math.log(MOST_HEADROOM)))
 
     def interval(self, clipped_share: float = 0.0) -> Interval:
         """The range, without up to `clipped_share` of the values at either end."""

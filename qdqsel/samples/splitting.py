@@ -32,7 +32,7 @@ def held_out(samples: Samples, is_stream: bool) -> tuple[Samples, Samples | None
     """The rest, and the exam's fifth, if there are enough for that."""
     if len(samples) < _FEWEST_TO_SPLIT:
         return samples, None
-    least = ENOUGH_TO_EXAMINE if len(samples) >= 4 * ENOUGH_TO_EXAMINE else 1
+    least = min(max(len(samples) // 4, 1), ENOUGH_TO_EXAMINE)
     return _split(samples, max(len(samples) // _ONE_IN, least), is_stream)
 
 

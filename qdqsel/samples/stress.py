@@ -18,6 +18,8 @@ from qdqsel.runtime.feeds import Feed, joined
 from qdqsel.samples.seeded import integer_range, readers, real_range
 
 LADDER = (10, 100, 1000)  # pixels, box sides and time steps all come in these sizes
+SILENCE = "an input of zeros"
+_NEAR_ZERO = 0.05  # of a range
 _QUIET = 1 / 8  # of an encoding: three of its bits are never used
 _PERIODIC = names("Sin Cos Tan")
 _FINEST_JITTER = 2.0**-12  # of an encoded input's range: about what fp16 moves it by
@@ -29,6 +31,7 @@ class Stress(NamedTuple):
     feed: Feed
     allowed: bool  # the model's own encodings and types say that such an input can come
     right_up_to: int = 0  # on the ladder of sizes: the rung below
+    is_ordinary: bool = False  # any app may send it
 
 
 def _input_encoding(value: ir.Value) -> Encoding | None:
@@ -83,21 +86,28 @@ def stress_samples(model: ir.Model, usual: Sequence[Feed], ladder: bool, seed: i
         return rng.uniform(size * real_range(inputs[name]).low if name in reals else 0, size, shape)
 
     makers: dict[str, Callable[[str, tuple[int, ...]], Any]] = {
-        "an input of zeros": lambda name, shape: np.clip(np.zeros(shape), *ranges[name]),
+        SILENCE: lambda name, shape: np.clip(np.zeros(shape), *ranges[name]),
         "an input at the ends of its range": lambda name, shape: rng.choice(ranges[name], shape),
         "an input with one peak": peaked,
         "an input spread over its range": lambda name, shape: rng.uniform(*ranges[name], shape),
     }
     found = [varied(label, reals, make, not unbounded) for label, make in makers.items() if reals]
+    if reals and all(map(reaches_zero, ranges.values())):
+        found[0] = found[0]._replace(is_ordinary=True)
     plain_masks = (name for name in masks if not _is_encoded(inputs[name]))  # of the others, no level is known to hide
     if rows := [name for name in plain_masks if base[name].ndim > 1 and min(base[name].shape[-2:]) > 1]:
-        found.append(varied("a row that is masked throughout", rows, lambda name, _: _masked(base[name]), True))
+        masked = varied("a row that is masked throughout", rows, lambda name, _: _masked(base[name]), True)
+        found.append(masked._replace(is_ordinary=True))
     whole = (name for name, value in inputs.items() if base[name].dtype.kind in "iu" and name not in masks)
     growing = unbounded + [name for name in whole if integer_range(inputs[name]) is None]
     for below, size in itertools.pairwise([1, *LADDER]) if ladder and growing else ():
         rung = varied(f"inputs as large as {size:,}", growing, functools.partial(grown, size), False)
         found.append(rung._replace(right_up_to=below))
     return found
+
+
+def reaches_zero(span: Interval) -> bool:
+    return span.low - _NEAR_ZERO * span.reach <= 0 <= span.high + _NEAR_ZERO * span.reach
 
 
 def _seen(feeds: Sequence[Feed], name: str) -> Interval:

@@ -21,16 +21,17 @@ from qdqsel.adapters.contract import NodeArg
 from qdqsel.errors import QdqselError, gist, public, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource, parse
-from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.htp.ports import usage_of
 from qdqsel.options import SessionOptions, common
 from qdqsel.pipeline.settings import read_settings
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.backend import try_tiny_model
+from qdqsel.runtime.cpu import quiet_options
 from qdqsel.runtime.feeds import Feed, Run
 from qdqsel.runtime.ports import PortAdapter, already_channels_last
 from qdqsel.runtime.wrapping import refusal
+from qdqsel.session.guards import GuardedSession, guard
 from qdqsel.session.loading import Loadable, as_it_is, loadable, target_as_it_is
 from qdqsel.session.options import (
     PREFIX,
@@ -86,15 +87,13 @@ def install() -> None:
         with _opening(self, found, sess_options):
             # Or a failure on the HTP is silently retried on the CPU.
             wrapped(self, found.source, sess_options, providers, provider_options, **{"enable_fallback": 0} | kwargs)
-        if self.get_outputs()[-1].name == TRIP_LIMIT_HIT:
-            self.run = functools.partial(_run_within_trips, self)
-        return None
+        return guard(self, _original(found))
 
     hook.qdqsel_hook = True  # type: ignore[attr-defined]
     ort.InferenceSession.__init__ = hook
 
 
-class InferenceSession(ort.InferenceSession):
+class InferenceSession(GuardedSession):
     """An ONNX Runtime session on the HTP, which lowers its model first and needs no hook.
 
     Args:
@@ -149,20 +148,26 @@ class InferenceSession(ort.InferenceSession):
             raise QdqselError(
                 f"The provider cannot load the model: {gist(error)}. Run `qdqsel audit` on it."
             ) from error
+        self.open_original = _original(found)
         self._ports = PortAdapter(usage_of(self.get_modelmeta().custom_metadata_map).io)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Sequence[Any]:
         """Run as ONNX Runtime does. Integer or channels-last ports also take floats, and floats are then returned."""
         if not (ports := self._ports.ports):
-            return _run_within_trips(self, output_names, input_feed, run_options)
+            return super().run(output_names, input_feed, run_options)
         feed = {name: np.asarray(x) for name, x in input_feed.items()}
         for name in already_channels_last(feed, ports, {each.name: each.shape for each in self.get_inputs()}):
             feed[name] = np.moveaxis(feed[name], -1, 1)
-        results = _run_within_trips(self, output_names, self._ports.entered(feed), run_options)
+        results = self._run_through_ports(output_names, feed, run_options)
         if any("scale" in ports.get(name, {}) and x.dtype.kind != "f" for name, x in feed.items()):
             return results
         names = output_names or [each.name for each in self.get_outputs()]
         return list(self._ports.left({}, {}, dict(zip(names, results))).values())
+
+    def _run_through_ports(self, output_names: Sequence[str] | None, feed: Feed, run_options: Any) -> Sequence[Any]:
+        if self._ports.ports:  # once they are integers, nothing shows that they were cut off
+            self._check(feed.__getitem__, feed)
+        return super().run(output_names, self._ports.entered(feed), run_options)
 
 
 class _FolderSession(InferenceSession):
@@ -219,6 +224,9 @@ class _FolderSession(InferenceSession):
         )
         return [results[name] for name in output_names or known]
 
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise QdqselError("A session on a folder offers `run`. For more, open one of its .onnx files.")
+
     def get_inputs(self) -> list[NodeArg]:
         return list(self._artifact.contract.inputs)
 
@@ -228,17 +236,15 @@ class _FolderSession(InferenceSession):
     def get_providers(self) -> list[str]:
         return [provider.NAME, "CPUExecutionProvider"]
 
-    @property
-    def _sess(self) -> NoReturn:
-        """Refuse ONNX Runtime's other methods, which all go through this."""
-        raise QdqselError("A session on a folder offers `run`. For more, open one of its .onnx files.")
+    run_async = run_with_ort_values = run_with_iobinding = run_with_ortvaluevector = _refuse
+    _sess = property(_refuse)  # ONNX Runtime's other methods all go through this
 
 
 def _answer(session: InferenceSession, run_options: Any, feed: Feed) -> Feed:
     """Run one model of a folder, on a feed as the user's own model takes it."""
     given, ports = {each.name: feed[each.name] for each in session.get_inputs()}, session._ports
     try:
-        results = _run_within_trips(session, None, ports.entered(given), run_options)
+        results = session._run_through_ports(None, given, run_options)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         if isinstance(error, InvalidArgument) or refusal(error):
             raise refusal(error) or QdqselError(f"The input does not fit: {gist(error)}") from None
@@ -276,14 +282,11 @@ def _opening(session: Any, found: Loadable, session_options: ort.SessionOptions)
             try_tiny_model(None, options=provider_keys(("backend_path", "backend_type"), session_options, None, None))
 
 
-def _run_within_trips(
-    session: ort.InferenceSession, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None
-) -> Sequence[Any]:
-    """Run a session, and refuse the answer if a loop was cut short."""
-    run: Callable[..., Sequence[Any]] = ort.InferenceSession.run
-    if session.get_outputs()[-1].name != TRIP_LIMIT_HIT:
-        return run(session, output_names, input_feed, run_options)
-    results = run(session, [*output_names, TRIP_LIMIT_HIT] if output_names else None, input_feed, run_options)
-    if results[-1]:
-        raise QdqselError("A loop was cut short on this input, so the result is wrong. Raise max_trips.")
-    return results[:-1] if output_names else results
+def _original(found: Loadable) -> Callable[[], ort.InferenceSession] | None:
+    def on_the_cpu() -> ort.InferenceSession:
+        options = quiet_options(found.domains)
+        if found.data_folder:
+            options.add_session_config_entry(_DATA_FOLDER, found.data_folder)
+        return ort.InferenceSession(found.original, options, ["CPUExecutionProvider"])
+
+    return None if found.original is None else on_the_cpu

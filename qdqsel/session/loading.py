@@ -27,6 +27,7 @@ from qdqsel.pipeline.results import Made
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host
 from qdqsel.runtime.backend import backend_if
+from qdqsel.runtime.input_limits import limits_of
 from qdqsel.runtime.stamps import take_stamp
 
 _LEAVE_IT_AS_IT_IS = {"arch", "soc", "verify", "cache", "performance_mode"}
@@ -40,6 +41,8 @@ class Loadable(NamedTuple):
     domains: Sequence[str]
     provider_options: Mapping[str, str]
     report: Report | None = None  # if it was lowered just now
+    original: Path | bytes | None = None  # what it was lowered from, if that takes the same calls and has no limits
+    data_folder: str | None = None  # of the original
 
 
 def target_as_it_is(made_for: Target | None, options: Mapping[str, Any], shaping: Mapping[str, str]) -> Target | None:
@@ -98,4 +101,7 @@ def loadable(
             write = model_writer(lowering(backend), backend, embed=bool(data_folder))
             report = publish(job, write, file, LOWERED if verify else None, backend, timed=False)
         del report.result["path"]
-    return Loadable(file, job.settings.target, list(job.original.opset_imports), job.provider_options, report)
+    is_plain = not (limits_of(job.original.metadata_props) or any(map(given.get, ("freeze", "from_", "to"))))
+    original = (path.absolute() if path else source) if is_plain else None
+    domains = list(job.original.opset_imports)
+    return Loadable(file, job.settings.target, domains, job.provider_options, report, original, data_folder)  # type: ignore[arg-type]

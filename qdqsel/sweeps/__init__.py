@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.errors import QdqselError, gist, public
-from qdqsel.files import StrPath, check_output, make_folder, write_text
+from qdqsel.files import StrPath, make_folder
 from qdqsel.options import Options
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.settings import read_settings
@@ -23,6 +23,7 @@ from qdqsel.sweeps import results
 from qdqsel.sweeps.cases import Case, built_in_cases
 from qdqsel.sweeps.measure import ERROR, Task, UserModel, run_task
 from qdqsel.sweeps.runners import runner_for, target_at
+from qdqsel.writing import check_output, write_text
 
 _MOST_JOBS = 8  # each holds a compiler, which can take a gigabyte
 _ABOUT_A_MODEL = ("data", "shape", "freeze", "state", "bucket", "from_", "to", "keep_float", "keep_cpu")

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from qdqsel.errors import QdqselError
-from qdqsel.files import read_text, write_text
+from qdqsel.files import read_text
 from qdqsel.policy import tolerances
 from qdqsel.policy.decision import DEGRADED
 from qdqsel.policy.settings import DEFAULT_TOLERANCE
 from qdqsel.policy.tolerances import Bound, Key, Table
 from qdqsel.sweeps.measure import FAIL, PASS, Row
+from qdqsel.writing import write_text
 
 FORMAT_VERSION = 1
 _BOUND_STEP = 0.0005  # bounds are rounded up to this, so that a rerun rarely changes the table

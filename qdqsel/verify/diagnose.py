@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel import progress
-from qdqsel.files import make_folder, staged
+from qdqsel.files import make_folder
 from qdqsel.graph import io
 from qdqsel.graph.excerpts import excerpt, sever, showing
 from qdqsel.graph.group import Group
@@ -26,6 +26,7 @@ from qdqsel.runtime.feeds import Feed
 from qdqsel.selectors import select
 from qdqsel.verify.accuracy import CLEARLY_OFF, NOISE_FACTOR, Judge, OutputError
 from qdqsel.verify.bench import Bench
+from qdqsel.writing import staged
 
 SEGMENT = 12  # groups. A fault that needs several fused seldom straddles a cut, and a segment runs in a moment
 _LONGEST_FUSION = 3  # ops. A longer stretch goes wrong only by adding up its rounding

@@ -40,6 +40,10 @@ class Break(NamedTuple):
     gate: str
     error: OutputError
 
+    def is_ruinous(self) -> bool:
+        """Whether it fails the gate: the input is one that any app may send, and the answer is under the floor."""
+        return self.sample.is_ordinary and (self.error.snr_db is None or self.error.snr_db < FLOOR_DB)
+
 
 @dataclass(frozen=True)
 class GateResults:
@@ -170,7 +174,7 @@ def verify(
     usual, stressed = outcome.outputs[: len(feeds)], outcome.outputs[len(feeds) :]
     if (verdict := _placed(verdict, expected, replace(outcome, outputs=usual))).failed:
         return verdict
-    breaks = verdict.breaks or [Break(sample, ON_HTP, error) for sample, error in stress.broken_by(stressed)]
+    breaks = [*verdict.breaks, *(Break(sample, ON_HTP, error) for sample, error in stress.broken_by(stressed))]
     coverage = _coverage(bench, len(usual), len(stressed))
     return _judged(
         replace(verdict, feeds=feeds[: len(usual)], coverage=coverage, breaks=breaks), ON_HTP, judge, usual, tolerances

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -19,6 +21,7 @@ from qdqsel.graph.values import (
     made_by,
     op_of,
     rank_of,
+    reads,
     shape_of,
     static_shape,
 )
@@ -26,6 +29,7 @@ from qdqsel.patterns.caches import growing_caches
 from qdqsel.patterns.indices import is_index_arithmetic
 
 UNLIKE = 8  # a section this much smaller than the largest would have only 32 steps of a u8 encoding that they share
+LEAST_PROBABILITY = 0.05  # smaller ones decide nothing, so their errors are measured against this
 _DEEPEST = 16  # nodes between an output and the tensors that it joins
 _KEEP_ELEMENTS = RESHAPES | QDQ | {"Cast"}
 _DECIDING = ORDERINGS | names("ArgMax ArgMin TopK")
@@ -36,7 +40,11 @@ class Kind(Enum):
     REAL = auto()
     LABELS = auto()  # integers or flags chosen by comparing computed reals: judged by agreement
     IMAGE = auto()  # computed reals cast to narrow integers, as pixels and sound are: judged by steps
+    WHOLE = auto()  # made of integers alone, so every value must be right
     EXACT = auto()  # anything else
+
+
+CHOICES = (Kind.LABELS, Kind.WHOLE, Kind.EXACT)  # the kinds that are right or wrong, and never near
 
 
 class Section(NamedTuple):
@@ -46,6 +54,11 @@ class Section(NamedTuple):
     name: str
     members: frozenset[int] = frozenset()  # its pieces; none for a whole output
     where: np.ndarray | None = None  # its elements, in one flattened sample
+    is_sigmoid: bool = False
+
+    def least_signal(self, size: float) -> float:
+        """The energy that one answer is measured against, however small it is. At most that of one even chance."""
+        return min(size * LEAST_PROBABILITY**2, 0.5**2) if self.is_sigmoid else 0
 
     def of(self, samples: np.ndarray) -> np.ndarray:
         """The section's elements, from the output of several samples end to end."""
@@ -59,7 +72,8 @@ class Output:
         self.name = value.name or ""
         self.kind, self.source = _kind(value)  # `source` is the real tensor behind labels or an image
         self.is_scores = self.kind is Kind.REAL and _looks_like_scores(value)
-        self.encoding = output_encoding(value)
+        self.encoding, self._squash = output_encoding(value), _squash(value)
+        self.whole = Section(self.name, self.name, is_sigmoid=self._squash == "Sigmoid")
         self.pieces: list[ir.Value] = []  # the tensors that it joins
         self.joins: dict[ir.Node, range] = {}  # the nodes on the way, with the pieces that each holds
         joined = self.kind is Kind.REAL and made_by(behind(value, _KEEP_ELEMENTS | {"Transpose"}), "Concat")
@@ -70,6 +84,12 @@ class Output:
     def as_reals(self, array: np.ndarray) -> np.ndarray:
         """Quantized integers as the reals that they stand for."""
         return self.encoding.dequantize(array) if self.encoding and array.dtype.kind in "iu" else array
+
+    def probabilities(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Which elements of an answer are probabilities."""
+        if self._piece_of is None or self._piece_of.size != math.prod(shape):
+            return np.broadcast_to(bool(self._squash), shape)
+        return np.array([bool(_squash(piece)) for piece in self.pieces])[self._piece_of].reshape(shape)
 
     def section_like(self, section: Section) -> Section:
         """A section that was found at another size of the model."""
@@ -95,7 +115,7 @@ class Output:
     def sections(self, truth: np.ndarray) -> list[Section]:
         """Its pieces, grouped by their size in `truth`, largest first."""
         if self._piece_of is None or not truth.size:
-            return [Section(self.name, self.name)]
+            return [self.whole]
         sizes = np.zeros(len(self.pieces))
         np.maximum.at(
             sizes, self._piece_of, np.where(np.isfinite(truth), abs(truth), 0).reshape(-1, self._piece_of.size).max(0)
@@ -107,7 +127,7 @@ class Output:
                 groups.append([])
             groups[-1].append(piece)
         if len(groups) == 1:
-            return [Section(self.name, self.name)]
+            return [self.whole]
         return [
             Section(
                 self.name,
@@ -125,6 +145,12 @@ class Output:
             for node, held in self.joins.items()
             if sum(not section.members.isdisjoint(held) for section in sections) > 1
         ]
+
+
+def _squash(value: ir.Value) -> str:
+    """The op that makes probabilities of the value, if there is one."""
+    node = made_by(behind(value, MOVERS | QDQ | {"Cast"}), "Sigmoid", "Softmax") if is_float(value) else None
+    return node.op_type if node else ""
 
 
 def _is_cache(output: ir.Value) -> bool:
@@ -158,7 +184,8 @@ def _kind(output: ir.Value) -> tuple[Kind, str]:
         fresh = [each for each in node.inputs if each and each not in seen and not is_float(each)] if node else []
         queue += fresh
         seen.update(fresh)
-    return Kind.EXACT, ""
+    nodes = filter(None, (value.producer() for value in queue))
+    return Kind.EXACT if any(map(is_float, itertools.chain(*map(reads, nodes)))) else Kind.WHOLE, ""
 
 
 def _looks_like_scores(value: ir.Value) -> bool:

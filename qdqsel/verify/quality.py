@@ -10,7 +10,7 @@ import numpy as np
 
 from qdqsel.runtime.comparator import SILENCE, Difference, decibels, difference
 from qdqsel.runtime.feeds import Feed, joined
-from qdqsel.verify.outputs import Kind, Output, Section
+from qdqsel.verify.outputs import CHOICES, Kind, Output, Section
 
 FLOOR_DB = 20.0  # the noise is then a tenth of the signal. Below it, a model counts as ruined
 _QUIET = 0.5  # of the usual power. A sample with less is measured against the usual one
@@ -38,14 +38,17 @@ class Tally(NamedTuple):
         return decibels(self.noise.sum() / max(signal, SILENCE))
 
     @property
-    def sample_db(self) -> np.ndarray:
-        """Each sample's SNR. A quiet answer has the noise of any other, and is no fault."""
+    def _heard(self) -> np.ndarray:
+        """What each sample's noise is measured against. A quiet answer has the noise of any other, and is no fault."""
         size = np.maximum(self.size, 1)
         powers = np.sort(self.signal / size)
         usual = powers[: -1 if len(powers) > 3 else None].mean()  # one loud sample must not make all others quiet
         usual = usual or powers[-1] or _SILENT_SIZE**2
-        signal = np.where(self.signal < _QUIET * usual * size, usual * size, self.signal)
-        return np.array(list(map(decibels, self.noise / signal)))
+        return np.where(self.signal < _QUIET * usual * size, usual * size, self.signal)
+
+    @property
+    def sample_db(self) -> np.ndarray:
+        return np.array(list(map(decibels, self.noise / self._heard)))
 
     @property
     def worst_db(self) -> float:
@@ -58,6 +61,16 @@ class Tally(NamedTuple):
     @property
     def agreement(self) -> float | None:
         return float(self.agreeing.sum() / self.choices.sum()) if self.choices.any() else None
+
+    def picked_from(self, whole: Tally, rows: Sequence[int]) -> Tally:
+        """These figures, for samples that were picked for being the extremes of a run on the CPU.
+
+        Quiet ones are measured as they were there, and choices that were missed there are not counted twice.
+        """
+        rows = list(rows)
+        raised = np.where(self.size > 0, whole._heard[rows] - self.signal, 0)
+        agreeing = np.minimum(self.agreeing + whole.choices[rows] - whole.agreeing[rows], self.choices)
+        return self._replace(signal=self.signal + raised, energy=self.energy + raised, agreeing=agreeing)
 
     def with_htp(self, rows: Sequence[int], htp: Tally) -> Tally:
         """With the HTP's figures for the samples that it ran. The others gain the noise that it added to those."""
@@ -84,7 +97,9 @@ def paired(section: Section, truth: Sequence[Feed], got: Sequence[Feed]) -> tupl
 
 def real_figures(section: Section, truth: Feed, got: Feed) -> Figures:
     """The first four entries of a tally, for one sample."""
-    return difference(*paired(section, [truth], [got]))[:4]
+    signal, noise, energy, size, _ = difference(*paired(section, [truth], [got]))
+    raised = max(section.least_signal(size) - signal, 0)
+    return signal + raised, noise, energy + raised, size
 
 
 def counted(flags: np.ndarray) -> Figures:
@@ -100,7 +115,7 @@ def equal_values(name: str, truth: Feed, got: Feed) -> np.ndarray:
 def figures_of(output: Output, section: Section, truth: Feed, got: Feed) -> Figures:
     """One sample's figures, as suits the output's kind."""
     name = output.name
-    if output.kind in (Kind.LABELS, Kind.EXACT):
+    if output.kind in CHOICES:
         return 0, 0, 0, 0, *counted(equal_values(name, truth, got))
     right, mine = output.as_reals(truth[name]), output.as_reals(got[name])
     if not isinstance(right, list) and np.shape(right) != np.shape(mine):

@@ -1,4 +1,4 @@
-"""Copies of a model to measure its own noise by: without rounding, in fp16, or with its ties nudged."""
+"""Copies of a model to measure its own noise by: without rounding, in fp16, dithered, or with its ties nudged."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from qdqsel.verify.outputs import is_computed
 _JUMPING = ORDERINGS | names("Floor Ceil Round Sign ArgMax ArgMin TopK Hardmax Cast ThresholdedRelu Shrink Mod")
 _FLOAT_NUDGE = 2**-9  # of each value: a few roundings in fp16
 _NUDGE = 0.005  # of a tensor's range: a little over one u8 step
+_DITHER = 1 / 1024  # of a tensor's peak. It moves enough values by a step to double the noise of their rounding
 
 
 def without_rounding(model: ir.Model) -> ir.Model | None:
@@ -96,3 +97,17 @@ def _jumping_inputs(model: ir.Model) -> list[tuple[ir.Node, int]]:
         if slot is not None and operand(node, slot).dtype == ir.DataType.FLOAT:
             found.append((node, slot))
     return found
+
+
+def dithered(model: ir.Model) -> ir.Model | None:
+    """Every op that quantizes at run time sees its input a part of a step off. None if there is no such op."""
+    if not any(node.op_type.startswith("DynamicQuantize") for node in walk(model.graph)):
+        return None
+    editor = Editor(model.clone())
+    for node in [node for node in walk(editor.model.graph) if node.op_type.startswith("DynamicQuantize")]:
+        x = operand(node)
+        peak = editor.add("ReduceMax", [editor.add("Abs", [x], node)], node, keepdims=0)
+        size = editor.add("Mul", [peak, editor.constant(np.float32(_DITHER))], node)
+        pattern = editor.add("Sin", [editor.add("Mul", [x, editor.constant(np.float32(1e4))], node)], node)
+        node.replace_input_with(0, editor.add("Add", [x, editor.add("Mul", [pattern, size], node)], node))
+    return editor.model

@@ -12,8 +12,10 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.runtime.comparator import poorest_db
 from qdqsel.runtime.cpu import CpuError, CpuSession, open_on_cpu
-from qdqsel.runtime.feeds import Feed, peak
+from qdqsel.runtime.feeds import Feed, joined, peak
 from qdqsel.samples.checked import Samples
+
+_SKETCH, _MOST_RANKED = 16, 256
 
 
 def most_extreme(samples: Samples, count: int, original: ir.Model, result: ir.Model | None = None) -> list[Feed]:
@@ -31,6 +33,24 @@ def most_extreme(samples: Samples, count: int, original: ir.Model, result: ir.Mo
 def in_turn(rankings: Sequence[np.ndarray], count: int) -> list[int]:
     """The numbers of the lowest in each ranking, then of the second lowest, and so on."""
     return list(dict.fromkeys(np.argsort(rankings, kind="stable").T.ravel().tolist()))[:count]
+
+
+def sketch(answer: Feed) -> np.ndarray:
+    """A few numbers from each output, by which answers are told apart."""
+    numbers = (joined([answer], name) for name in answer)
+    spread = (each[np.linspace(0, each.size - 1, _SKETCH).astype(int)] for each in numbers if each.size)
+    found = [each.astype(float) for each in spread if each.dtype.kind in "biuf"]
+    return np.nan_to_num(np.resize(np.concatenate([[0], *found]), _SKETCH * min(len(answer), 8)), posinf=0, neginf=0)
+
+
+def most_unlike_first(sketches: Sequence[np.ndarray]) -> np.ndarray:
+    """Rank samples so that each lies furthest from all before it."""
+    points = np.array(sketches) / np.maximum(np.std(sketches, 0), 1e-30)
+    distances, ranks = np.square(points - points.mean(0)).sum(1), np.full(len(points), np.inf)
+    for rank in range(min(len(points), _MOST_RANKED)):
+        ranks[number := np.where(np.isinf(ranks), distances, -1).argmax()] = rank
+        distances = np.minimum(distances if rank else np.inf, np.square(points - points[number]).sum(1))
+    return ranks
 
 
 def _figures(feed: Feed, expected: Feed, result: CpuSession | None) -> tuple[float, float, float]:

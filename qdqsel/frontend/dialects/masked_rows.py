@@ -1,4 +1,4 @@
-"""Rows that are masked throughout, as padding makes them beside a window or a causal mask.
+"""Rows that are masked throughout, as by an empty history, or by padding beside a window or a causal mask.
 
 Float's lowest value swallows the scores, so such a row weighs all keys alike. The milder mask that the HTP needs would
 not, so the row's scores are set to zero first.
@@ -7,7 +7,6 @@ not, so the row's scores are set to zero first.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +16,7 @@ from qdqsel.graph.attention import sees_any
 from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.encodings import constant, scalar
-from qdqsel.graph.ops import BROADCASTING, PLAIN_MOVERS, names
+from qdqsel.graph.ops import PLAIN_MOVERS
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.ranges import known_range
 from qdqsel.graph.values import (
@@ -30,13 +29,11 @@ from qdqsel.graph.values import (
     op_of,
     operand,
     rank_of,
-    shape_of,
     static_shape,
 )
 from qdqsel.patterns.masks import ABSORBING
 
 _DEPTH = 8  # ops between a mask's constant and the scores
-_BY_ELEMENT = BROADCASTING | names("Not Cast Expand")
 
 
 def _absorbs(value: ir.Value, depth: int = _DEPTH) -> bool:
@@ -48,16 +45,6 @@ def _absorbs(value: ir.Value, depth: int = _DEPTH) -> bool:
     return any(_absorbs(each, depth - 1) for each in levels)
 
 
-def _differs_by_row(value: ir.Value, axes: Sequence[int]) -> bool:
-    """Whether the value may differ along any of these axes, which count from the end."""
-    long = [axis for axis in axes if -axis <= rank_of(value) and shape_of(value)[axis] > 1]
-    if long and (array := constant(value)) is not None:
-        return any((array != array.take([0], axis)).any() for axis in long)
-    node = made_by(value, *_BY_ELEMENT)
-    inputs = node.inputs[: 1 if node.op_type == "Expand" else None] if node else ()
-    return bool(long) and (not node or any(_differs_by_row(each, long) for each in inputs if each))
-
-
 def _mask_slot(add: ir.Node) -> list[int]:
     softmax = only_consumer(add.outputs[0])
     if op_of(softmax) != "Softmax" or not softmax or not all(each and static_shape(each) for each in add.inputs):
@@ -65,7 +52,7 @@ def _mask_slot(add: ir.Node) -> list[int]:
     if attribute(softmax, "axis", -1) not in (-1, rank_of(add.outputs[0]) - 1):
         return []
     masks = [slot for slot in (0, 1) if _absorbs(operand(add, slot))]
-    if len(masks) != 1 or not _differs_by_row(mask := operand(add, masks[0]), range(-rank_of(mask), -1)):
+    if len(masks) != 1 or not rank_of(mask := operand(add, masks[0])):
         return []
     return masks if (array := constant(mask)) is None or (array.max(-1) <= ABSORBING).any() else []
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.errors import QdqselError, public
-from qdqsel.files import StrPath, check_output_folder, staged_folder
+from qdqsel.files import StrPath
 from qdqsel.graph import io
 from qdqsel.htp.ports import usage_of
 from qdqsel.llm.bundle import DECODE, EMBEDDINGS, FIRST_TOKEN, TOKENIZER, Bundle, compiled_file, is_bundle_file
@@ -24,6 +24,7 @@ from qdqsel.llm.genai.settings import genai_config, tokenizer_config
 from qdqsel.runtime import contexts, host, manifests
 from qdqsel.runtime.feeds import load_feed
 from qdqsel.runtime.ports import encoding_of_port
+from qdqsel.writing import check_output_folder, staged_folder
 
 _FORMAT, _MANIFEST = manifests.Format("qdqsel-genai", 1, "Export the bundle again."), "export.json"
 _LEAST_BUNDLE_FORMAT = 3

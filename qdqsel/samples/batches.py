@@ -1,0 +1,53 @@
+"""Rows for a dynamic batch. People save them as one array, and mean one sample for each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.errors import QdqselError
+from qdqsel.graph.values import fed_inputs
+from qdqsel.runtime.comparator import snr_db
+from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.samples.checked import Samples
+
+_SAME_DB = 60
+
+
+def one_for_each_row(source: Any, model: ir.Model, read: Callable[[ir.Model, Any], Samples]) -> Samples | None:
+    """The samples with a batch of 1, if the model's first axis is open and its rows do not see each other.
+
+    Feeds that are given one by one keep their batch, since those are the user's own calls.
+    """
+    batched = [value.name or "" for value in fed_inputs(model.graph) if _is_open(value)]
+    has_rows = any(len(value.shape or ()) > 1 for value in fed_inputs(model.graph) if value.name in batched)
+    if not (has_rows and isinstance(source, str | os.PathLike | Mapping)):
+        return None
+    single = model.clone()
+    for value in (value for value in single.graph.inputs if value.name in batched and value.shape):
+        value.shape = ir.Shape([1, *list(value.shape or ())[1:]])
+    try:
+        rows = read(single, source)
+        first, second = rows.pick(2) * (1 if len(rows) > 1 else 2)
+        if any(first[name].shape != second[name].shape for name in batched):
+            return None
+        both = first | {name: np.concatenate([first[name], second[name]]) for name in batched}
+        alone, together = run_on_cpu(model, [first, both])
+    except QdqselError:  # they are not rows, and reading them as they are will say what is wrong, if anything
+        return None
+    return rows if all(_is_first_row(alone[name], together[name]) for name in alone) else None
+
+
+def _is_open(value: ir.Value) -> bool:
+    first = next(iter(value.shape or ()), 1)
+    return not isinstance(first, int) or first < 0
+
+
+def _is_first_row(alone: np.ndarray, together: np.ndarray) -> bool:
+    if isinstance(alone, list):  # as a classifier's maps are
+        return len(together) == 2 * len(alone)
+    return alone.ndim > 0 and len(together) > len(alone) > 0 and snr_db(alone, together[: len(alone)]) > _SAME_DB
