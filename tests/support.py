@@ -39,6 +39,14 @@ def parse(text, opset=21):
     )
 
 
+def graph(text, **constants):
+    """A model from its graph's text, with these arrays as its initializers."""
+    model = parse(f"g {text}")
+    del model.opset_import[1:]
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
+    return model
+
+
 def lowered(model, verify=False, **options):
     with backend_if(verify) as backend:
         job = open_job(model, options)

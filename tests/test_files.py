@@ -63,7 +63,7 @@ with staged_folder(Path(sys.argv[1]), ["a", "b"]) as draft:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps two folders in one call")
 def test_a_kill_at_any_moment_leaves_the_old_folder_or_the_new(tmp_path):
-    old, new, seen = {"a": b"old", "b": b"old", "mine": b"old"}, {"a": b"new", "c": b"new", "mine": b"old"}, []
+    old, new, seen = {"a": b"old", "b": b"old"}, {"a": b"new", "c": b"new"}, []
     for moment in itertools.count(1):
         (folder := tmp_path / str(moment)).mkdir()
         for name, text in old.items():

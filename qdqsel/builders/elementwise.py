@@ -83,6 +83,12 @@ def mish(_: Emitter, x: Term) -> Term:
     return x * (gap / (2 - gap))
 
 
+@builds("log_above_floor")
+def log_above_floor(e: Emitter, x: Term, *, matched: float) -> Term:
+    """Give the floor's own log wherever fp16 has lost the floor."""
+    return e.where(is_held := x > 0, e.where(is_held, x, 1).apply("Log"), math.log(matched))
+
+
 @builds("Softsign")
 def softsign(_: Emitter, x: Term) -> Term:
     return (x / (abs(x) + 1)).within(-1, 1)

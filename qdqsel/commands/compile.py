@@ -52,6 +52,8 @@ def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **optio
     job, path = open_for_writing(model, output, options)
     if not job.contract.is_folder:
         contexts.check_spelling(Path(path.name), "Choose another name.")
+        if not path.suffix:
+            raise QdqselError(f"The provider takes a name without an extension for a folder. Name it {path}.onnx.")
         check_output(contexts.manifest_path(path), *job.sources)
         check_companion(path, check_output(path.with_name(f"{path.stem}_qnn.bin"), *job.sources))
     return _compiled(job, path, verify)

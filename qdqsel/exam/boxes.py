@@ -89,7 +89,7 @@ def _class_scores(columns: np.ndarray, known: np.ndarray) -> np.ndarray:
         raise QdqselError("The metric boxes finds no score in the column after the box. Give FILE.py:FUNCTION.")
     if not count:
         none = _background(known)
-        if none is None or np.median(known[:, none]) < 0:  # a likely class is not the background
+        if none is None or np.median(known[:, none]) < -1:  # it only wins among unlikely classes
             return 0.5 + np.tanh(columns / 2) / 2
         shares = np.exp(columns - columns.max(1, keepdims=True))
         return np.delete(shares / shares.sum(1, keepdims=True), none, 1)

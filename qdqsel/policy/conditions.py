@@ -15,6 +15,7 @@ from qdqsel.graph.ops import CHOOSERS, DEQUANTIZE, INDEX_SLOTS, PLAIN_MOVERS, PR
 from qdqsel.graph.ranges import bound, bound_from_graph, known_range
 from qdqsel.graph.values import (
     attribute,
+    behind,
     is_float,
     made_by,
     only_consumer,
@@ -37,6 +38,7 @@ from qdqsel.policy.rule import Condition, always
 _T = ir.DataType
 _SAME_RANGE = 1e-3  # a quarter of the default tolerance, on a range of 1
 FLOATS, INTS = (_T.FLOAT, _T.FLOAT16), (_T.INT32, _T.INT64)
+_LEAST_FP16 = 2.0**-24
 
 
 def sets(name: str, default: object = 0) -> Condition:
@@ -187,6 +189,13 @@ def ignores_the_sign(group: Group) -> bool:
     if (exponent := constant(group.value(1))) is None or squares_negative_zero(group):
         return False
     return _may_be_negative_zero(group) and not (exponent % 2 == 1).any()
+
+
+def vanishing_floor(group: Group) -> float | None:
+    """The constant that keeps a Log's input above zero, if it is too small for fp16."""
+    node = made_by(behind(group.value(), PLAIN_MOVERS), "Clip", "Max", "Add")
+    floors = map(scalar, node.inputs[:2]) if node else ()
+    return next((floor for floor in floors if floor is not None and 0 < floor < _LEAST_FP16), None)
 
 
 def masks_beyond_fp16(group: Group) -> list[int]:

@@ -173,6 +173,8 @@ RULES = (
     Rule("Clip", _WRONG, conditions.clips_a_product, WRONG, detail="after a Conv or Gemm, its bounds are dropped"),
     Rule("Log", _WRONG, conditions.log_is_narrow, WRONG, then=REENCODE,
          detail="u16 with an output range under 4 gives a constant"),
+    Rule("Log", _WRONG, conditions.vanishing_floor, WRONG, "log_above_floor", UNQUANTIZED,
+         "its input's floor is 0 in fp16, and the log of 0 is -7.6"),
     Rule("Reciprocal", _WRONG, stock=WRONG, scope=QUANTIZED, detail="small inputs saturate"),
     Rule("Pow", _FORM, lambda g: conditions.is_integer(g) and conditions.factors(g), builder="repeated_product",
          detail="integer input"),

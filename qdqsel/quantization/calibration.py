@@ -148,4 +148,12 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
             f"No sample takes the branch or trip that holds {origins(unseen)}. Its ranges are safe bounds, "
             "but the ops after it are calibrated without it. Add samples that take it."
         )
+    inputs = (
+        value for value in values if value.is_graph_input() and value.name in found and value.name not in job.caches
+    )
+    if zeros := [value for value in inputs if found[value.name or ""].interval() == (0, 0)]:
+        warnings.append(
+            f"The input {origins(zeros)} is zero in every sample, so it was calibrated from -1 to 1. "
+            "If it is state, pass --state IN=OUT."
+        )
     return Calibration(ranges, tails, warnings)

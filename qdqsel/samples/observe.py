@@ -71,7 +71,8 @@ class Statistics:
         *top, threshold = heapq.nlargest(count + 1, self.peaks) or [0]
         if count < 2 or not threshold:
             return 1
-        exponent = max(float(np.log(np.array(top) / threshold).mean()) - _LIGHT_TAIL, 0)
+        estimate = float(np.log(np.array(top) / threshold).mean())
+        exponent = max(estimate * (1 - 0.75 / math.sqrt(count)) - _LIGHT_TAIL, 0)  # few peaks spread widely by chance
         log_reach = math.log(threshold / top[0]) + exponent * math.log(count / self.samples / _RARE)
         return math.exp(min(max(log_reach, 0), math.log(MOST_HEADROOM)))
 

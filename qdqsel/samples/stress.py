@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.encodings import Encoding, Interval, encoding_of, interval_of, scalar
-from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE, names
+from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE, RANDOM, names
 from qdqsel.graph.values import fed_inputs, is_float, op_of, walk
 from qdqsel.runtime.cpu import CpuError, open_on_cpu
 from qdqsel.runtime.feeds import Feed, joined
@@ -60,7 +60,8 @@ def has_periodic_op(model: ir.Model) -> bool:
 
 def stress_samples(model: ir.Model, usual: Sequence[Feed], ladder: bool, seed: int = 1) -> list[Stress]:
     """Variations of the first of the `usual` feeds. With `ladder`, the inputs that nothing bounds grow to 1,000."""
-    if any(op_of(node) == "Loop" for node in walk(model.graph)):  # on an odd input it may never end
+    ops = {op_of(node) for node in walk(model.graph)}
+    if "Loop" in ops or not RANDOM.isdisjoint(ops):  # on an odd input a loop may never end, and no draw comes twice
         return []
     rng, base = np.random.default_rng(seed), usual[0]
     inputs = {value.name or "": value for value in fed_inputs(model.graph) if base[value.name or ""].size}
@@ -92,7 +93,7 @@ def stress_samples(model: ir.Model, usual: Sequence[Feed], ladder: bool, seed: i
         "an input spread over its range": lambda name, shape: rng.uniform(*ranges[name], shape),
     }
     found = [varied(label, reals, make, not unbounded) for label, make in makers.items() if reals]
-    if reals and all(map(reaches_zero, ranges.values())):
+    if reals and all(map(reaches_zero, ranges.values())) and "TopK" not in ops:  # on silence, all its scores tie
         found[0] = found[0]._replace(is_ordinary=True)
     plain_masks = (name for name in masks if not _is_encoded(inputs[name]))  # of the others, no level is known to hide
     if rows := [name for name in plain_masks if base[name].ndim > 1 and min(base[name].shape[-2:]) > 1]:

@@ -5,6 +5,7 @@ One ratio of powers for a whole output hides a small column beside a large one, 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -65,12 +66,13 @@ class FeatureMeter:
 
     def __init__(self, output: Output) -> None:
         self._output, self._sums, self._varying = output, dict[int | None, np.ndarray](), set[int]()
-        self._scores_in_a_row = 0
+        self._shape: tuple[int, ...] = ()  # of the last sample
 
     def add(self, truth: np.ndarray, got: np.ndarray) -> None:
         if isinstance(truth, list) or truth.shape != np.shape(got) or not truth.size:
             return
         right, error = signal_and_error(*(np.atleast_1d(self._output.as_reals(each)) for each in (truth, got)))
+        self._shape = right.shape
         with np.errstate(all="ignore"):
             marked = self._output.probabilities(right.shape)
             terms = right, np.square(right), right != 0, marked, np.square(error)
@@ -81,7 +83,7 @@ class FeatureMeter:
                     others = tuple(n for n in range(right.ndim) if n != axis)
                     self._add(axis, [np.full(length, right.size / length), *(each.sum(others) for each in terms)])
             if (self._output.is_scores or right.ndim == 2) and right.shape[-1] > 1:
-                self._scores_in_a_row, size = right.shape[-1], right.size
+                size = right.size
                 power, noise = (np.square(_contrast(each)).sum() for each in (right, error))
                 self._add(CONTRAST, [[size], [0], [power], [size], [marked.sum()], [noise]])
 
@@ -94,7 +96,7 @@ class FeatureMeter:
         for axis in (axis for axis in self._sums if axis in known._sums and axis not in known._varying | self._varying):
             own, sums = _Sums(*self._sums[axis]), _Sums(*known._sums[axis])
             noise, variance = np.nan_to_num(own.noise / own.size, nan=np.inf), self._variances(sums)
-            is_wide = (self._scores_in_a_row if axis is CONTRAST else len(variance)) > _NARROW
+            is_wide = self._is_wide(axis)
             live = np.flatnonzero(variance)
             for group in _groups(live, variance) if is_wide else live[:, None]:
                 usual = float(variance[group].mean())
@@ -103,6 +105,12 @@ class FeatureMeter:
                 if len(group) > 1 and (shares := noise[group] / against).max() > _LOST:
                     n = shares.argmax()
                     yield Feature(self._output.name, axis, group[n : n + 1], against[n], decibels(shares[n]), is_wide)
+
+    def _is_wide(self, axis: int | None) -> bool:
+        """Whether an axis is read as a whole. A batch, or an axis of 1, is as wide as what it holds."""
+        if axis is CONTRAST:
+            return self._shape[-1] > _NARROW
+        return (math.prod(self._shape) if axis == 0 or self._shape[axis] == 1 else self._shape[axis]) > _NARROW
 
     def _variances(self, sums: _Sums) -> np.ndarray:
         """What each feature is measured against: its variance, as far as so few values show it. Zero if it has none."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -42,7 +43,8 @@ class Break(NamedTuple):
 
     def is_ruinous(self) -> bool:
         """Whether it fails the gate: the input is one that any app may send, and the answer is under the floor."""
-        return self.sample.is_ordinary and (self.error.snr_db is None or self.error.snr_db < FLOOR_DB)
+        snr_db = self.error.snr_db  # labels have none, and on such an input are often ties
+        return self.sample.is_ordinary and (math.isinf(self.error.error) if snr_db is None else snr_db < FLOOR_DB)
 
 
 @dataclass(frozen=True)

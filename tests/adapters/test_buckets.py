@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import operator
 import shutil
 from contextlib import nullcontext
 
@@ -11,7 +12,7 @@ import onnxruntime as ort
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ESTIMATES, ROOT, cli, in_plain_runtime, on_cpu, plain_session, with_weights
+from support import ESTIMATES, ROOT, cli, in_plain_runtime, on_cpu, plain_session, with_weights, zero_points
 
 import qdqsel
 from qdqsel.adapters import padding
@@ -335,3 +336,15 @@ def test_the_search_sees_nothing_of_what_answers_padding(d):
     padded = dataclasses.replace(job.contract.buckets, crops=(crop,)).at((16,)).sample({"x": d(1, 4)})
     (answer,) = run_on_cpu(job.prepared, [padded])
     assert (answer["y"][0] != 0).tolist() == [True] * 4 + [False] * 12
+
+
+def test_smaller_buckets_keep_the_largest_ones_recipe(tmp_path):
+    """With the same edits and promotions, they need no weights of their own."""
+    options = {"data": sentences([*range(1, 17)] * 2), "activations": "u8", "target_snr": 40, "verify": False}
+    reports = [
+        qdqsel.quantize(embedder(), tmp_path / sizes, bucket=f"ids:1={sizes}", **options) for sizes in ("16", "2,16")
+    ]
+    assert reports[1].promotions
+    types = ({each.data_type for each in zero_points(onnx.load(tmp_path / "2,16" / f"{n}.onnx"))} for n in (2, 16))
+    assert operator.eq(*types)
+    assert operator.eq(*((tmp_path / sizes / "weights.bin").stat().st_size for sizes in ("16", "2,16")))

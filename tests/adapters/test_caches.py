@@ -14,6 +14,7 @@ from support import ROOT, cli, in_plain_runtime, on_htp, parse, plain_session
 
 import qdqsel
 from qdqsel.adapters import stepping
+from qdqsel.pipeline.opening import open_job
 from qdqsel.runtime.comparator import snr_db
 from qdqsel.sweeps.cases import Draw
 
@@ -272,3 +273,22 @@ def test_a_stored_folder_of_version_1_opens_and_a_damaged_one_does_not(tmp_path)
 
 def test_a_stored_merged_decoder_without_drop_in_files_opens():
     assert_decodes_alike(merged(), ROOT / "tests" / "stored" / "cache-1-merged", prompt=2, source=3)
+
+
+def test_positions_that_are_an_input_count_up_in_the_steps_that_calibrate():
+    ports, step = (
+        PORTS.format(more=", int64[b, t] at", also=""),
+        STEP.format(**USUAL | {"position": "place = Gather(places, at)"}),
+    )
+    data = [feed | {"at": np.int64([[feed["a"].shape[1]]])} for feed in recorded(decoder(), {"steps": 3})]
+    job = open_job(built(f"g {ports} {{ {step} }}"), {"data": data, "cache_length": 9})
+    assert {(feed["at"].item(), feed[job.contract.cache.position].item()) for feed in job.samples} == {
+        (n, n) for n in range(10)
+    }
+
+
+def test_held_out_steps_calibrate_nothing():
+    data = [feed | {"ids": np.int64([[7 * n % 20]])} for n, feed in enumerate(recorded(decoder(), {"steps": 10}))]
+    job = open_job(decoder(), {"data": data, "cache_length": 11}, validation=None)
+    held, used = ({feed["ids"].item() for feed in each} for each in (job.exam, [*job.samples, *job.tuning]))
+    assert (len(held), held & used, len(used)) == (2, set(), 8)

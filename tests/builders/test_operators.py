@@ -116,6 +116,8 @@ FORMS = {
     "depthwise, strided and dilated": Form(lambda d: single_op("Conv", IMAGE, d.weight(3, 1, 2, 2), group=3, strides=[2, 2], dilations=[2, 2]), "u8"),
     "square of a sine": Form(lambda d: from_text("s = Sin(x)  y = Pow(s, two)", {"x": np.float32([-0.0, -1e-9, 0.5, -1]), "two": real(2)}), "float", wrong_by=1),
     "fourth power of a tiny number": Form(lambda d: single_op("Pow", np.float32([-1e-9, 0.5, -1]), real(4)), "float", wrong_by=1),
+    "root of minus zero": Form(lambda d: single_op("Pow", np.float32([-0.0, 0.5, 1]), real(0.3)), "float", wrong_by=1),
+    "log of a floor": Form(lambda d: from_text("m = Max(x, k)  y = Log(m)", {"x": np.float32([0, 0.5, 1]), "k": real(1e-10)}), "float", wrong_by=0.5),
     "cube": Form(lambda d: single_op("Pow", d(1, 8, 8, 16, low=-0.3, high=0.1), real(3)), "u16", wrong_by=0.02),
     "rank 5 by a gather": Form(lambda d: single_op("Gather", VOLUME[0], Fixed([[1, 0], [0, 1]])), "u16"),
     "max pool, a window too many": Form(lambda d: from_text("p = MaxPool <kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1> (x)  y = GlobalAveragePool(p)", {"x": d(1, 4, 3, 3)}), "float", wrong_by=0.02),

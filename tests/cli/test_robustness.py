@@ -226,7 +226,7 @@ def test_an_interruption_leaves_no_output_and_no_process(tmp_path, how):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as parent:
         children = []
-        while not (children and any((tmp_path / "tmp").glob("*/log.txt"))) and parent.poll() is None:
+        while not (children and any((tmp_path / "tmp").glob("*/*/log.txt"))) and parent.poll() is None:
             time.sleep(0.02)
             children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
         os.kill(parent.pid, getattr(signal, how))

@@ -65,8 +65,8 @@ def test_one_bad_sample_among_many_fails_and_goes_to_the_htp(d, compare):
     with pytest.raises(qdqsel.GateError, match="on sample 137") as failure:
         compare(plus(d, 0), clipped, feeds, gate_samples=1)
     result = failure.value.report.result
-    assert (result.accuracy[0]["snr_db"] > 20, result.verified) == (True, False)
-    assert result.measured_on.startswith("200 samples: 1 on the emulator")
+    assert (result.accuracy[0]["worst_sample"], result.verified) == (137, False)
+    assert result.measured_on.startswith("200 samples on the CPU, and 1 of them on the emulator")
 
 
 @pytest.mark.parametrize(("loudness", "passes"), [([1, 1, 1, 0.001, 0], True), ([100, 0.05, 0.05, 0.05, 0.05], False)])
@@ -190,18 +190,21 @@ def test_a_head_that_picks_rows_is_quantized(d, tmp_path):
     assert (report.result.cpu_nodes, report.result.accuracy[0]["agreement"] > 0.95) == (0, True)
 
 
-def test_a_file_that_rounds_at_run_time_gets_both_figures(d, tmp_path):
+def test_a_file_that_rounds_at_run_time_is_judged_beside_its_own_noise(d, compare, tmp_path):
     sizes, weight = np.float32([40, *[1] * 7]), np.int8(100 * d(8, 6) / 2 * (np.arange(8) > 0)[:, None])
     model = from_text(
         "y = com.microsoft.DynamicQuantizeMatMul(x, w, s)", {"x": d(), "w": Fixed(weight), "s": real(0.01)}
     ).model
-    report = qdqsel.lower(model, tmp_path / "o.onnx", data=[{"x": d() * sizes} for _ in range(3)])
+    report = qdqsel.lower(model, tmp_path / "o.onnx", data=(feeds := [{"x": d() * sizes} for _ in range(9)]))
     (row,) = report.result.accuracy
-    assert (row["as_given_snr_db"] < 25, row["snr_db"] > 50, "without the rounding" in str(report)) == (
+    assert (row["snr_db"] < 25, abs(row["own_snr_db"] - row["snr_db"]) < 6, report.result.reference) == (
         True,
         True,
-        True,
+        "your file",
     )
+    halved = from_text("y = MatMul(x, w)", {"x": d(), "w": real(weight / 200)}).model
+    with pytest.raises(qdqsel.GateError, match="own rounding leaves"):
+        compare(model, halved, feeds)
 
 
 def test_validation_shapes_nothing(d, tmp_path):
@@ -217,9 +220,9 @@ def test_validation_shapes_nothing(d, tmp_path):
             target_snr=40,
             min_snr=0,
         )
-        figures.append((report.result.snr_db, report.result.accuracy[0]["snr_db"]))
+        figures.append(report.result.snr_db)
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
-    assert (figures[0][0] == figures[1][0] >= 40, figures[0][1] != figures[1][1]) == (True, True)
+    assert figures[0] > figures[1]
 
 
 def test_the_exam_refuses_what_tuning_could_not_know_and_warns_under_the_target(d, tmp_path):
@@ -241,7 +244,7 @@ def test_the_exam_refuses_what_tuning_could_not_know_and_warns_under_the_target(
 
 
 @pytest.mark.parametrize(
-    ("number", "change", "warning"), [(20, 1, None), (8, 1, "only 1 sample"), (20, 0.1, "near copies")]
+    ("number", "change", "warning"), [(20, 1, None), (8, 1, "only 2 samples"), (20, 0.1, "near copies")]
 )
 def test_a_weak_exam_is_said_to_be(d, tmp_path, number, change, warning):
     scene = d(1, 3, 16, 16) * (change < 1)

@@ -117,9 +117,9 @@ def test_a_row_that_is_masked_throughout_weighs_all_keys_alike(form, command, tm
     assert worst_error(on_htp(tmp_path / "o.onnx", padded).outputs, on_cpu(model, padded)) < 0.02
 
 
-def test_a_mask_that_is_the_same_for_every_row_costs_nothing():
-    text = "on = Cast <to = 9> (mask)  m = Where(on, zero, lowest)  a = Add(x, m)  y = Softmax(a)"
-    given = {"x": d(1, 8, 8), "mask": np.ones((1, 1, 8), int), "zero": real(0), "lowest": real(np.finfo("f").min)}
+def test_a_mask_that_swallows_no_score_costs_nothing():
+    text = "on = Cast <to = 9> (mask)  m = Where(on, zero, low)  a = Add(x, m)  y = Softmax(a)"
+    given = {"x": d(1, 8, 8), "mask": np.ones((1, 1, 8), int), "zero": real(0), "low": real(-1e4)}
     assert "ReduceMax" not in ops(lowered(from_text(text, given).model).model)
 
 

@@ -63,10 +63,10 @@ def test_a_branch_sees_only_the_samples_that_take_it(d, out):
     assert worst_error(on_htp(out, feeds[:1]).outputs, on_cpu(model, feeds[:1])) < 0.002
 
 
-def test_a_branch_that_no_sample_takes_gets_a_warning_and_safe_ranges(d, out):
+def test_a_branch_that_no_sample_takes_gets_ranges_of_its_own(d, out):
     feeds = [{"x": d(), "small": np.array(False)} for _ in range(200)]
     model, other = from_text(BRANCHES, feeds[0]).model, [feeds[0] | {"small": np.array(True)}]
-    assert "No sample takes" in qdqsel.quantize(model, out, data=feeds).warnings[0]
+    assert not qdqsel.quantize(model, out, data=feeds).warnings
     assert worst_error(on_htp(out, other).outputs, on_cpu(model, other)) < 0.002
 
 
@@ -213,8 +213,8 @@ SIZES = np.float32([3e5, *[1] * 7])  # one encoding loses all features but the f
 @pytest.mark.parametrize("verify", [True, False])
 def test_a_ruined_model_is_never_written(d, out, ending, outputs, part, verify):
     given = {"x": d(), "k": Fixed(1 / SIZES), "w": d.weight(8, 5)}
-    model = from_text(f"n = Mul(x, k)  h = MatMul(n, w)  {ending}", given, outputs).model
-    with pytest.raises(qdqsel.GateError, match=f"floor of 20 dB.*the tensor 'x'.*{part}") as failure:
+    model = from_text(f"a = Abs(x)  n = Mul(a, k)  h = MatMul(n, w)  {ending}", given, outputs).model
+    with pytest.raises(qdqsel.GateError, match=f"floor of 20 dB.*the tensor '[xa]'.*{part}") as failure:
         qdqsel.quantize(model, out, data=[{"x": d() * SIZES} for _ in range(10)], verify=verify)
     assert not out.exists()
     assert str(failure.value.report).startswith("Refused")

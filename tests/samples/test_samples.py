@@ -125,7 +125,7 @@ def test_images_as_people_save_them(save, tmp_path):
 def test_the_way_that_samples_were_read_is_said_where_it_could_be_otherwise():
     assert samples({"x": IMAGES}).notes == []
     assert "'labels', which is no input" in samples({"x": IMAGES, "labels": np.arange(5)}).notes[0]
-    assert "one sample with a batch of 5" in samples({"x": IMAGES}, "N,3,4,6").notes[0]
+    assert (len(rows := samples({"x": IMAGES}, "N,3,4,6")), rows.notes) == (5, [])
 
 
 def test_channels_last_is_named_as_the_likely_mistake():

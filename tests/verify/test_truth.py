@@ -28,19 +28,11 @@ def test_quiet_samples_do_not_narrow_what_the_encodings_allow(loudness):
     assert worst_error(on_htp(result.model, feeds).outputs, on_cpu(model, feeds)) < 0.005
 
 
-@pytest.mark.parametrize(
-    ("text", "given", "size", "node"),
-    [
-        ("[area] a = Mul(x, x)  s = Add(a, k)  y = Div(a, s)", {"k": real(900)}, "as large as 1,000", "area"),
-        ("p = Mul(x, x)  b = MatMul(p, w)  s = Add(b, k)  [log] y = Log(s)", {"k": real(1e-10), "w": real(np.ones((8, 4)))}, "zeros", "log"),
-    ],
-)  # fmt: skip
-def test_a_float_model_that_fails_at_some_size_gets_a_warning_with_the_size_and_node(d, text, given, size, node):
-    report = lowered(from_text(text, {"x": d()} | given).model, verify=True).report
-    (warning,) = report.warnings
-    assert size in warning and repr(node) in warning and "emulator with onnxruntime-qnn" in warning
+def test_a_float_model_that_fails_at_some_size_gets_a_warning_with_the_size_and_node(d):
+    model = from_text("[area] a = Mul(x, x)  s = Add(a, k)  y = Div(a, s)", {"x": d(), "k": real(900)}).model
+    (warning,) = (report := lowered(model, verify=True).report).warnings
+    assert re.search(r"right up to a size of 100\..*as large as 1,000.*'area'.*emulator with onnxruntime-qnn", warning)
     assert str(report).startswith("Passed the gates on the emulator, with 1 warning")
-    assert size == "zeros" or re.search(r"right up to a size of 10*\..*--data settles it", warning)
 
 
 @pytest.mark.parametrize("ending", ["Relu(c)", "Softmax(c)", "LayerNormalization(c, k)", "Gelu(c)"])
