@@ -82,8 +82,8 @@ class Options(ModelOptions, total=False):
         float | None, Flag("Gates", "SECONDS", "The most time that the gates may spend on the HTP.", float)
     ]
     bucket: Annotated[
-        Mapping[str, Sequence[Any]] | Sequence[str] | None,
-        Flag("Inputs", "INPUT:AXIS=16,32,64", "One model for each length. OUT is then a folder.", list),
+        Mapping[str, Sequence[Any] | None] | Sequence[str] | None,
+        Flag("Inputs", "INPUT:AXIS[=16,32,64]", "One model for each length. OUT is then a folder.", list),
     ]
     cache_length: Annotated[
         int | None, Flag("Inputs", "N", "Give a cache that grows this many slots. OUT is then a folder.", int)

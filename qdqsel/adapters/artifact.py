@@ -16,6 +16,7 @@ from qdqsel.adapters.contract import (
     CACHE_MANIFEST,
     FIRST,
     FORMATS,
+    FRONT,
     WEIGHTS,
     BucketManifest,
     Contract,
@@ -61,11 +62,13 @@ class Artifact:
             found[CACHE_MANIFEST].read_as(Cache) if CACHE_MANIFEST in found else None,
             standard_form(loading.load(path / FIRST)) if FIRST in manifest.files else None,
             found[BUCKET_MANIFEST].read_as(BucketManifest).read() if BUCKET_MANIFEST in found else None,
+            standard_form(loading.load(path / FRONT)) if FRONT in manifest.files else None,
         )
         static, drop_ins = (
             {sizes: path / name(sizes) for sizes in contract.sizes if name(sizes) in manifest.files}
             for name in (contract.static_file, contract.drop_in_file)
         )
+        drop_ins = {} if contract.front else drop_ins  # the host runs a front itself, to pick a bucket by its result
         return Artifact(contract, static, drop_ins, find_target(about.arch, about.soc_model), manifest)
 
     @property
@@ -90,13 +93,13 @@ class Artifact:
         """The file that answers calls of this size."""
         return self.drop_ins.get(sizes) or self.static[sizes]
 
-    def runner(self, open_file: Callable[[Sizes], Run]) -> Run:
+    def runner(self, open_file: Callable[[Sizes], Run], front: Run | None = None) -> Run:
         """Answer the user's calls. `open_file` runs `file(sizes)`, through any integer or channels-last ports."""
 
         def adapted(sizes: Sizes) -> Run:
             return around([] if sizes in self.drop_ins else self.contract.adapters(sizes), open_file(sizes))
 
-        return self.contract.runner(adapted)
+        return self.contract.runner(adapted, front)
 
     def check_unchanged(self, sizes: Sizes) -> None:
         """Refuse a size whose files are no longer those that the folder had when it was opened."""

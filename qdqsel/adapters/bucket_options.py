@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -25,29 +26,37 @@ def _pairs(given: Any) -> list[tuple[Any, Any]]:
     if isinstance(given, Mapping):
         return list(given.items())
     flags = given if isinstance(given, list | tuple) else [given]
-    return [(key, sizes.split(",")) for key, _, sizes in (str(flag).rpartition("=") for flag in flags)]
+    split = (str(flag).rpartition("=") if "=" in str(flag) else (str(flag), "", "") for flag in flags)
+    return [(key, sizes.split(",") if sign else None) for key, sign, sizes in split]
 
 
 def _parse(key: Any, listed: Any) -> tuple[str, list[int], list[Sizes]]:
-    try:
-        name, _, axes = key.rpartition(":") if isinstance(key, str) else (key[0], ":", str(key[1]))
+    """An input, its axes, and their sizes. There are none if the user leaves them to us."""
+    name, sizes = "", list[Sizes]()
+    with suppress(ValueError, TypeError, IndexError):
+        given, _, axes = key.rpartition(":") if isinstance(key, str) else (key[0], ":", str(key[1]))
         numbers = [int(axis) for axis in axes.split(",")]
-        words = (each.lower().split("x") if isinstance(each, str) else np.ravel(each) for each in listed)
-        sizes = [tuple(int(str(word)) for word in each) for each in words]
-    except (ValueError, TypeError, IndexError):
-        sizes = []
-    if (
-        not sizes
-        or not name
-        or any(len(each) != len(numbers) or not 0 < min(each) <= max(each) < 1 << 31 for each in sizes)
-    ):
-        raise QdqselError(f"Cannot read --bucket {key or ''}={listed}. Give sizes above zero, like {_EXAMPLE}.")
+        words = (
+            each.lower().split("x") if isinstance(each, str) else np.ravel(each)
+            for each in (() if listed is None else listed)
+        )
+        name, sizes = given, [tuple(int(str(word)) for word in each) for each in words]
+    if not name or any(len(each) != len(numbers) or not 0 < min(each) <= max(each) < 1 << 31 for each in sizes):
+        shown = "" if listed is None else f"={listed}"
+        raise QdqselError(f"Cannot read --bucket {key or ''}{shown}. Give sizes above zero, like {_EXAMPLE}.")
     return name, numbers, sorted(set(sizes))
 
 
+def _flags(given: Any) -> list[tuple[str, list[int], list[Sizes]]]:
+    return list(itertools.starmap(_parse, _pairs(given) if given else ()))
+
+
+def bucketed_names(given: Any) -> list[str]:
+    return list(dict.fromkeys(name for name, *_ in _flags(given)))
+
+
 def names_a_first_axis(given: Any, shapes: Mapping[str, ir.Shape | None]) -> bool:
-    asked = itertools.starmap(_parse, _pairs(given) if given else ())
-    return any(number in (0, -len(shapes.get(name) or ())) for name, numbers, _ in asked for number in numbers)
+    return any(number in (0, -len(shapes.get(name) or ())) for name, numbers, _ in _flags(given) for number in numbers)
 
 
 def _axis(shapes: Mapping[str, ir.Shape | None], name: str, number: int, state: State) -> Axis:
@@ -88,22 +97,26 @@ def _pads(given: Any, named: Sequence[str], inputs: Mapping[str, ir.Value]) -> d
 
 
 def read_buckets(
-    model: ir.Model, declared: Mapping[str, ir.Shape | None], given: Any, pad_value: Any, state: State
-) -> Buckets | None:
-    """Several flags give every combination of their sizes. `declared` are the shapes from before --shape."""
-    if not given:
-        if pad_value is not None:
-            raise QdqselError("--pad-value is for the padding of buckets. Add --bucket, or leave it out.")
-        return None
+    model: ir.Model,
+    declared: Mapping[str, ir.Shape | None],
+    given: Any,
+    pad_value: Any,
+    state: State,
+    choose: Callable[[Sequence[Axis]], list[Sizes]],
+) -> Buckets:
+    """Several flags give every combination of their sizes. `declared` are the shapes from before --shape.
+
+    `choose` gives the sizes for a flag that has none.
+    """
     inputs = {value.name or "": value for value in fed_inputs(model.graph)}
     shapes = {name: declared.get(name, value.shape) for name, value in inputs.items()}
     dimensions, choices = list[list[Axis]](), list[list[Sizes]]()
     asked: _Asked = {}
-    for name, numbers, sizes in itertools.starmap(_parse, _pairs(given)):
+    for name, numbers, sizes in (flags := _flags(given)):
         axes = tuple(_axis(shapes, name, number, state) for number in numbers)
         if len({*axes, *itertools.chain(*asked)}) < len(axes) + sum(map(len, asked)):
             raise QdqselError(f"--bucket names an axis of {name!r} twice. Give all its sizes in one flag.")
-        asked[axes] = sizes
+        asked[axes] = sizes or choose(axes)
     for axes, sizes in asked.items():
         if any(axes[0] in each and axes[0].input != each[0].input for each in dimensions) and sizes in choices:
             continue  # it follows an earlier flag already
@@ -114,7 +127,8 @@ def read_buckets(
     if math.prod(map(len, choices)) > _MOST_BUCKETS:
         raise QdqselError(f"That makes more than {_MOST_BUCKETS} buckets. List whole sizes, like {_EXAMPLE}.")
     combined = sorted((sum(each, ()) for each in itertools.product(*choices)), key=lambda each: (math.prod(each), each))
-    buckets = Buckets(dimensions, combined, _pads(pad_value, [axes[0].input for axes in asked], inputs))
+    pads = _pads(pad_value, [axes[0].input for axes in asked], inputs)
+    buckets = Buckets(dimensions, combined, pads, is_automatic=not any(sizes for *_, sizes in flags))
     for name in buckets.inputs:  # --shape may have fixed these axes, on its way to the others
         inputs[name].shape = ir.Shape(buckets.shape(name, list(inputs[name].shape or ()), [None] * len(dimensions)))
     return buckets

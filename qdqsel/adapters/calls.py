@@ -14,7 +14,7 @@ from qdqsel.adapters.caches import Cache
 from qdqsel.adapters.contract import Contract
 from qdqsel.adapters.decoders import as_later_step, growing_axes, no_cache
 from qdqsel.adapters.merged import unmerged
-from qdqsel.adapters.sizing import declared_shape
+from qdqsel.adapters.sizing import declared_shapes
 from qdqsel.errors import QdqselError
 from qdqsel.frontend.inputs import set_shapes
 from qdqsel.frontend.prepare import prepare
@@ -92,7 +92,7 @@ def as_calls(contract: Contract, samples: Samples, state: State) -> tuple[Sample
     """The user's samples as calls that a result can take, and what each hands on to the next."""
     if contract.cache:
         return _decoded(contract, samples), contract.cache.state
-    return samples.mapped(contract.buckets.cut) if contract.buckets else samples, state
+    return samples.mapped(contract.buckets.cut) if contract.buckets and not contract.front else samples, state
 
 
 def _decoded(contract: Contract, recorded: Samples) -> list[Feed]:
@@ -130,7 +130,7 @@ def seeded_steps(model: ir.Model) -> list[Feed]:
 def seeded_calls(model: ir.Model, sizes: Mapping[Axis, int]) -> list[Feed]:
     """Made-up calls of a model with these sizes on its open axes, with nothing masked."""
     inputs, static = {value.name or "": value for value in fed_inputs(model.graph)}, unmerged(model).decoder.clone()
-    shapes = {name: declared_shape(value, sizes) for name, value in inputs.items()}
+    shapes = declared_shapes(inputs.values(), sizes)
     set_shapes(static, {value.name or "": shapes[value.name or ""] for value in fed_inputs(static.graph)})
     ones = {name: np.ones(shapes[name], feed_type(value)) for name, value in inputs.items()}
     masks = {name: ones[name] * (not is_float(value)) for name, value in inputs.items() if is_mask(value)}

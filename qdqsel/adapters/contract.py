@@ -10,9 +10,11 @@ from pathlib import Path
 import msgspec
 import onnx_ir as ir
 
-from qdqsel.adapters.buckets import Axis, Buckets, Crop, Sizes, bucket_name
+from qdqsel.adapters.buckets import Axis, Buckets, Crop, Halo, LengthInput, Sizes, bucket_name
 from qdqsel.adapters.caches import Cache
+from qdqsel.adapters.fronts import Front, after_front
 from qdqsel.adapters.merged import FirstStep
+from qdqsel.adapters.tiles import in_tiles
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.graph.values import fed_inputs
 from qdqsel.htp.ports import Usage, set_usage, usage_of
@@ -22,12 +24,12 @@ from qdqsel.runtime.feeds import Feed, Run
 from qdqsel.runtime.ports import PortAdapter, channels_first
 from qdqsel.runtime.wrapping import Adapter, wrap
 
-DROP_IN, STEP, FIRST, WEIGHTS = "model.onnx", "step.onnx", "first.onnx", "weights.bin"
+DROP_IN, STEP, FIRST, FRONT, WEIGHTS = "model.onnx", "step.onnx", "first.onnx", "front.onnx", "weights.bin"
 BUCKET_MANIFEST, CACHE_MANIFEST = "manifest.json", "cache.json"
 _AGAIN = "Write the folder again with {}, or copy all its files again."
 FORMATS = {  # a decoder with buckets has both, and the first speaks for all its files
     CACHE_MANIFEST: manifests.Format("qdqsel-cache", 1, _AGAIN.format("--cache-length")),
-    BUCKET_MANIFEST: manifests.Format("qdqsel-buckets", 1, _AGAIN.format("--bucket")),
+    BUCKET_MANIFEST: manifests.Format("qdqsel-buckets", 2, _AGAIN.format("--bucket")),
 }
 
 
@@ -65,10 +67,14 @@ class BucketManifest(msgspec.Struct):
     buckets: list[_BucketFile]
     pad_values: dict[str, str]  # as text, since JSON has no -inf
     crops: Sequence[Crop]
+    length_inputs: Sequence[LengthInput] = ()  # version 1 has neither
+    halos: Sequence[Halo] = ()
 
     def read(self) -> Buckets:
         pads = {name: float(text) for name, text in self.pad_values.items()}
-        return Buckets(self.dimensions, [each.sizes for each in self.buckets], pads, self.crops)
+        return Buckets(
+            self.dimensions, [each.sizes for each in self.buckets], pads, self.crops, self.length_inputs, self.halos
+        )
 
 
 @dataclass(frozen=True)
@@ -80,10 +86,16 @@ class Contract:
     cache: Cache | None = None
     first: ir.Model | None = None  # what only a merged decoder's first step computes
     buckets: Buckets | None = None
+    front: ir.Model | None = None  # what computes a bucketed tensor that is no input
 
     @property
     def is_folder(self) -> bool:
         return bool(self.cache or self.buckets)
+
+    @property
+    def has_own_ports(self) -> bool:
+        """Whether the static models take the user's own inputs, padded at most."""
+        return not (self.cache or self.front)
 
     @property
     def sizes(self) -> Sequence[Sizes]:
@@ -101,17 +113,26 @@ class Contract:
         return [*self.decoding, self.buckets.at(sizes)] if self.buckets else self.decoding
 
     def sizes_for(self, feed: Feed) -> Sizes:
-        """Pick the static model for a call. What a first step computes has no length yet, so it gets the largest."""
-        is_known = self.buckets and not (self.cache and self.cache.is_first(feed))
+        """Pick the static model for a call. While a bucketed tensor is yet to be computed, that is the largest."""
+        is_first = self.cache and self.cache.is_first(feed)
+        is_known = self.buckets and not is_first and self.buckets.inputs <= feed.keys()
         return self.buckets.bucket_for(feed) if self.buckets and is_known else self.sizes[-1]
 
-    def runner(self, adapted: Callable[[Sizes], Run]) -> Run:
+    def runner(self, adapted: Callable[[Sizes], Run], front: Run | None = None) -> Run:
         """Answer any call, given each static model inside its adapters. This is all that the host does."""
 
         def step(feed: Feed) -> Feed:
             return adapted(self.sizes_for(feed))(feed)
 
-        return functools.partial(self.cache.by_tokens, step) if self.cache else step
+        if self.cache:
+            return functools.partial(self.cache.by_tokens, step)
+        tiled = functools.partial(in_tiles, self.buckets, step) if self.buckets else step
+        return functools.partial(after_front, front or self._on_host, tiled) if self.front else tiled
+
+    @functools.cached_property
+    def _on_host(self) -> Run:
+        assert self.front is not None
+        return Front(self.front).entered
 
     def static_file(self, sizes: Sizes) -> str:
         return f"{bucket_name(sizes)}.onnx" if sizes else STEP
@@ -120,10 +141,15 @@ class Contract:
         return DROP_IN if sizes == self.sizes[-1] else f"model-{bucket_name(sizes)}.onnx"
 
     @property
+    def on_cpu(self) -> dict[str, ir.Model]:
+        """The parts of the user's model that stay on the CPU, by their files' names."""
+        return {name: model for name, model in ((FIRST, self.first), (FRONT, self.front)) if model}
+
+    @property
     def files(self) -> set[str]:
         """The names that its folder may need, apart from those of compiled models."""
         models = (name(sizes) for sizes in self.sizes for name in (self.static_file, self.drop_in_file))
-        return {WEIGHTS, *models, *[FIRST] * bool(self.first)}
+        return {WEIGHTS, *models, *self.on_cpu}
 
     @property
     def varying(self) -> set[Axis]:
@@ -154,7 +180,8 @@ class Contract:
 
         alarm = [value.name or "" for value in static.graph.outputs if value.name == TRIP_LIMIT_HIT]
         names = [*(port.name for port in self.outputs if port.name != TRIP_LIMIT_HIT), *alarm]
-        model = wrap(static, [*self.adapters(sizes), PortAdapter(usage.io)], list(map(declared, self.inputs)), names)
+        adapters = [*([Front(self.front)] if self.front else []), *self.adapters(sizes), PortAdapter(usage.io)]
+        model = wrap(static, adapters, list(map(declared, self.inputs)), names)
         for value, port in zip(model.graph.outputs, self.outputs):
             value.shape = ir.Shape(port.shape) if value.shape is None else value.shape
         set_usage(model, Usage(provider_options=usage.provider_options))
@@ -165,7 +192,9 @@ class Contract:
         if buckets := self.buckets:
             files = [_BucketFile(sizes, self.static_file(sizes)) for sizes in buckets.sizes]
             pads = {name: str(value) for name, value in buckets.pads.items()}
-            parts[BUCKET_MANIFEST] = BucketManifest(buckets.dimensions, files, pads, buckets.crops)
+            parts[BUCKET_MANIFEST] = BucketManifest(
+                buckets.dimensions, files, pads, buckets.crops, buckets.length_inputs, buckets.halos
+            )
         for name in FORMATS:
             (folder / name).unlink(missing_ok=True)
         for name, part in (parts | ({CACHE_MANIFEST: self.cache} if self.cache else {})).items():

@@ -2,102 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
-from qdqsel.adapters.buckets import Buckets, Crop, Sizes, Staircase, bucket_name, shapes_of
-from qdqsel.errors import GateError, QdqselError
+from qdqsel.adapters.buckets import Buckets, Sizes, bucket_name
+from qdqsel.errors import GateError
+from qdqsel.graph.ops import RESHAPES
 from qdqsel.report.findings import Gate
 from qdqsel.report.wording import count
-from qdqsel.runtime.comparator import worst_change
-from qdqsel.runtime.cpu import CpuError
+from qdqsel.runtime.comparator import difference, worst_change
+from qdqsel.runtime.cpu import CpuError, watch
 from qdqsel.runtime.feeds import Feed, Run
 from qdqsel.runtime.wrapping import around
 
 PADDING = "padding"
-_LONGEST_PERIOD = 640  # a hop of 40 ms at 16 kHz
-_MOST_PROBES = 60
-_UNCHANGED = 1e-5  # of an output's range
-
-
-def find_crops(run: Run, buckets: Buckets, feed: Feed, outputs: Sequence[str]) -> list[Crop]:
-    """Find how each output's length follows the inputs'.
-
-    It runs the model at other lengths, one dimension at a time. `feed` is of the largest bucket.
-    """
-    largest, crops = buckets.sizes[-1], list[Crop]()
-    run(feed)
-
-    @functools.cache
-    def shapes_at(dimension: int, length: int) -> dict[str, tuple[int, ...]] | None:
-        try:
-            return shapes_of(run(buckets.at((*largest[:dimension], length, *largest[dimension + 1 :])).sample(feed)))
-        except CpuError:  # many models take only some lengths
-            return None
-
-    for dimension, (named, *_) in enumerate(buckets.dimensions):
-        sizes = {each[dimension] for each in buckets.sizes}
-        top = max(sizes)
-        lengths = sorted({*sizes, top - 1, top // 2, top // 3, top // 8} - {0})
-        seen = {length: shapes for length in lengths if (shapes := shapes_at(dimension, length))}
-        if failing := sorted(sizes - seen.keys()):
-            raise QdqselError(
-                f"The model does not run with {named} at {failing[0]}. Choose sizes that it takes, give every input "
-                "that shares the dimension the same --bucket, or export it again with that axis dynamic."
-            )
-        for name, axis in [(each, n) for each in outputs for n in range(len(seen[top][each]))]:
-            if len({shapes[name][axis] for shapes in seen.values()}) > 1:
-                known = {length: shapes[name][axis] for length, shapes in seen.items()}
-                stairs = _staircase(known, functools.partial(_length_at, shapes_at, dimension, name, axis))
-                if stairs is None or any((crop.output, crop.axis) == (name, axis) for crop in crops):
-                    raise GateError(
-                        f"Axis {axis} of the output {name!r} does not follow one input's length in even steps, so "
-                        "padding cannot be cropped off it. Lower each size by itself with --shape, or cut with --to."
-                    )
-                crops.append(Crop(name, axis, dimension, stairs))
-    return crops
-
-
-def _length_at(shapes_at: Callable[[int, int], Any], dimension: int, name: str, axis: int, length: int) -> int | None:
-    return (shapes := shapes_at(dimension, length)) and shapes[name][axis]
-
-
-@functools.lru_cache(maxsize=8)
-def _through(short: int, low: int, long: int, high: int) -> list[Staircase]:
-    """All that pass through two points, the simplest first."""
-    found = []
-    for period in range(1, min(long, _LONGEST_PERIOD) + 1):
-        for phase in range(period):
-            steps = (long + phase) // period - (short + phase) // period
-            if steps and (high - low) % steps == 0 and (rise := (high - low) // steps) > 0:
-                found.append(Staircase(period, rise, phase, high - rise * ((long + phase) // period)))
-    return found
-
-
-def _staircase(known: Mapping[int, int], measure: Callable[[int], int | None]) -> Staircase | None:
-    """Where those that fit the `known` lengths differ, the model is asked."""
-    (short, low), (long, high) = min(known.items()), max(known.items())
-    fitting = [each for each in _through(short, low, long, high) if all(each.at(n) == known[n] for n in known)]
-    untried = np.arange(1, long + 1)
-    for _ in range(_MOST_PROBES):
-        if len(fitting) < 2:
-            break
-        rival = fitting[len(fitting) // 2]
-        if not (disputed := untried[fitting[0].at(untried) != rival.at(untried)]).size:
-            fitting.remove(rival)
-            continue
-        length = int(disputed[len(disputed) // 2])
-        untried = untried[untried != length]
-        if (found := measure(length)) is not None:
-            fitting = [each for each in fitting if each.at(length) == found]
-    return fitting[0] if fitting else None
+_UNCHANGED, VISIBLE = 1e-5, 1e-4  # of an output's range
 
 
 def shortened(run: Run, buckets: Buckets, feeds: Sequence[Feed]) -> list[Feed]:
@@ -115,8 +41,13 @@ def shortened(run: Run, buckets: Buckets, feeds: Sequence[Feed]) -> list[Feed]:
         lengths = tuple(np.minimum(np.clip(wanted, 1, largest), own).tolist())
         if lengths != own and lengths not in copies:
             with suppress(CpuError):  # many models take only some lengths
-                run(copy := buckets.cut(feed, lengths))
-                copies[lengths] = copy
+                answer = run(copy := buckets.cut(feed, lengths))
+                # ONNX Runtime gives a pool one place, where the input is too short for any.
+                if all(
+                    0 < crop.length.at(lengths[crop.dimension]) == answer[crop.output].shape[crop.axis]
+                    for crop in buckets.crops
+                ):
+                    copies[lengths] = copy
     return list(copies.values())
 
 
@@ -133,30 +64,65 @@ def find_inert(run: Run, buckets: Buckets, feeds: Sequence[Feed]) -> frozenset[s
     return inert
 
 
-def check(run: Run, buckets: Buckets, feeds: Iterable[Feed], tolerance: float) -> Gate:
-    """The gate: each feed must get the same answer in its bucket as without. Raises `GateError`."""
-    errors = []
+class Change(NamedTuple):
+    """What padding does to one sample's answer."""
+
+    error: float  # as a share of the output's range
+    output: str
+    feed: Feed
+
+
+def changes(plain: Run, padded: Run, buckets: Buckets, feeds: Iterable[Feed]) -> list[Change]:
+    """Run each feed as it is through `plain`, and in its bucket through `padded`. The worst comes first."""
+    worst, others = list[Change](), list[Change]()
     for feed in feeds:
         lengths = buckets.lengths(feed)
         if not (sizes := buckets.fitting(lengths)) or sizes == lengths:
             continue
         try:
-            plain = run(feed)
+            answer = plain(feed)
         except CpuError:  # at a length that the model refuses, there is no answer to change
             continue
-        errors.append((*worst_change(plain, around([buckets.at(sizes)], run)(feed)), lengths, sizes))
-    if not errors and len(buckets.sizes) == math.prod(buckets.sizes[-1]):
+        found = Change(*worst_change(answer, around([buckets.at(sizes)], padded)(feed)), feed)
+        *lesser, top = sorted([*worst, found], key=lambda each: each.error)
+        worst, others = [top], [*others, *(each._replace(feed={}) for each in lesser)]
+    return [*worst, *others]
+
+
+def check(found: Sequence[Change], buckets: Buckets, tolerance: float, culprit: Callable[[Feed], str]) -> Gate:
+    """The gate: each feed must get the same answer in its bucket as without. Raises `GateError`."""
+    if not found and len(buckets.sizes) == math.prod(buckets.sizes[-1]):
         return Gate(PADDING, True, "every length has a bucket of its own")
-    if not errors:
+    if not found:
         raise GateError("The model runs at no length short of a bucket's. Lower each size by itself, with --shape.")
-    error, name, lengths, sizes = max(errors)
+    error, name, feed = found[0]
     if error > tolerance:
         pads = ", ".join(f"{each} with {buckets.pads.get(each, 0):g}" for each in sorted(buckets.inputs))
         change = f"by {error:.1%}" if math.isfinite(error) else "its shape, or becomes NaN"
         raise GateError(
-            f'The gate "{PADDING}" failed: padding changes the answer of your model. From {bucket_name(lengths)} to '
-            f"{bucket_name(sizes)} ({pads}), {name!r} changes {change}. Something in it, such as a mean, "
-            "attention or a convolution, sees the padding. Export it with a mask, set --pad-value, or lower each size "
-            "with --shape."
+            f'The gate "{PADDING}" failed: padding changes the answer of your model. From '
+            f"{bucket_name(buckets.lengths(feed))} to {bucket_name(buckets.bucket_for(feed))} ({pads}), {name!r} "
+            f"changes {change}. {culprit(feed) or 'Something in it'} sees the padding, and cannot be masked. "
+            "Cut it off with --to, set --pad-value, or lower each size with --shape."
         )
-    return Gate(PADDING, True, f"worst change {error:.3%} in your own model, on {count(len(errors), 'padded sample')}")
+    masks = f", with {count(len(buckets.length_inputs), 'input')} added for masks" * bool(buckets.length_inputs)
+    return Gate(PADDING, True, f"worst change {error:.3%}, on {count(len(found), 'padded sample')}{masks}")
+
+
+def first_to_change(plain: ir.Model, padded: ir.Model, buckets: Buckets, feed: Feed) -> str:
+    """Name the first node whose result differs between two models with open lengths, once its input is padded."""
+    made = {value.name for node in padded.graph for value in node.outputs}
+    names = [value.name or "" for node in plain.graph for value in node.outputs if value.name and value.name in made]
+    try:
+        (right,) = watch(plain, names, [feed], {})
+        (got,) = watch(padded, names, [buckets.at(buckets.bucket_for(feed)).entered(feed)], {})
+    except CpuError:
+        return ""
+    # A merged axis holds its padding in the middle. That is no fault until something reads across it.
+    for node in (node for node in plain.graph if node.op_type not in {*RESHAPES, "InstanceNormalization"}):
+        one, other = (side.get(node.outputs[0].name or "") for side in (right, got))
+        if not (isinstance(one, np.ndarray) and other is not None and one.dtype.kind == "f" and one.ndim == other.ndim):
+            continue
+        if difference(one, other[tuple(map(slice, one.shape))]).worst > VISIBLE:
+            return f"{node.op_type} {node.name!r}"
+    return ""

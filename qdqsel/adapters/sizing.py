@@ -17,21 +17,20 @@ from qdqsel.report.wording import count
 from qdqsel.runtime.feeds import Feed
 
 
-def at_largest_size(model: ir.Model, buckets: Buckets, feeds: Iterable[Feed]) -> tuple[ir.Model, Buckets, list[str]]:
-    """A static copy of a dynamic model, the buckets with all that the samples show of them, and notes for the user."""
+def at_largest_size(model: ir.Model, buckets: Buckets, feeds: Iterable[Feed]) -> tuple[ir.Model, Buckets]:
+    """A static copy of a dynamic model, and the buckets with all that the samples show of them."""
     inputs = {value.name or "": value for value in fed_inputs(model.graph)}
     seen = list(map(shapes_of, feeds))
     buckets = _with_followers(buckets, inputs, seen)
     sized = [{name: buckets.shape(name, shape, buckets.sizes[-1]) for name, shape in each.items()} for each in seen]
     largest = {axis: size for axes, size in zip(buckets.dimensions, buckets.sizes[-1]) for axis in axes}
-    shapes = sized[0] if seen else {name: declared_shape(value, largest) for name, value in inputs.items()}
+    shapes = sized[0] if seen else declared_shapes(inputs.values(), largest)
     for name, shape in ((name, shape) for each in sized for name, shape in each.items() if shape != shapes[name]):
         axis = next(n for n, size in enumerate(shape) if size != shapes[name][n])
         raise QdqselError(f"The samples also vary along {name}:{axis}. Give that a --bucket too, or pad it.")
     static = model.clone()
     set_shapes(static, shapes)
-    lengths = [tuple(each[first.input][first.number] for first, *_ in buckets.dimensions) for each in seen]
-    return static, buckets, list(_coverage(buckets, lengths))
+    return static, buckets
 
 
 def _with_followers(buckets: Buckets, inputs: Mapping[str, ir.Value], seen: Sequence[Mapping[str, Sizes]]) -> Buckets:
@@ -47,20 +46,25 @@ def _with_followers(buckets: Buckets, inputs: Mapping[str, ir.Value], seen: Sequ
     return replace(buckets, dimensions=dimensions)
 
 
-def declared_shape(value: ir.Value, sizes: Mapping[Axis, int]) -> list[int]:
-    """An input's shape, with these sizes. With no samples to say otherwise, a dynamic batch is one."""
-    shape = [sizes.get(Axis(value.name or "", n), size) for n, size in enumerate(value.shape or ())]
-    fixed = [size if isinstance(size, int) and size >= 0 else None if axis else 1 for axis, size in enumerate(shape)]
-    if value.shape is None or None in fixed:
-        raise QdqselError(f"The input {value.name!r} has other dynamic axes: {value.shape}. Give --shape or --data.")
-    return [size for size in fixed if size is not None]
+def declared_shapes(inputs: Iterable[ir.Value], sizes: Mapping[Axis, int]) -> dict[str, list[int]]:
+    """Each input's shape, with these sizes. With no samples to say otherwise, a dynamic batch is one."""
+    shapes, missing = {}, []
+    for value in inputs:
+        shape = [sizes.get(Axis(value.name or "", n), size) for n, size in enumerate(value.shape or ())]
+        fixed = [size if isinstance(size, int) and size >= 0 else None if n else 1 for n, size in enumerate(shape)]
+        missing += [f"{value.name!r} {value.shape}"] * (value.shape is None or None in fixed)
+        shapes[value.name or ""] = [size for size in fixed if size is not None]
+    if missing:
+        raise QdqselError(f"These inputs have other dynamic axes: {', '.join(missing)}. Give --shape or --data.")
+    return shapes
 
 
-def _coverage(buckets: Buckets, lengths: Sequence[Sizes]) -> Iterator[str]:
-    needed = list(map(buckets.fitting, lengths))
+def coverage(buckets: Buckets, feeds: Iterable[Feed]) -> Iterator[str]:
+    """What the user should know of how their samples fit the buckets."""
+    needed = [buckets.fitting(buckets.lengths(feed)) for feed in feeds]
     if None in needed:
         yield f"No bucket is large enough for {count(needed.count(None), 'sample')}, whose ends were cut off."
-    elif lengths and buckets.sizes[-1] not in needed:
+    elif needed and buckets.sizes[-1] not in needed and not buckets.is_automatic:
         yield (
             f"No sample needs the bucket {bucket_name(buckets.sizes[-1])}, so it has seen only shorter inputs. "
             "Add longer ones to --data."
@@ -83,4 +87,5 @@ def ports_of(graph: ir.Graph, buckets: Buckets) -> tuple[list[NodeArg], list[Nod
         known = [size if isinstance(size, int) and (name, n) not in cropped else None for n, size in dims]
         return NodeArg.of(value, buckets.shape(name, known, names))
 
-    return list(map(port, graph.inputs)), list(map(port, graph.outputs))
+    added = {each.name for each in buckets.length_inputs}
+    return [port(value) for value in graph.inputs if value.name not in added], list(map(port, graph.outputs))

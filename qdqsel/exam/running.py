@@ -64,7 +64,8 @@ class LoadedResult:
             return around([ports], lambda feed: run({name: np.asarray(feed[name], types[name]) for name in types}))
 
         with ExitStack() as stack:
-            yield self.artifact.runner(opened)
+            front = self.artifact.contract.front  # opened here, so that its random ops have the reference's seed
+            yield self.artifact.runner(opened, stack.enter_context(open_on_cpu(front)) if front else None)
 
     @contextmanager
     def on_cpu(self) -> Iterator[Run]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.errors import QdqselError, unknown
-from qdqsel.graph.values import numpy_type, static_shape, walk
+from qdqsel.graph.values import fed_inputs, numpy_type, static_shape, walk
 
 
 def _input(model: ir.Model, name: str) -> ir.Value:
@@ -37,6 +38,29 @@ def fix_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
         if not fits(value, shape):
             raise QdqselError(f"The shape {list(shape)} does not fit {name!r}, which is {value.shape}. Correct it.")
     set_shapes(model, {name: list(map(int, shape)) for name, shape in shapes.items()})
+
+
+def shared_sizes(model: ir.Model, shapes: Mapping[str, Sequence[int]], only_batch: bool) -> dict[str, list[Any]]:
+    """The shapes of the other inputs, with the sizes that these `shapes` give to the axes that they name alike.
+
+    Exporters also give unrelated axes one name. So where samples will tell, only a first axis is taken from here.
+    """
+    inputs, sizes = (
+        {value.name or "": list(value.shape or ()) for value in fed_inputs(model.graph)},
+        defaultdict[str, set[int]](set),
+    )
+    for name, shape in shapes.items():
+        for dim, size in zip(inputs.get(name, ()), shape):
+            if isinstance(dim, ir.SymbolicDim) and dim.value and isinstance(size, int | np.integer):
+                sizes[dim.value].add(int(size))
+    known: dict[object, int] = {name: min(each) for name, each in sizes.items() if len(each) == 1}
+    settled = {
+        name: [
+            dim if axis and only_batch else known.get(getattr(dim, "value", None), dim) for axis, dim in enumerate(dims)
+        ]
+        for name, dims in inputs.items()
+    }
+    return {name: dims for name, dims in settled.items() if name not in shapes and dims != inputs[name]}
 
 
 def set_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | None]]) -> None:

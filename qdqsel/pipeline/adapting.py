@@ -3,38 +3,33 @@
 from __future__ import annotations
 
 import functools
-import heapq
 import itertools
-import math
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-import onnx_ir as ir
-
 from qdqsel import progress
-from qdqsel.adapters import padding
-from qdqsel.adapters.buckets import Buckets, Sizes, bucket_name
+from qdqsel.adapters.artifact import standard_form
+from qdqsel.adapters.automatic_sizes import ROOM, sizes_for
+from qdqsel.adapters.buckets import Axis, Buckets, Sizes, bucket_name
 from qdqsel.adapters.calls import seeded_calls, step_feeds, that_fit
+from qdqsel.adapters.contract import Contract, NodeArg
 from qdqsel.adapters.decoders import read_decoder
-from qdqsel.adapters.sizing import at_largest_size, ports_of, with_sizes
+from qdqsel.adapters.fronts import split_front
+from qdqsel.adapters.sizing import at_largest_size, with_sizes
+from qdqsel.errors import QdqselError
 from qdqsel.frontend import loading
 from qdqsel.frontend.structure import normalize
-from qdqsel.graph.values import static_shape
+from qdqsel.graph.values import fed_inputs
 from qdqsel.htp.ports import usage_of
+from qdqsel.pipeline.bucketing import has_own_exam, with_padded_samples, with_padding_known
 from qdqsel.pipeline.job import Job
 from qdqsel.report.wording import count
-from qdqsel.runtime.cpu import open_on_cpu, run_on_cpu
-from qdqsel.runtime.feeds import Feed, Run
+from qdqsel.runtime.cpu import CpuError, open_on_cpu, run_on_cpu, watch
+from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.ports import PortAdapter
 from qdqsel.runtime.wrapping import around
 from qdqsel.samples.checked import Samples
-from qdqsel.samples.seeded import seeded_samples
-from qdqsel.verify.bench import FEW_SAMPLES, Budget
-from qdqsel.verify.references import without_rounding
-
-_SHORTENED_FROM = 4  # samples
+from qdqsel.verify.bench import Budget
 
 
 def with_cache(job: Job, slots: int) -> Job:
@@ -50,31 +45,50 @@ def with_cache(job: Job, slots: int) -> Job:
     )
 
 
+def with_front(job: Job, tensors: Sequence[str]) -> Job:
+    """The job of what follows these tensors, which are bucketed and are no inputs."""
+    front, rest = split_front(job.original, tensors)
+    if job.calls is None:
+        raise QdqselError(f"{tensors[0]!r} is computed in the model, so its buckets need real inputs. Pass --data.")
+    inputs, outputs = (
+        [NodeArg.of(value) for value in side] for side in (fed_inputs(job.users.graph), job.users.graph.outputs)
+    )
+    return replace(job, original=rest, contract=Contract(inputs, outputs, front=standard_form(front)))
+
+
 def step_samples(job: Job, ragged: bool) -> Samples | None:
     """What the job's model is fed in the user's calls."""
-    if job.calls is None or not job.contract.cache:
+    if job.calls is None or job.contract.has_own_ports:
         return job.calls
+    if job.contract.front:
+        return Samples(_after_the_front(job), job.original, list(job.calls.shapes), ragged=True)
     with open_on_cpu(job.original) as step:
         return Samples(step_feeds(job.contract, job.calls, step), job.original, ragged=ragged)
 
 
-def with_buckets(job: Job, asked: Buckets) -> Job:
-    """The job of the largest bucket."""
-    sets = (job.samples, job.tuning, job.exam if _has_own_exam(job) else None)
-    largest, buckets, notes = at_largest_size(job.original, asked, itertools.chain(*filter(None, sets)))
-    job = replace(job, contract=replace(job.contract, buckets=buckets), notes=[*job.notes, *notes])
-    return _padded(replace(job, original=largest, sizes=buckets.sizes[-1]), buckets)
+def _after_the_front(job: Job) -> Iterator[Feed]:
+    assert job.calls is not None and job.contract.front is not None
+    return watch(job.contract.front, (), progress.track(job.calls, "Running the front", len(job.calls)), {})
 
 
-def _has_own_exam(job: Job) -> bool:
-    """Whether the exam's samples are further ones of the job's own model."""
-    return job.exam is not job.calls and not job.contract.cache
+def with_buckets(job: Job, read: Callable[[Callable[[Sequence[Axis]], list[Sizes]]], Buckets]) -> Job:
+    """The job of the largest bucket. Sizes of our own choice have as much room as the model takes."""
+    sets = list(filter(None, (job.samples, job.tuning, job.exam if has_own_exam(job) else None)))
+    for room in ROOM:
+        asked = read(lambda axes, room=room: sizes_for(itertools.chain(*sets) if sets else None, room, axes))  # type: ignore[misc]
+        largest, buckets = at_largest_size(job.original, asked, itertools.chain(*sets))
+        sized = replace(job, contract=replace(job.contract, buckets=buckets), original=largest, sizes=buckets.sizes[-1])
+        if not buckets.is_automatic or _runs(with_padded_samples(sized, buckets)):
+            break
+    return with_padded_samples(sized, buckets)
 
 
-def _padded(job: Job, buckets: Buckets) -> Job:
-    bucket = buckets.at(job.sizes)
-    samples, tuning = (each and each.mapped(bucket.sample) for each in (job.samples, job.tuning))
-    return replace(job, samples=samples, tuning=tuning, unpadded=samples and samples.mapped(bucket.filled))
+def _runs(job: Job) -> bool:
+    assert job.samples is not None
+    try:
+        return bool(run_on_cpu(job.original, job.samples.pick(1)))
+    except CpuError:
+        return False
 
 
 def from_folder(job: Job, sizes: Sizes) -> Job:
@@ -92,6 +106,7 @@ def from_folder(job: Job, sizes: Sizes) -> Job:
     with open_on_cpu(model) as run:
         step = around(inner, run)
         feeds = step_feeds(job.contract, job.calls, lambda feed: step(cut(feed))) if job.contract.cache else job.calls
+        feeds = _after_the_front(job) if job.contract.front else feeds
         entered = (functools.reduce(lambda given, each: each.entered(given), inner, cut(feed)) for feed in feeds)
         return replace(job, samples=Samples(entered, model))
 
@@ -109,8 +124,8 @@ def seeded_for_folder(job: Job) -> list[Feed]:
 def each_size(job: Job, verify: bool) -> Iterator[Job]:
     """A job for each static model of the result. The largest is first, so that the others can follow its choices."""
     if job.contract.buckets and not job.folder:
-        job = _with_padding_known(job, job.contract.buckets, verify)
-    for sizes in (job.sizes, *job.contract.sizes[:-1]):
+        job = with_padding_known(job, job.contract.buckets, verify)
+    for sizes in (job.sizes, *reversed(job.contract.sizes[:-1])):
         if sizes:
             progress.note(f"Bucket {bucket_name(sizes)}")
         yield job if sizes == job.sizes else _resized(job, sizes)
@@ -121,47 +136,4 @@ def _resized(job: Job, sizes: Sizes) -> Job:
     assert buckets is not None
     if job.folder:
         return from_folder(job, sizes)
-    return _padded(replace(job, original=with_sizes(job.original, buckets, sizes), sizes=sizes), buckets)
-
-
-def _with_padding_known(job: Job, buckets: Buckets, verify: bool) -> Job:
-    """Find how padding is cropped off, add shortened copies to the samples, and show that padding changes no answer."""
-    static = [value.name or "" for value in job.prepared.graph.outputs if static_shape(value) is not None]
-    with progress.step("Checking that padding changes nothing"), _at_any_size(job, buckets) as run:
-        buckets = replace(buckets, crops=padding.find_crops(run, buckets, job.feeds()[0], static))
-        samples, tuning = (each and _with_shortened(each, buckets, run) for each in (job.samples, job.tuning))
-        if samples is None:
-            seeded = seeded_samples(job.prepared, FEW_SAMPLES)
-            exam = Samples([*seeded, *padding.shortened(run, buckets, seeded)], job.users, ragged=True)
-        else:
-            exam = _with_shortened(job.exam, buckets, run) if job.exam and _has_own_exam(job) else samples
-        tried = itertools.chain(*filter(None, dict.fromkeys([samples, tuning, exam])))
-        checks = [padding.check(run, buckets, tried, job.settings.tolerance)] if verify else []
-        short = (feed for feed in map(buckets.cut, samples or ()) if buckets.lengths(feed) != buckets.sizes[-1])
-        buckets = replace(buckets, inert=padding.find_inert(run, buckets, deque(short, _SHORTENED_FROM)))
-    contract = replace(job.contract, buckets=buckets)
-    if not contract.cache:  # a decoder keeps its own ports and its own exam
-        inputs, outputs = ports_of(job.prepared.graph, buckets)
-        job, contract = job.varied(exam=exam), replace(contract, inputs=inputs, outputs=outputs)
-    known = replace(job, contract=contract, samples=samples, tuning=tuning, checks=[*job.checks, *checks])
-    return _padded(known, buckets).varied(job.prepared)
-
-
-def _with_shortened(samples: Samples, buckets: Buckets, run: Run) -> Samples:
-    plain = samples.mapped(None)
-    longest = heapq.nlargest(_SHORTENED_FROM, plain, lambda feed: math.prod(buckets.lengths(feed)))
-    return plain.extended(padding.shortened(run, buckets, longest))
-
-
-@contextmanager
-def _at_any_size(job: Job, buckets: Buckets) -> Iterator[Run]:
-    """Run the model's meaning, without roundings that could fall either way. An importer needs to know the size."""
-
-    def exact(model: ir.Model) -> ir.Model:
-        return without_rounding(model) or model
-
-    if job.reference is job.original:
-        with open_on_cpu(exact(with_sizes(job.original, buckets, None))) as session:
-            yield session
-    else:
-        yield lambda feed: run_on_cpu(exact(_resized(job, buckets.lengths(feed)).reference), [feed])[0]
+    return with_padded_samples(replace(job, original=with_sizes(job.original, buckets, sizes), sizes=sizes), buckets)

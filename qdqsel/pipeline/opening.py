@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,14 +12,14 @@ from typing import Any
 import onnx_ir as ir
 
 from qdqsel.adapters.artifact import Artifact
-from qdqsel.adapters.bucket_options import names_a_first_axis, read_buckets
+from qdqsel.adapters.bucket_options import bucketed_names, names_a_first_axis, read_buckets
 from qdqsel.adapters.caches import ADVICE
 from qdqsel.adapters.calls import seeded_steps
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend import loading
 from qdqsel.frontend.cuts import cut
-from qdqsel.frontend.inputs import fix_shapes, freeze_inputs
+from qdqsel.frontend.inputs import fix_shapes, freeze_inputs, set_shapes, shared_sizes
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.opsets import WORKING
 from qdqsel.frontend.structure import normalize
@@ -26,7 +27,7 @@ from qdqsel.graph.values import fed_inputs, static_shape
 from qdqsel.htp.ports import checked_ports, forget_lost_ports, usage_of
 from qdqsel.options import Options
 from qdqsel.patterns.caches import has_open_cache
-from qdqsel.pipeline.adapting import from_folder, step_samples, with_buckets, with_cache
+from qdqsel.pipeline.adapting import from_folder, step_samples, with_buckets, with_cache, with_front
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.settings import listed, read_budget, read_cache_length, read_settings
 from qdqsel.policy.decision import CPU, FLOAT
@@ -71,7 +72,10 @@ def _fix_and_cut(model: ir.Model, options: Options) -> ir.Model | None:
 
     def fix(at_the_cut: bool) -> None:
         shapes, frozen = (options.get("shape") or {}).items(), (options.get("freeze") or {}).items()
-        fix_shapes(model, {name: shape for name, shape in shapes if (name in starts) == at_the_cut})
+        given = {name: shape for name, shape in shapes if (name in starts) == at_the_cut}
+        others = shared_sizes(model, given, only_batch=options.get("data") is not None)
+        fix_shapes(model, given)
+        set_shapes(model, others)
         freeze_inputs(model, {name: value for name, value in frozen if (name in starts) == at_the_cut})
 
     fix(at_the_cut=False)
@@ -178,18 +182,29 @@ def open_job(
     job = _with_exam(job, reader, validation, is_seeded=data is None)
     if folder:
         return from_folder(job, folder.contract.sizes[-1])
-    return _made_static(job, options, {} if slots else declared, tuned=validation is not NONE_HELD)
+    made = {value.name for node in model.graph for value in node.outputs}
+    if inner := [name for name in bucketed_names(options.get("bucket")) if name in made and not slots]:
+        job = with_front(job, inner)
+    return _made_static(job, options, declared if job.contract.has_own_ports else {}, tuned=validation is not NONE_HELD)
 
 
 def _made_static(job: Job, options: Options, declared: Mapping[str, ir.Shape | None], tuned: bool) -> Job:
     """Give the job's model its samples, and its largest bucket or their shapes."""
-    asked = read_buckets(job.original, declared, options.get("bucket"), options.get("pad_value"), job.state)
-    samples = step_samples(job, ragged=bool(asked))
-    if samples and not asked:
+    bucket, pad_value = options.get("bucket"), options.get("pad_value")
+    if pad_value is not None and not bucket:
+        raise QdqselError("--pad-value is for the padding of buckets. Add --bucket, or leave it out.")
+    samples = step_samples(job, ragged=bool(bucket))
+    if samples and not bucket:
         fix_shapes(job.original, samples.shapes)
+    if samples and job.contract.front:  # shape inference may know nothing of the tensors at the cut
+        set_shapes(
+            job.original,
+            {name: [None] * len(samples.shapes[name]) for name in bucketed_names(bucket) if name in samples.shapes},
+        )
     samples, tuning = with_tuning(samples, bool(job.state)) if samples and tuned else (samples, None)
     job = replace(job, samples=samples, tuning=tuning)
-    job = with_buckets(job, asked) if asked else job
+    if bucket:
+        job = with_buckets(job, functools.partial(read_buckets, job.original, declared, bucket, pad_value, job.state))
     if job.state:
         check_fed_back(job.prepared, job.state)
     return job

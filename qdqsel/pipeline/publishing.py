@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qdqsel.adapters.artifact import Artifact
 from qdqsel.adapters.buckets import bucket_name
-from qdqsel.adapters.contract import FIRST, WEIGHTS, Contract, earlier_files
+from qdqsel.adapters.contract import WEIGHTS, Contract, earlier_files
 from qdqsel.errors import GateError, QdqselError
 from qdqsel.exam import Exam, ExamResult, examine
 from qdqsel.exam.standard import Standard
@@ -34,6 +35,7 @@ from qdqsel.writing import check_clashes, check_companion, check_output, staged_
 
 Writer = Callable[[Job, Path], Made]  # makes a job's static model, and writes it to this file
 
+_LEAST_SAVING = 0.1  # of the next larger bucket's time, for one of our choice to be kept
 LOWERED = Standard(fix="Nothing was written. `qdqsel audit` with --data shows where the error grows, for --keep-cpu.")
 
 
@@ -114,12 +116,22 @@ def _write_each_size(
         write(each, draft / each.contract.static_file(each.sizes) if job.contract.is_folder else draft) for each in jobs
     )
     lead, rows, warnings = next(models), list[BucketRow](), list[str]()
+    buckets, larger = lead.job.contract.buckets, lead
     for made in models:
-        rows.append(_row(made, timer))
+        if buckets and buckets.is_automatic and timer and not _saves_time(made, larger, timer):
+            (draft / lead.job.contract.static_file(made.job.sizes)).unlink()
+            buckets = replace(buckets, sizes=[sizes for sizes in buckets.sizes if sizes != made.job.sizes])
+            continue
+        rows, larger = [_row(made, timer), *rows], made
         warnings += [
             f"In bucket {bucket_name(made.job.sizes)}: {line}" for line in made.warnings if line not in lead.warnings
         ]
-    return lead, rows, warnings
+    return replace(lead, job=lead.job.varied(contract=replace(lead.job.contract, buckets=buckets))), rows, warnings
+
+
+def _saves_time(smaller: Made, larger: Made, timer: Backend) -> bool:
+    short, long = (cost_of(each, timer).run.estimated_us for each in (smaller, larger))
+    return short is None or long is None or short <= (1 - _LEAST_SAVING) * long
 
 
 def _row(made: Made, timer: Backend | None) -> BucketRow:
@@ -135,8 +147,8 @@ def _row(made: Made, timer: Backend | None) -> BucketRow:
 
 
 def _write_drop_ins(contract: Contract, folder: Path) -> None:
-    if contract.first:
-        io.write_sharing(contract.first, folder / FIRST, WEIGHTS)
+    for name, part in contract.on_cpu.items():
+        io.write_sharing(part, folder / name, WEIGHTS)
     for sizes in contract.sizes:
         static = loading.load(folder / contract.static_file(sizes))
         io.write_sharing(contract.drop_in(static, sizes), folder / contract.drop_in_file(sizes), WEIGHTS)

@@ -13,9 +13,11 @@ from qdqsel.errors import QdqselError
 from qdqsel.graph.values import fed_inputs
 from qdqsel.runtime.comparator import snr_db
 from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.runtime.feeds import Feed
 from qdqsel.samples.checked import Samples
 
 _SAME_DB = 60
+_LARGE, _CORNER = 1 << 20, 256
 
 
 def one_for_each_row(source: Any, model: ir.Model, read: Callable[[ir.Model, Any], Samples]) -> Samples | None:
@@ -33,6 +35,7 @@ def one_for_each_row(source: Any, model: ir.Model, read: Callable[[ir.Model, Any
     try:
         rows = read(single, source)
         first, second = rows.pick(2) * (1 if len(rows) > 1 else 2)
+        first, second = (_trimmed(model, each) for each in (first, second))
         if any(first[name].shape != second[name].shape for name in batched):
             return None
         both = first | {name: np.concatenate([first[name], second[name]]) for name in batched}
@@ -40,6 +43,15 @@ def one_for_each_row(source: Any, model: ir.Model, read: Callable[[ir.Model, Any
     except QdqselError:  # they are not rows, and reading them as they are will say what is wrong, if anything
         return None
     return rows if all(_is_first_row(alone[name], together[name]) for name in alone) else None
+
+
+def _trimmed(model: ir.Model, feed: Feed) -> Feed:
+    """A corner of a large sample, along its open axes. It shows as well whether rows see each other."""
+    corners = dict(feed)
+    for value in (value for value in fed_inputs(model.graph) if feed[value.name or ""].size > _LARGE):
+        ends = [None if isinstance(size, int) and size >= 0 else _CORNER for size in value.shape or ()]
+        corners[value.name or ""] = feed[value.name or ""][tuple(map(slice, ends))]
+    return corners
 
 
 def _is_open(value: ir.Value) -> bool:

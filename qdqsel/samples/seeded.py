@@ -73,12 +73,21 @@ def seeded_samples(model: ir.Model, count: int, seed: int = 0) -> list[Feed]:
     Half of them stay in a part of it, so that both sides of a condition come up.
     """
     rng, feeds = np.random.default_rng(seed), [Feed() for _ in range(count)]
+    if missing := [
+        f"{v.name!r} {v.shape}"
+        for v in fed_inputs(model.graph)
+        if isinstance(v.type, ir.TensorType) and static_shape(v) is None
+    ]:
+        raise QdqselError(
+            f"No sample can be made up for {', '.join(missing)}. Fix each shape with --shape, or pass --data."
+        )
     flags = 0
     for value in fed_inputs(model.graph):
         shape, name = static_shape(value), value.name or ""
         if shape is None or not isinstance(value.type, ir.TensorType) or feed_type(value).kind not in "biuf":
-            fix = "Fix its shape with --shape or --data" if shape is None else "Pass --data"
-            raise QdqselError(f"No sample can be made up for the input {name!r} ({value.type}, {value.shape}). {fix}.")
+            raise QdqselError(
+                f"No sample can be made up for the input {name!r} ({value.type}, {value.shape}). Pass --data."
+            )
         if math.prod(shape) * 8 * count > limits.SAMPLE_BYTES:
             raise QdqselError(f"The input {name!r} is too large to make up samples for: {list(shape)}. Pass --data.")
         dtype = feed_type(value)

@@ -17,7 +17,7 @@ from support import ESTIMATES, ROOT, cli, in_plain_runtime, on_cpu, plain_sessio
 import qdqsel
 from qdqsel.adapters import padding
 from qdqsel.adapters.buckets import Axis, Buckets, Crop, Staircase
-from qdqsel.adapters.padding import find_crops
+from qdqsel.adapters.lengths import Lengths
 from qdqsel.pipeline.opening import open_job
 from qdqsel.runtime.comparator import snr_db
 from qdqsel.runtime.cpu import run_on_cpu
@@ -233,7 +233,7 @@ def test_the_crop_of_any_strided_and_upsampled_output_is_exact_at_every_length(k
             raise qdqsel.runtime.cpu.CpuError("too short")
         return {"y": np.zeros(length(feed["x"].size))}
 
-    (crop,) = find_crops(run, Buckets([[Axis("x", 0)]], [(top,)], {}), {"x": np.zeros(top)}, ["y"])
+    (crop,) = Lengths(run, Buckets([[Axis("x", 0)]], [(top,)], {}), {"x": np.zeros(top)}).crops(["y"])
     assert [crop.length.at(n) for n in range(kernel, top + 1)] == [length(n) for n in range(kernel, top + 1)]
 
 
@@ -275,7 +275,7 @@ def test_the_padding_gate_goes_by_the_worst_length_and_the_tolerance(change, pas
 
     buckets, feeds = Buckets([[Axis("x", 0)]], [(8,)], {}), [{"x": np.ones(n)} for n in (6, 3, 5)]
     with nullcontext() if passes else pytest.raises(qdqsel.GateError, match=r"From 3 to 8.*by 0\.5%"):
-        assert padding.check(run, buckets, feeds, 0.004).passed
+        assert padding.check(padding.changes(run, run, buckets, feeds), buckets, 0.004, lambda _: "").passed
 
 
 def test_a_small_change_from_padding_is_refused(tmp_path):
