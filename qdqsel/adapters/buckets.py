@@ -193,7 +193,7 @@ class Bucket(Adapter):
         for crop in (crop for crop in self.buckets.crops if crop.output in results):
             axis = self.buckets.dimensions[crop.dimension][0]
             length = crop.length.as_nodes(w, w.length(given[axis.input], axis.number))
-            cropped[crop.output] = w.resized((results | cropped)[crop.output], crop.axis, length)
+            cropped[crop.output] = w.cropped((results | cropped)[crop.output], crop.axis, length)
         return cropped
 
     def sample(self, feed: Feed) -> Padded:

@@ -15,6 +15,7 @@ from qdqsel.adapters.buckets import Buckets, Crop, Halo
 from qdqsel.adapters.padding import VISIBLE
 from qdqsel.adapters.reading import LOCAL, WINDOWS, Probed
 from qdqsel.graph.values import attribute, operand, reads
+from qdqsel.report.findings import Gate
 from qdqsel.runtime.comparator import worst_change
 from qdqsel.runtime.cpu import CpuError
 from qdqsel.runtime.feeds import Feed, Run
@@ -30,6 +31,15 @@ def find_halos(graph: ir.Graph, probed: Probed, buckets: Buckets, run: Run, feed
     return [
         halo for halo in found if halo and _step(buckets, halo) > 0 and _tiles_give_the_whole(buckets, halo, run, feed)
     ]
+
+
+def gates(buckets: Buckets) -> list[Gate]:
+    """What the report says of tiles, if there are any."""
+    along = [
+        f"{buckets.dimensions[each.dimension][0]} with a halo of {max(each.before, each.after)}"
+        for each in buckets.halos
+    ]
+    return [Gate("tiles", True, f"they give the whole, along {' and '.join(along)}")] if along else []
 
 
 def _halo(graph: ir.Graph, probed: Probed, buckets: Buckets, dimension: int) -> Halo | None:

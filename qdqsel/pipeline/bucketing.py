@@ -82,7 +82,9 @@ def with_padding_known(job: Job, buckets: Buckets, verify: bool) -> Job:
         contract = replace(contract, inputs=inputs, outputs=outputs)
     # Samples that are made up for a masked model would have masks that mean nothing.
     samples = job.samples or (job.exam if buckets.length_inputs else None)
-    known = replace(job, contract=contract, samples=samples, checks=[*job.checks, *checks])
+    known = replace(
+        job, contract=contract, samples=samples, checks=[*job.checks, *checks, *tiles.gates(buckets) * verify]
+    )
     return with_padded_samples(known, buckets).varied(job.prepared)
 
 

@@ -64,6 +64,10 @@ class Wrapper:
         pads = self.op("Pad", self.op("Sub", length, self.length(x, axis)), zeros)
         return self.op("Pad", x, pads, np.array(fill, numpy_type(x)), dtype=x.dtype)
 
+    def cropped(self, x: ir.Value, axis: int, length: ir.Value) -> ir.Value:
+        """Cut off the end of an axis. Were the axis a constant, ONNX Runtime would move a Transpose to the CPU."""
+        return self.op("Slice", x, 0, length, self.op("Add", self.op("Mul", length, 0), axis), dtype=x.dtype)
+
     def check(self, holds: ir.Value, message: str) -> ir.Value:
         """Add a node that fails unless a condition holds, and return its result, which is zero.
 
