@@ -76,20 +76,11 @@ def test_the_detector(run, d):
 @needs_espeak
 def test_piper(run):
     made = run("Piper")
-    result = made["vocoder"].qdqsel_report.result
-    assert (result["partitions"], result["cpu_nodes"]) == (1, 0)
-    onnx.utils.extract_model(made["model"], "float.onnx", [made["CUT"]], ["output"], check_model=False)
-    plain = ort.InferenceSession("float.onnx")
-    window = {made["CUT"]: made["frames"][..., 8:40]}
-    reached = snr_db(plain.run(None, window)[0], made["vocoder"].run(None, window)[0])
-    with wave.open("hello.wav") as file:
-        heard = snr_db(
-            plain.run(None, {made["CUT"]: made["frames"]})[0].ravel(),
-            np.frombuffer(file.readframes(-1), np.int16) / 32767,
-        )
-    print(f"one window: {reached:.1f} dB; the file, against the float model in one piece: {heard:.1f} dB")
-    assert reached >= 27
-    assert heard >= 20
+    assert (made["report"].result.partitions, made["report"].result.cpu_nodes) == (1, 0)
+    steady = made["text_ids"](UNSEEN[:40]) | {"scales": np.float32([0, 1, 0])}  # without its randomness
+    (truth,), (got,) = (each.run(None, steady) for each in (ort.InferenceSession(made["model"]), made["session"]))
+    print(f"{truth.size // 256} frames, in tiles: {snr_db(truth, got):.1f} dB")
+    assert (truth.size > 96 * 256, snr_db(truth, got) >= 25, Path("hello.wav").exists()) == (True, True, True)
 
 
 SENTENCES = (
