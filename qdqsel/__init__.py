@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from qdqsel.commands.optimize import optimize
     from qdqsel.commands.profile import profile
     from qdqsel.commands.quantize import quantize
+    from qdqsel.programs import record, run, use
     from qdqsel.report.printable import Report
     from qdqsel.session import InferenceSession, install, register
     from qdqsel.sweeps import sweep
@@ -36,8 +37,11 @@ __all__ = [
     "optimize",
     "profile",
     "quantize",
+    "record",
     "register",
+    "run",
     "sweep",
+    "use",
 ]
 
 # Imported on first use, so that `qdqsel --help` and the backend's child process start quickly.
@@ -53,8 +57,11 @@ _HOMES = {
     "optimize": "commands.optimize",
     "profile": "commands.profile",
     "quantize": "commands.quantize",
+    "record": "programs",
     "register": "session",
+    "run": "programs",
     "sweep": "sweeps",
+    "use": "programs",
 }
 
 

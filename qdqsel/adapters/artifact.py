@@ -66,9 +66,8 @@ class Artifact:
         )
         static, drop_ins = (
             {sizes: path / name(sizes) for sizes in contract.sizes if name(sizes) in manifest.files}
-            for name in (contract.static_file, contract.drop_in_file)
+            for name in (contract.static_file, contract.session_file)
         )
-        drop_ins = {} if contract.front else drop_ins  # the host runs a front itself, to pick a bucket by its result
         return Artifact(contract, static, drop_ins, find_target(about.arch, about.soc_model), manifest)
 
     @property

@@ -127,8 +127,9 @@ def read_buckets(
     if math.prod(map(len, choices)) > _MOST_BUCKETS:
         raise QdqselError(f"That makes more than {_MOST_BUCKETS} buckets. List whole sizes, like {_EXAMPLE}.")
     combined = sorted((sum(each, ()) for each in itertools.product(*choices)), key=lambda each: (math.prod(each), each))
+    counts = [len(sizes) for *_, sizes in flags]
     pads = _pads(pad_value, [axes[0].input for axes in asked], inputs)
-    buckets = Buckets(dimensions, combined, pads, is_automatic=not any(sizes for *_, sizes in flags))
+    buckets = Buckets(dimensions, combined, pads, is_automatic=min(counts) == 0 and max(counts) < 2)
     for name in buckets.inputs:  # --shape may have fixed these axes, on its way to the others
         inputs[name].shape = ir.Shape(buckets.shape(name, list(inputs[name].shape or ()), [None] * len(dimensions)))
     return buckets

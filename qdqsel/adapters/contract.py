@@ -140,6 +140,26 @@ class Contract:
     def drop_in_file(self, sizes: Sizes) -> str:
         return DROP_IN if sizes == self.sizes[-1] else f"model-{bucket_name(sizes)}.onnx"
 
+    def session_file(self, sizes: Sizes) -> str:
+        """The file that a session runs for this size. It runs a front by itself, to pick the size by its result."""
+        return f"rest-{bucket_name(sizes)}.onnx" if self.front else self.drop_in_file(sizes)
+
+    def after_front(self, static: ir.Model) -> Contract:
+        """The contract of what follows the front."""
+        assert self.front and self.buckets
+        given = {port.name: port for port in (*self.inputs, *map(NodeArg.of, self.front.graph.outputs))}
+        ports, made = usage_of(static.metadata_props).io, {value.name for value in static.graph.outputs}
+        inputs = [
+            NodeArg(name, given[name].type, list(channels_first(ports.get(name, {}), list(value.shape or ()))))
+            for value in fed_inputs(static.graph)
+            if (name := value.name or "") in given
+        ]
+        opened = [
+            NodeArg(each.name, each.type, self.buckets.shape(each.name, each.shape, [None] * len(self.sizes[-1])))
+            for each in inputs
+        ]
+        return Contract(opened, [port for port in self.outputs if port.name in made], buckets=self.buckets)
+
     @property
     def on_cpu(self) -> dict[str, ir.Model]:
         """The parts of the user's model that stay on the CPU, by their files' names."""
@@ -148,7 +168,9 @@ class Contract:
     @property
     def files(self) -> set[str]:
         """The names that its folder may need, apart from those of compiled models."""
-        models = (name(sizes) for sizes in self.sizes for name in (self.static_file, self.drop_in_file))
+        models = (
+            name(sizes) for sizes in self.sizes for name in {self.static_file, self.drop_in_file, self.session_file}
+        )
         return {WEIGHTS, *models, *self.on_cpu}
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Lengths:
     def _table(self, dimension: int) -> dict[int, Shapes]:
         sizes = {each[dimension] for each in self._buckets.sizes}
         top = max(sizes)
-        lengths = sorted({*sizes, top - 1, top // 2, top // 3, top // 8} - {0})
+        lengths = sorted({*sizes, top - 1, top - _power_in(top), top // 2, top // 3, top // 8} - {0})
         seen = {length: shapes for length in lengths if (shapes := self._shapes_at(dimension, length))}
         if failing := sorted(sizes - seen.keys()):
             raise QdqselError(
@@ -95,6 +96,11 @@ class Lengths:
         return list(filter(None, found.values()))
 
 
+def _power_in(length: int) -> int:
+    """The power of two that divides a length, up to the largest stride that networks commonly have."""
+    return min(length & -length, 32)
+
+
 @functools.lru_cache(maxsize=8)
 def _through(short: int, low: int, long: int, high: int, stretch: int) -> list[Staircase]:
     """All that pass through two points, the simplest first."""
@@ -123,4 +129,6 @@ def _staircase(known: Mapping[int, int], measure: Callable[[int], int | None], s
         untried = untried[untried != length]
         if (found := measure(length)) is not None:
             fitting = [each for each in fitting if each.at(length) == found]
+        else:  # it takes only multiples of its strides, so only those can tell
+            untried = untried[untried % _power_in(math.gcd(*known)) == 0]
     return fitting[0] if fitting else None

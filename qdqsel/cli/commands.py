@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import json
+import os
+import sys
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
@@ -19,9 +21,11 @@ from qdqsel.options import CompareOptions, Options, QuantizeOptions, flags_of
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=qdqsel.__doc__)
 
+_USERS_ENVIRONMENT = dict(os.environ)  # before we change our own
 _MAIN, _BY_HAND, _DEVICES = "Get a model onto the NPU", "Take one step yourself", "Chips and devices"
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file. It is never changed.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file, or a recording. It is never changed.")]
+Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: -- python app.py files/")]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The model to write.")]
 Verify = Annotated[bool, typer.Option(help="Pass the gates and the exam before writing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -69,6 +73,37 @@ def _report(work: Callable[[], qdqsel.Report], as_json: bool) -> qdqsel.Report:
         raise
     _show(report, as_json)
     return report
+
+
+@app.command(rich_help_panel=_MAIN, context_settings={"allow_interspersed_args": False})
+def record(
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="CALLS", help="The folder for the recording.")],
+    command: Command,
+) -> None:
+    """Run your Python program, and keep its models and a choice of their calls."""
+    from qdqsel.recordings.folders import ENOUGH_CALLS, read_recording
+    from qdqsel.report.terminal import as_text, render_recording
+
+    status = qdqsel.record(command, output, env=_USERS_ENVIRONMENT)
+    rows = [
+        {**each._asdict(), "name": each.name, "kept": len(each.samples), "needs_more": each.calls < ENOUGH_CALLS}
+        for each in read_recording(output)
+    ]
+    print(as_text(render_recording(rows)), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+@app.command(rich_help_panel=_MAIN)
+def run(
+    folder: Annotated[Path, typer.Argument(metavar="RESULT", help="What `optimize` made of a recording.")],
+    command: Command,
+) -> None:
+    """Run your Python program with its models on the NPU."""
+    from qdqsel.programs.compiled import compile_all
+
+    with progress.shown():  # first, since bars would take over the program's terminal
+        compile_all(folder)
+    raise typer.Exit(qdqsel.run(folder, command, env=_USERS_ENVIRONMENT))
 
 
 @app.command(rich_help_panel=_MAIN)

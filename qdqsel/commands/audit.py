@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Unpack
 
 from qdqsel import progress
+from qdqsel.commands.recorded import for_each_model
 from qdqsel.errors import QdqselError, public
 from qdqsel.exam.reference import Reference
 from qdqsel.exam.scoring import Scorer, accuracy_rows
@@ -20,6 +21,7 @@ from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.opening import open_job
 from qdqsel.policy.decision import CPU, FAILS, FLOAT, INTEGER
 from qdqsel.policy.reasons import reason
+from qdqsel.recordings.folders import is_recording
 from qdqsel.report.findings import Finding
 from qdqsel.report.printable import Report
 from qdqsel.report.wording import count
@@ -45,7 +47,7 @@ def audit(
     """Say what the stock provider does with a model, and what `lower` would do.
 
     Args:
-        model: A path, bytes or a `ModelProto`, or a folder that qdqsel wrote. It is never changed.
+        model: A path, bytes or a `ModelProto`, or a recording or another folder that qdqsel wrote. It is never changed.
         static: Work from the tables alone. Otherwise the real provider is asked, and its answers are checked.
         html: Also write the report as a page, to this file.
         **options: Those of `Options`. With `data`, each group's error is measured.
@@ -53,6 +55,8 @@ def audit(
     Raises:
         QdqselError: The model, the samples or an option is wrong.
     """
+    if is_recording(model):
+        return for_each_model(audit, model, None, {**options, "static": static, "html": html})
     job = open_job(model, options)
     page = None if html is None else check_output(html, *job.sources)
     nodes, asking = node_list(job.original), not static and not host.obstacle()

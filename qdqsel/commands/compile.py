@@ -22,6 +22,7 @@ from qdqsel.options import Options
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.making import make_whole
+from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.publishing import LOWERED, open_for_writing, publish
 from qdqsel.pipeline.results import Made, Maker, report_on
 from qdqsel.pipeline.settings import listed
@@ -30,6 +31,7 @@ from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.backend import Backend, Question
 from qdqsel.runtime.feeds import contents
 from qdqsel.runtime.input_limits import as_metadata, limits_of
+from qdqsel.runtime.stamps import take_stamp
 from qdqsel.version import VERSION
 from qdqsel.writing import check_companion, check_output, companions_of, staged
 
@@ -57,6 +59,17 @@ def compile(model: ModelSource, output: StrPath, *, verify: bool = True, **optio
         check_output(contexts.manifest_path(path), *job.sources)
         check_companion(path, check_output(path.with_name(f"{path.stem}_qnn.bin"), *job.sources))
     return _compiled(job, path, verify)
+
+
+def compile_as_it_is(result: Path, path: Path) -> None:
+    """Compile a result of ours for the chip that it is to run on, without lowering or verifying it again."""
+    stamped = None if result.is_dir() else take_stamp(loading.parse(result), result.parent)
+    chip: Options = {"arch": stamped.arch, "soc": stamped.soc_model} if stamped and not host.has_npu() else {}
+    _compiled(open_job(result, chip), path, verify=False, make=unchanged)
+
+
+def unchanged(job: Job) -> Made:
+    return Made(job, job.original, (), None)
 
 
 def _compiled(job: Job, path: Path, verify: bool, make: Maker | None = None) -> Report:

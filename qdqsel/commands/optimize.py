@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
+from qdqsel.commands.recorded import for_each_model
 from qdqsel.errors import public
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
@@ -13,6 +14,7 @@ from qdqsel.quantization.candidate_folder import check_candidate_folder, write_c
 from qdqsel.quantization.choosing import Chooser
 from qdqsel.quantization.recipe import plain_recipes
 from qdqsel.quantization.request import open_with_samples, standard_for
+from qdqsel.recordings.folders import is_recording
 from qdqsel.report.html import candidates_page
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import Backend
@@ -34,8 +36,8 @@ def optimize(
     """Write the model that the compiler estimates fastest, of those that meet a target.
 
     Args:
-        model: A path, bytes or a `ModelProto`. It is never changed.
-        output: The file to write, or the folder if there are buckets.
+        model: A path, bytes or a `ModelProto`, or a recording. It is never changed.
+        output: The file to write, or the folder if there are buckets or several models.
         target_snr: The decibels that the outputs must have, in tuning. The default is 30, where no metric reads.
         html: Also write the candidates as a page, to this file.
         keep_candidates: Also write every candidate, unverified, to this folder. With buckets, the largest size of each.
@@ -45,6 +47,13 @@ def optimize(
         QdqselError: The model, the samples or an option is wrong.
         GateError: No candidate meets the target on the HTP. Nothing is written.
     """
+    if is_recording(model):
+        return for_each_model(
+            optimize,
+            model,
+            output,
+            {**options, "target_snr": target_snr, "html": html, "keep_candidates": keep_candidates},
+        )
     job, path = open_with_samples(model, output, options)
     page = check_output(html, *job.sources, besides=path) if html else None
     standard = standard_for(job, options, None, target_snr)._replace(default_target=_TARGET_DB)

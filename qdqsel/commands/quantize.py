@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
+from qdqsel.commands.recorded import for_each_model
 from qdqsel.errors import public, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
@@ -13,6 +14,7 @@ from qdqsel.quantization.calibration import METHODS
 from qdqsel.quantization.choosing import Chooser
 from qdqsel.quantization.recipe import ACTIVATIONS, WEIGHT_FORMATS, Recipe
 from qdqsel.quantization.request import open_with_samples, standard_for, with_given_encodings
+from qdqsel.recordings.folders import is_recording
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import backend_if
 from qdqsel.writing import check_output
@@ -35,8 +37,8 @@ def quantize(
     """Quantize a float model on `data`, verify it on other samples, and write it.
 
     Args:
-        model: A path, bytes or a `ModelProto`. It is never changed.
-        output: The file to write, or the folder if there are buckets.
+        model: A path, bytes or a `ModelProto`, or a recording. It is never changed.
+        output: The file to write, or the folder if there are buckets or several models.
         activations: Their type, wherever nothing is promoted.
         calibration: How ranges are set. "percentile" cuts outliers off.
         target_snr: Promote the largest sources of error until the outputs have this many decibels.
@@ -56,6 +58,11 @@ def quantize(
         raise unknown("weight type", weights, WEIGHT_FORMATS)
     if calibration not in METHODS:
         raise unknown("calibration method", calibration, METHODS)
+    if is_recording(model):
+        own = {"activations": activations, "weights": weights, "calibration": calibration, "target_snr": target_snr}
+        return for_each_model(
+            quantize, model, output, {**options, **own, "min_snr": min_snr, "encodings": encodings, "verify": verify}
+        )
     job, path = open_with_samples(model, output, options)
     if encodings is not None:
         job = with_given_encodings(job, encodings)

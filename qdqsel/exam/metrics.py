@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import itertools
 import math
-import sys
-import traceback
-import types
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from numbers import Real
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from qdqsel import progress
-from qdqsel.errors import InternalError, QdqselError, callers_code, gist, our_bugs, unknown
+from qdqsel.errors import QdqselError, callers_code, gist, our_bugs, unknown
 from qdqsel.exam.boxes import outputs_with_boxes, same_boxes
 from qdqsel.exam.top_class import class_axis, same_top
-from qdqsel.files import fingerprint
 from qdqsel.graph.values import fed_inputs
 from qdqsel.options import MetricFunction, MetricOptions
 from qdqsel.report.result import MetricRow
 from qdqsel.runtime.feeds import Feed, Run, State, stream
+from qdqsel.users_code import file_of, function_in_file
 
 DEFAULT_DROP = 0.01
 _OURS = ("top1", "boxes")
@@ -158,37 +152,10 @@ def read_metric(options: MetricOptions, model: ir.Model, carried: Container[str]
 
 def metric_file(options: MetricOptions) -> str | None:
     """The file that the metric is in, which is an input like any other."""
-    return given.rpartition(":")[0] or None if isinstance(given := options.get("metric"), str) else None
+    return file_of(options.get("metric"))
 
 
 def _from_file(spelled: str) -> MetricFunction:
-    file, _, name = spelled.rpartition(":")
-    if not file.lower().endswith(".py"):
+    if not file_of(spelled):
         raise unknown("metric", spelled, [*_OURS, "FILE.py:FUNCTION"])
-    if not (path := Path(file).absolute()).is_file():
-        raise QdqselError(f"The metric's file {file} does not exist. Check the path.")
-    loader = importlib.machinery.SourceFileLoader(f"qdqsel_metric_{fingerprint([str(path)])}", str(path))
-    module = sys.modules[loader.name] = types.ModuleType(loader.name)
-    module.__file__ = str(path)
-    sys.path.append(str(path.parent))  # as for any script, its neighbours can be imported
-    with _as_the_users(path):
-        exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
-    if not callable(function := vars(module).get(name)):
-        raise QdqselError(f"{file} has no function {name!r}. Define `def {name}(run): ...` in it.")
-    return _as_the_users(path)(function)
-
-
-@contextmanager
-def _as_the_users(path: Path) -> Iterator[None]:
-    """Show what the user's file raises as theirs, with its line. What it prints stays out of a report on stdout."""
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except (QdqselError, InternalError):
-        raise
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f"line {lines[-1]} of {path.name}" if lines else path.name
-        raise QdqselError(
-            f"Your metric raised {type(error).__name__} in {where}: {gist(error)}. Correct it."
-        ) from error
+    return function_in_file(spelled, "metric", "run")

@@ -39,7 +39,7 @@ class LoadedResult:
         self.largest = self._models[artifact.contract.sizes[-1]]
         self.is_compiled = any(node.op_type == "EPContext" for node in self.largest.graph)
         self.placements: dict[Sizes, HtpRun] = {}  # of those that have run on the HTP
-        if not artifact.contract.is_folder or artifact.drop_ins:
+        if not artifact.contract.is_folder or (artifact.drop_ins and not artifact.contract.front):
             _check_ports(self.largest, users)
 
     def show(self, names: Sequence[str]) -> list[str]:

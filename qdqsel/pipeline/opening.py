@@ -37,6 +37,7 @@ from qdqsel.runtime.stamps import STAMP_KEY
 from qdqsel.samples.checked import Samples, UnlikeShapes
 from qdqsel.samples.for_cuts import SampleReader
 from qdqsel.samples.splitting import doubts, held_out, with_tuning
+from qdqsel.users_code import file_of
 
 NONE_HELD = object()  # for `validation`: nothing is calibrated, so the exam may use every sample
 _SHAPING = ("bucket", "cache_length", "shape", "freeze", "state", "from_", "to")
@@ -153,7 +154,7 @@ def open_job(
     model = load_model(folder.largest if folder else source, data_folder)
     files = [
         source,
-        data,
+        file_of(data) or data,
         options.get("tolerances"),
         *loading.data_files(model),
         *(folder.static.values() if folder else ()),

@@ -152,6 +152,9 @@ def _write_drop_ins(contract: Contract, folder: Path) -> None:
     for sizes in contract.sizes:
         static = loading.load(folder / contract.static_file(sizes))
         io.write_sharing(contract.drop_in(static, sizes), folder / contract.drop_in_file(sizes), WEIGHTS)
+        if contract.front:
+            rest = contract.after_front(static).drop_in(static, sizes)
+            io.write_sharing(rest, folder / contract.session_file(sizes), WEIGHTS)
 
 
 def _examine(made: Made, draft: Path, standard: Standard, backend: Backend | None) -> ExamResult:

@@ -75,6 +75,17 @@ class TailRow(TypedDict):
     same_shapes: NotRequired[float]
 
 
+class ModelRow(TypedDict):
+    """One model of a recording."""
+
+    name: str
+    calls: int
+    result: str | None  # in the folder. None if it stays on the CPU, or was only audited
+    summary: str
+    command: str  # that does the same by hand
+    report: dict[str, Any] | None  # its own. None if it was kept from an earlier run, or never tried
+
+
 class Result(dict[str, Any]):
     """A dict whose keys are also typed attributes. One that the command did not set is absent, and reads as None."""
 
@@ -113,6 +124,7 @@ class Result(dict[str, Any]):
     input_limits: dict[str, list[float]] | None  # the lowest and highest value that each input may have
     buckets: list[BucketRow] | None
     tail: TailRow | None
+    models: list[ModelRow] | None  # of a recording
 
     agreement: dict[str, float] | None  # of an LLM, with the float model's next token
     in_8_bits: list[str] | None

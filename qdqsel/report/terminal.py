@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import math
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -134,7 +135,40 @@ def _gained_and_lost(result: Result) -> Iterator[tuple[str, str]]:
         yield "accuracy", f"{figures(poorest)} ({poorest['part']})"
 
 
+def _models(report: ReportData) -> Iterator[RenderableType]:
+    rows, path = report.result.models or [], report.result.path
+    placed = sum(bool(row["result"]) for row in rows)
+    wrote = f"{placed} of {count(len(rows), 'model')} will run on the NPU."
+    yield plain(wrote if path or report.refused else f"{report.model} has {count(len(rows), 'model')}.", "bold")
+    for row in rows:
+        stays = "Stays on the CPU. " * (not row["result"] and bool(path or report.refused))
+        yield from (Text(), plain(row["name"], "bold") + plain(f"  {count(row['calls'], 'call')}", "cyan"))
+        yield _columns(("result", stays + row["summary"]), ("by hand", row["command"]))
+    if path:
+        yield from (Text(), plain(f"To use them: qdqsel run {shlex.quote(path)} -- YOUR COMMAND"))
+    for line in report.warnings:
+        yield plain(f"Warning: {line}", "yellow")
+
+
+def render_recording(rows: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:
+    yield plain(f"Recorded {count(len(rows), 'model')}.", "bold")
+    if rows:
+        cells = [
+            {"model": row["name"], **{key: f"{row[key]:,}" for key in ("calls", "kept", "shapes")}} for row in rows
+        ]
+        yield _table(cells)
+    if few := [row["name"] for row in rows if row["needs_more"]]:
+        yield plain(f"More calls are needed of {some(few)}. Record the program again, on other inputs.", "yellow")
+    if not rows:
+        yield plain(
+            "The command opened no model with ONNX Runtime for Python, or ran Python with -I, -E or -S.", "yellow"
+        )
+
+
 def render(report: ReportData) -> Iterator[RenderableType]:
+    if report.result.models is not None:
+        yield from _models(report)
+        return
     if profile := report.result.get("profile"):
         yield from (plain(speed.profile_headline(profile), "bold"), plain(speed.profile_caption(profile)), Text())
         yield _table(speed.profile_rows(profile))

@@ -26,6 +26,8 @@ _KILLED = (9, 15)  # SIGKILL and SIGTERM come from outside: a crash of its own g
 _LEAST_FREE_BYTES = 1 << 20
 _LOG = "log.txt"
 _START_FIX = "Check the install of onnxruntime-qnn and, on a device, of the NPU's driver"
+# NumPy's idle threads would spin, and the backend is no part of a program that is recorded or run.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1", "QDQSEL_RECORD": "", "QDQSEL_RUN": ""}
 
 
 def record_failure(folder: Path, failure: str, kind: str = "failure") -> None:
@@ -49,7 +51,7 @@ class _Child:
                 stdout=subprocess.PIPE,
                 stderr=noise,
                 cwd=log.parent,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"},  # idle threads would spin
+                env=os.environ | _ENVIRONMENT,
             )
         self.jobs = 0
         self._said: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from qdqsel.errors import QdqselError
 from qdqsel.graph.values import fed_inputs
 from qdqsel.runtime.comparator import snr_db
-from qdqsel.runtime.cpu import run_on_cpu
+from qdqsel.runtime.cpu import CpuError, run_on_cpu
 from qdqsel.runtime.feeds import Feed
 from qdqsel.samples.checked import Samples
 
@@ -35,14 +35,22 @@ def one_for_each_row(source: Any, model: ir.Model, read: Callable[[ir.Model, Any
     try:
         rows = read(single, source)
         first, second = rows.pick(2) * (1 if len(rows) > 1 else 2)
-        first, second = (_trimmed(model, each) for each in (first, second))
-        if any(first[name].shape != second[name].shape for name in batched):
-            return None
-        both = first | {name: np.concatenate([first[name], second[name]]) for name in batched}
-        alone, together = run_on_cpu(model, [first, both])
     except QdqselError:  # they are not rows, and reading them as they are will say what is wrong, if anything
         return None
-    return rows if all(_is_first_row(alone[name], together[name]) for name in alone) else None
+    if any(first[name].shape != second[name].shape for name in batched):
+        return None
+    both = first | {name: np.concatenate([first[name], second[name]]) for name in batched}
+    return rows if rows_are_independent(model, both, batched) else None
+
+
+def rows_are_independent(model: ir.Model, feed: Feed, batched: Collection[str]) -> bool:
+    """Whether a feed's first row gets the same answer without the others."""
+    feed = _trimmed(model, feed)
+    try:
+        alone, together = run_on_cpu(model, [feed | {name: feed[name][:1] for name in batched}, feed])
+    except CpuError:
+        return False
+    return all(_is_first_row(alone[name], together[name]) for name in alone)
 
 
 def _trimmed(model: ir.Model, feed: Feed) -> Feed:
@@ -61,5 +69,5 @@ def _is_open(value: ir.Value) -> bool:
 
 def _is_first_row(alone: np.ndarray, together: np.ndarray) -> bool:
     if isinstance(alone, list):  # as a classifier's maps are
-        return len(together) == 2 * len(alone)
+        return len(together) > len(alone)
     return alone.ndim > 0 and len(together) > len(alone) > 0 and snr_db(alone, together[: len(alone)]) > _SAME_DB

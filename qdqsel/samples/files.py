@@ -32,6 +32,22 @@ from qdqsel.runtime.feeds import Feed, sanitised
 Inputs = Mapping[str, ir.Value]
 Labelled = Iterator[tuple[str, Feed]]  # where a sample came from, and the sample
 _ANSWERS = re.compile(r"(?<![a-z])(output|label|target|expected|golden|prediction)s?(?![a-z])", re.IGNORECASE)
+_MEDIA = {
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".heic",
+    ".wav",
+    ".mp3",
+    ".flac",
+    ".ogg",
+    ".m4a",
+    ".mp4",
+}
 _DAMAGE = (
     OSError,
     ValueError,
@@ -49,8 +65,18 @@ _DAMAGE = (
 def read(path: Path, inputs: Inputs) -> Labelled:
     if not path.exists():
         raise QdqselError(f"The samples {path} do not exist. Check the path.")
+    if path.suffix.lower() in _MEDIA:
+        raise _not_tensors(path)
     reader = _folder if path.is_dir() else _input_list if path.suffix.lower() in (".txt", ".list") else _arrays
     return reader(path, inputs)
+
+
+def _not_tensors(file: Path) -> QdqselError:
+    return QdqselError(
+        f"{file} is a photo or a sound, and only your own code knows how to make the model's input of it. Record your "
+        "program, with `qdqsel record -o calls -- python app.py`, and give `calls` in place of the model. Or write a "
+        "function that yields one dict of inputs for each file, and pass `--data FILE.py:FUNCTION`."
+    )
 
 
 def _in_order(folder: Path) -> list[Path]:
@@ -74,7 +100,12 @@ def _named_after(parts: Sequence[str], inputs: Inputs) -> str | None:
 
 def _folder(folder: Path, inputs: Inputs) -> Labelled:
     files: dict[str, dict[Path, str | None]] = {".npz": {}, ".npy": {}, ".pb": {}}
-    for file in (file for file in _in_order(folder) if file.suffix.lower() in files):
+    found = _in_order(folder)
+    if (media := [file for file in found if file.suffix.lower() in _MEDIA]) and not any(
+        file.suffix.lower() in files for file in found
+    ):
+        raise _not_tensors(media[0])
+    for file in (file for file in found if file.suffix.lower() in files):
         parts = file.relative_to(folder).with_suffix("").parts
         if (name := _named_after(parts, inputs)) or not any(map(_ANSWERS.search, parts)):
             files[file.suffix.lower()][file] = name

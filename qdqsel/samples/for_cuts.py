@@ -19,6 +19,7 @@ from qdqsel.runtime.feeds import Feed, State
 from qdqsel.runtime.ports import PortAdapter, channels_first
 from qdqsel.samples.batches import one_for_each_row
 from qdqsel.samples.checked import Samples, UnfitSample, as_feeds, from_caller
+from qdqsel.users_code import file_of, generated
 
 
 @dataclass
@@ -31,6 +32,7 @@ class SampleReader:
     splits_batches: bool = False  # an open first axis is taken for a batch, of which each row is a sample
 
     def read(self, source: Any) -> Samples:
+        source = generated(os.fspath(source)) if file_of(source) else source
         if self.whole is None:
             rows = one_for_each_row(source, self.model, self._for) if self.splits_batches else None
             return rows or self._for_part(source)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from qdqsel.commands.compile import cached
+from qdqsel.commands.compile import cached, unchanged
 from qdqsel.errors import QdqselError, public
 from qdqsel.frontend import loading
 from qdqsel.frontend.loading import ModelSource
@@ -23,7 +23,6 @@ from qdqsel.options import SessionOptions, common
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.publishing import LOWERED, model_writer, publish
-from qdqsel.pipeline.results import Made
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host
 from qdqsel.runtime.backend import backend_if
@@ -91,8 +90,7 @@ def loadable(
     job = open_job(model, given | ({"arch": target.arch, "soc": target.soc_model} if target else {}), data_folder)
     job, verify = replace(job, provider_options={**job.provider_options, **shaping}), bool(options.get("verify", True))
     if (cache := options.get("cache")) is not None:
-        unchanged = (lambda each: Made(each, each.original, (), None)) if target else None
-        file, report = cached(job, model, given, cache, verify and not target, unchanged)
+        file, report = cached(job, model, given, cache, verify and not target, unchanged if target else None)
     else:
         file = Path(tempfile.mkdtemp(prefix="qdqsel-"), "model.onnx")
         weakref.finalize(session, shutil.rmtree, file.parent, ignore_errors=True)

@@ -1,0 +1,205 @@
+"""Working out from a model's recorded calls the options that a user would otherwise give by hand."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qdqsel.adapters.buckets import Axis, bucket_name, shapes_of
+from qdqsel.adapters.merged import unmerged
+from qdqsel.errors import QdqselError
+from qdqsel.frontend.inputs import freeze_inputs, set_shapes
+from qdqsel.frontend.prepare import prepare
+from qdqsel.graph.values import fed_inputs, walk
+from qdqsel.htp.costs import multiplications, work_of
+from qdqsel.options import Options
+from qdqsel.patterns.caches import growing_caches, has_open_cache
+from qdqsel.patterns.dynamism import causes, depends_on_data, inputs_to_freeze
+from qdqsel.pipeline.adapting import each_size
+from qdqsel.pipeline.cut_advice import LENGTH, Cut, best_cut
+from qdqsel.pipeline.opening import load_model, open_job
+from qdqsel.recordings.folders import Recorded
+from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.foreign import infer_foreign
+from qdqsel.samples.batches import rows_are_independent
+from qdqsel.samples.checked import Samples
+
+_WORTH_A_CALL = 1_000_000  # multiplications. The CPU does fewer in less time than it takes to reach the NPU
+_FEW_NUMBERS = 8  # in an input that may be a setting
+_FEW_SIZES = 3  # that each get a bucket of their own, if the program keeps to them
+_LEAST_CACHE = 128
+_TILE_WORK, _LEAST_TILE = 2.5, 64  # one sample of a tile on the emulator, in the seconds of `Work`
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Calls(NamedTuple):
+    """What a model's recorded calls have in common, and how they differ."""
+
+    model: ir.Model
+    shapes: list[Shapes]
+    largest: Feed
+    constants: Feed  # the small inputs that never changed
+
+    def lengths(self, axis: Axis) -> tuple[int, ...]:
+        return tuple(each[axis.input][axis.number] for each in self.shapes)
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [Axis(name, number) for name, shape in self.shapes[0].items() for number in range(len(shape))]
+
+    def varying(self, axes: Sequence[Axis]) -> list[Axis]:
+        """Of the axes that vary in step, the first. The others follow it by themselves."""
+        first = {self.lengths(axis): axis for axis in reversed(axes) if len(set(self.lengths(axis))) > 1}
+        return [axis for axis in axes if axis in first.values()]
+
+
+def plans(recorded: Recorded, given: Options) -> Iterator[Options]:
+    """The options to try for a model, the best first. Raises `QdqselError` if it is not worth any."""
+    calls = _read(recorded)
+    if has_open_cache(calls.model.graph):
+        yield from _for_a_decoder(calls, given.get("cache_length"))
+        return
+    frozen = _settings(calls)
+    prepared = _prepared(calls, frozen)
+    roots = [node for node, cause in causes(prepared.graph).items() if cause is node and depends_on_data(node)]
+    cut = best_cut(prepared, roots) if roots else None
+    if not cut and (work := sum(map(multiplications, walk(prepared.graph)))) < _WORTH_A_CALL:
+        raise QdqselError(f"With {work:,} multiplications, the CPU answers sooner than the NPU can be reached.")
+    inputs = {value.name for value in fed_inputs(prepared.graph)}
+    state = {name: source for name, source in recorded.state.items() if name in inputs}
+    base: Options = {"freeze": frozen, "state": state}
+    if bucket := _after(cut) if cut and cut.share > 0.5 else _buckets(calls):
+        yield from _in_tiles(recorded, base | {"bucket": bucket})
+        yield base | {"bucket": bucket}
+    if len({repr(each) for each in calls.shapes}) == 1:
+        yield base | {"shape": {name: shape for name, shape in calls.shapes[0].items() if name in inputs}}
+
+
+def _read(recorded: Recorded) -> Calls:
+    model, shapes, largest = load_model(recorded.model), list[Shapes](), Feed()
+    samples = Samples(recorded.folder, model, ragged=True)
+    constants = {name: x for name, x in next(iter(samples)).items() if 0 < x.size <= _FEW_NUMBERS}
+    for feed in samples:
+        shapes.append(shapes_of(feed))
+        largest = max(largest, feed, key=lambda each: sum(map(np.size, each.values())))
+        constants = {name: x for name, x in constants.items() if np.array_equal(x, feed[name])}
+    return Calls(model, shapes, largest, constants)
+
+
+def _prepared(calls: Calls, frozen: Mapping[str, Any]) -> ir.Model:
+    set_shapes(model := calls.model.clone(), shapes_of(calls.largest))
+    freeze_inputs(model, frozen)
+    return prepare(model, infer_foreign).model
+
+
+def _settings(calls: Calls) -> dict[str, Any]:
+    """The inputs that never changed, and that alone decide a shape or a branch."""
+    graph = _prepared(calls, {}).graph if calls.constants else None
+    deciding = (node for node in graph or () if node.op_type == "If" or depends_on_data(node))
+    names = ([value.name or "" for value in inputs_to_freeze([node])] for node in deciding)
+    return {
+        name: calls.constants[name].tolist() for each in names if calls.constants.keys() >= set(each) for name in each
+    }
+
+
+def _after(cut: Cut) -> list[str]:
+    """Buckets for the tensors at a cut. Those that vary in step follow the first."""
+    axes = (
+        Axis(name, n)
+        for name, shape in cut.starts.items()
+        for n, size in enumerate(shape)
+        if size == LENGTH or not isinstance(size, int)
+    )
+    return [str(axis) for axis in {axis.input: axis for axis in axes}.values()]
+
+
+def _buckets(calls: Calls) -> list[str]:
+    """A batch of independent rows gets a bucket of 1, and each other axis that varies gets sizes."""
+    declared = {value.name or "": list(value.shape or ()) for value in fed_inputs(calls.model.graph)}
+    firsts = [axis for axis in calls.axes if not axis.number and not _is_fixed(declared[axis.input])]
+    widest = max(firsts, key=lambda axis: max(calls.lengths(axis)), default=None)
+    batch = [
+        axis
+        for axis in firsts
+        if widest and calls.lengths(axis) == calls.lengths(widest) and max(calls.lengths(axis)) > 1
+    ]
+    if batch and not (len(declared[batch[0].input]) > 1 and _has_rows(calls, batch)):
+        batch = []
+    by_input = defaultdict[str, list[Axis]](list)
+    for axis in calls.varying([axis for axis in calls.axes if axis not in batch]):
+        by_input[axis.input].append(axis)
+    return [*(f"{axis}=1" for axis in batch[:1]), *(_flag(calls, axes) for axes in by_input.values())]
+
+
+def _is_fixed(shape: Sequence[object]) -> bool:
+    return bool(shape) and isinstance(shape[0], int) and shape[0] >= 0
+
+
+def _has_rows(calls: Calls, batch: Sequence[Axis]) -> bool:
+    twice = {axis.input: np.concatenate([x := calls.largest[axis.input][:1], x[..., ::-1]]) for axis in batch}
+    return rows_are_independent(calls.model, calls.largest | twice, twice)
+
+
+def _flag(calls: Calls, axes: Sequence[Axis]) -> str:
+    seen = Counter(zip(*map(calls.lengths, axes)))
+    keeps_to_them = len(seen) <= _FEW_SIZES and min(seen.values()) > 1 and len(axes) > 1
+    sizes = f"={','.join(map(bucket_name, sorted(seen)))}" * keeps_to_them
+    return f"{axes[0].input}:{','.join(str(axis.number) for axis in axes)}{sizes}"
+
+
+def _in_tiles(recorded: Recorded, options: Options) -> Iterator[Options]:
+    """The same with one smaller bucket, if the largest is slow to examine and tiles give the same answers."""
+    with suppress(QdqselError):  # the plan without tiles will then say what is wrong
+        job = open_job(recorded.model, options | {"data": recorded.folder})
+        buckets, excess = job.contract.buckets, work_of(job.prepared).emulating / _TILE_WORK
+        assert buckets is not None
+        long = [n for n, size in enumerate(job.sizes) if size > _LEAST_TILE]
+        if excess < 2 or not long:
+            return
+        shrunk = (max(size / excess ** (1 / len(long)), _LEAST_TILE) for size in job.sizes)
+        sizes = [min(size, 32 * math.ceil(each / 32)) for size, each in zip(job.sizes, shrunk)]
+        tiled = options | {"bucket": [f"{axes[0]}={size}" for axes, size in zip(buckets.dimensions, sizes)]}
+        found = next(
+            each_size(open_job(recorded.model, tiled | {"data": recorded.folder}), verify=False)
+        ).contract.buckets
+        if found and {
+            each.dimension for each in found.halos if 2 * (each.before + each.after) < sizes[each.dimension]
+        } >= set(long):
+            yield tiled
+
+
+def _for_a_decoder(calls: Calls, slots: int | None) -> Iterator[Options]:
+    """A cache with room to spare, as far as the model has positions, and buckets for a source that varies."""
+    cache = growing_caches(unmerged(calls.model).decoder.graph)[0]
+    past = np.array(calls.lengths(Axis(cache.past.name or "", cache.axis)))
+
+    def is_source(axis: Axis) -> bool:
+        lengths = np.array(calls.lengths(axis))
+        return bool(
+            lengths.min() > 0 and np.median(lengths) > 1 and np.median(lengths - past) != 1 and (lengths != past).any()
+        )
+
+    sources = calls.varying(list(filter(is_source, calls.axes)))
+    roomy = max(2 ** math.ceil(math.log2(2 * past.max() + 2)), _LEAST_CACHE)
+    for length in [slots] if slots else dict.fromkeys([roomy, max(int(past.max()), 2)]):
+        yield {"cache_length": length, "bucket": list(map(str, sources))}
+
+
+def as_flags(options: Options) -> str:
+    """The options, as a shell takes them."""
+    words = [word for flag in options.get("bucket") or () for word in ("--bucket", flag)]
+    for option in ("shape", "freeze", "state"):
+        pairs: Mapping[str, Any] = options.get(option) or {}  # type: ignore[assignment]
+        for name, value in pairs.items():
+            words += [f"--{option}", f"{name}={','.join(map(str, np.ravel(value).tolist()))}"]
+    return shlex.join(
+        [*words, *(["--cache-length", str(options["cache_length"])] if "cache_length" in options else [])]
+    )
