@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -26,14 +27,19 @@ ROOM: Sequence[Callable[[int], int]] = (lambda longest: _round(1.25 * longest), 
 
 
 def sizes_for(feeds: Iterable[Feed] | None, room: Callable[[int], int], axes: Sequence[Axis]) -> list[Sizes]:
-    """The largest size, and halves of it while they serve enough samples."""
+    """The largest size, and those of its halves, quarters and so on that leave the least padding."""
     if feeds is None:
         raise QdqselError(f"--bucket {axes[0]} takes its sizes from the samples. Pass --data, or add sizes, as =16,32.")
     lengths = np.array([[axis.length(feed) for axis in axes] for feed in feeds])
-    sizes = [tuple(room(max(int(longest), 1)) for longest in lengths.max(0))]
-    while len(sizes) < _MOST_SIZES and max(sizes[0]) > 1:
-        half = tuple(_round(max(size / 2, 1)) for size in sizes[0])
-        if (lengths <= half).all(1).mean() < _FEWEST_SERVED:
-            break
-        sizes.insert(0, half)
-    return sizes
+    halves = [tuple(room(max(int(longest), 1)) for longest in lengths.max(0))]
+    while max(halves[-1]) > 1:
+        halves.append(tuple(_round(max(size / 2, 1)) for size in halves[-1]))
+    serving = [each for each in halves if (lengths <= each).all(1).mean() >= _FEWEST_SERVED]
+
+    def padded(sizes: Sequence[Sizes]) -> int:
+        return sum(min(math.prod(each) for each in sizes if (length <= each).all()) for length in lengths)
+
+    choices = (
+        [halves[0], *more] for count in range(_MOST_SIZES) for more in itertools.combinations(serving[1:], count)
+    )
+    return sorted(min(choices, key=padded))

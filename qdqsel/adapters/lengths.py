@@ -55,7 +55,7 @@ class Lengths:
     def _table(self, dimension: int) -> dict[int, Shapes]:
         sizes = {each[dimension] for each in self._buckets.sizes}
         top = max(sizes)
-        lengths = sorted({*sizes, top - 1, top - _power_in(top), top // 2, top // 3, top // 8} - {0})
+        lengths = sorted({*sizes, top - 1, top - _power_in(top), top // 2, top // 3, top // 8, 2 * (top == 1)} - {0})
         seen = {length: shapes for length in lengths if (shapes := self._shapes_at(dimension, length))}
         if failing := sorted(sizes - seen.keys()):
             raise QdqselError(

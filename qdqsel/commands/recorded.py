@@ -6,12 +6,13 @@ import shlex
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from qdqsel import progress
 from qdqsel.errors import FileError, GateError, QdqselError
 from qdqsel.files import StrPath, fingerprint, sha256
 from qdqsel.frontend.loading import ModelSource
+from qdqsel.options import Options, flags_of
 from qdqsel.pipeline.settings import read_settings
 from qdqsel.recordings.folders import Outcome, Recorded, read_recording, read_results, start_results, write_results
 from qdqsel.recordings.planning import as_flags, plans
@@ -39,7 +40,8 @@ def for_each_model(command: Command, source: ModelSource, output: StrPath | None
             f"--{name.strip('_').replace('_', '-')} is for one model, and {recording} is a recording. Leave it out, or "
             "run the command for one of its models that `qdqsel audit` prints."
         )
-    target, models = read_settings(options).target, read_recording(recording)  # type: ignore[arg-type]
+    shared = cast(Options, {name: value for name, value in options.items() if name in flags_of(Options)})
+    target, models = read_settings(shared).target, read_recording(recording)
     if not any(each.samples for each in models):
         raise QdqselError(f"{recording} holds no call of any model. Record the program while it does its work.")
     if output is not None and options.get("verify", True):
@@ -56,7 +58,8 @@ def for_each_model(command: Command, source: ModelSource, output: StrPath | None
         assert outcome is not None
         if folder:
             _keep(folder, outcomes, outcome)
-        by_hand = shlex.join(["qdqsel", command.__name__, str(recorded.model), "--data", str(recorded.folder)])
+        out = ["-o", "OUT"] * bool(folder)
+        by_hand = shlex.join(["qdqsel", command.__name__, str(recorded.model), *out, "--data", str(recorded.folder)])
         rows.append(_row(outcome, recorded, f"{by_hand} {outcome.flags}".strip(), made))
         report.warnings += [
             f"In {recorded.name}: {line}" for line in (made.warnings if made and not made.refused else ())

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +38,17 @@ class Served:
         self._on_npu, self._on_cpu, self._examples = 0, Counter[str](), dict[str, str]()
 
     def open(self) -> None:
-        """Load the result, and else its compiled form's source."""
+        """Load the compiled result, or else the result itself."""
         from qdqsel.session import InferenceSession
 
         with self._lock:
             paths = (compiled_path(self._folder, self._outcome), self._folder / (self._outcome.result or ""))
             for path in paths if self._session is None and self._outcome.result else ():
                 try:
-                    self._session, self._obstacle = InferenceSession(path), ""
-                    self._inputs = {each.name for each in self._session.get_inputs()}
+                    with _stdout_on_stderr():
+                        (session := InferenceSession(path)).load()
+                    self._session, self._obstacle = session, ""
+                    self._inputs = {each.name for each in session.get_inputs()}
                     return
                 except QdqselError as error:
                     self._obstacle = error.message
@@ -81,6 +85,17 @@ class Served:
             place = "NPU" if provider.has_npu() else "NPU's emulator"
             line = f"{count(self._on_npu, 'call')} on the {place}, {self._on_cpu.total():,} on the CPU"
             print(printable(f"qdqsel: {self._outcome.name}: {line}{f' ({reasons})' * bool(reasons)}"), file=sys.stderr)
+
+
+@contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    """The backend's libraries print when they are loaded, and stdout is the program's own."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # a program without a console has neither
+            stack.callback(os.close, own := os.dup(1))
+            stack.callback(os.dup2, own, 1)
+            os.dup2(2, 1)
+        yield
 
 
 def serve(folder: Path) -> None:

@@ -32,6 +32,8 @@ from qdqsel.samples.batches import rows_are_independent
 from qdqsel.samples.checked import Samples
 
 _WORTH_A_CALL = 1_000_000  # multiplications. The CPU does fewer in less time than it takes to reach the NPU
+_WORTH_A_CUT = 0.1  # of the multiplications, at a short length after it. Real ones are longer
+_USUAL = 0.9  # of the calls. If so many have one size, the rest are left to the CPU
 _FEW_NUMBERS = 8  # in an input that may be a setting
 _FEW_SIZES = 3  # that each get a bucket of their own, if the program keeps to them
 _LEAST_CACHE = 128
@@ -76,7 +78,7 @@ def plans(recorded: Recorded, given: Options) -> Iterator[Options]:
     inputs = {value.name for value in fed_inputs(prepared.graph)}
     state = {name: source for name, source in recorded.state.items() if name in inputs}
     base: Options = {"freeze": frozen, "state": state}
-    if bucket := _after(cut) if cut and cut.share > 0.5 else _buckets(calls):
+    if bucket := _after(cut) if cut and cut.share > _WORTH_A_CUT else _buckets(calls):
         yield from _in_tiles(recorded, base | {"bucket": bucket})
         yield base | {"bucket": bucket}
     if len({repr(each) for each in calls.shapes}) == 1:
@@ -150,8 +152,10 @@ def _has_rows(calls: Calls, batch: Sequence[Axis]) -> bool:
 
 def _flag(calls: Calls, axes: Sequence[Axis]) -> str:
     seen = Counter(zip(*map(calls.lengths, axes)))
+    ((usual, count),) = seen.most_common(1)
     keeps_to_them = len(seen) <= _FEW_SIZES and min(seen.values()) > 1 and len(axes) > 1
-    sizes = f"={','.join(map(bucket_name, sorted(seen)))}" * keeps_to_them
+    chosen = [usual] if count >= _USUAL * seen.total() else sorted(seen) if keeps_to_them else []
+    sizes = f"={','.join(map(bucket_name, chosen))}" * bool(chosen)
     return f"{axes[0].input}:{','.join(str(axis.number) for axis in axes)}{sizes}"
 
 

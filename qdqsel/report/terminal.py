@@ -143,7 +143,8 @@ def _models(report: ReportData) -> Iterator[RenderableType]:
     for row in rows:
         stays = "Stays on the CPU. " * (not row["result"] and bool(path or report.refused))
         yield from (Text(), plain(row["name"], "bold") + plain(f"  {count(row['calls'], 'call')}", "cyan"))
-        yield _columns(("result", stays + row["summary"]), ("by hand", row["command"]))
+        yield Padding.indent(plain(stays + row["summary"]), 2)
+        yield Text(printable(f"  {row['command']}"), "dim", no_wrap=True, overflow="ignore")  # so that it can be copied
     if path:
         yield from (Text(), plain(f"To use them: qdqsel run {shlex.quote(path)} -- YOUR COMMAND"))
     for line in report.warnings:
@@ -252,12 +253,12 @@ def render_facts(facts: Mapping[str, str]) -> Iterator[RenderableType]:
 
 def show(parts: Iterable[RenderableType]) -> None:
     if sys.stdout.isatty():
-        Console().print(Group(*parts))
+        Console().print(Group(*parts), crop=False)
     else:
         print(as_text(parts))
 
 
 def as_text(parts: Iterable[RenderableType]) -> str:
     buffer = io.StringIO()
-    Console(file=buffer, width=_WIDTH, color_system=None).print(Group(*parts))
+    Console(file=buffer, width=_WIDTH, color_system=None).print(Group(*parts), crop=False)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

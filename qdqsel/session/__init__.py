@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
@@ -164,6 +165,9 @@ class InferenceSession(GuardedSession):
         names = output_names or [each.name for each in self.get_outputs()]
         return list(self._ports.left({}, {}, dict(zip(names, results))).values())
 
+    def load(self) -> None:
+        """Load now what the first call would. A session on a folder loads its smallest model."""
+
     def _run_through_ports(self, output_names: Sequence[str] | None, feed: Feed, run_options: Any) -> Sequence[Any]:
         if self._ports.ports:  # once they are integers, nothing shows that they were cut off
             self._check(feed.__getitem__, feed)
@@ -224,6 +228,9 @@ class _FolderSession(InferenceSession):
         )
         return [results[name] for name in output_names or known]
 
+    def load(self) -> None:
+        self._session(self._artifact.contract.sizes[0])
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise QdqselError("A session on a folder offers `run`. For more, open one of its .onnx files.")
 
@@ -255,7 +262,9 @@ def _answer(session: InferenceSession, run_options: Any, feed: Feed) -> Feed:
 def _checked(port: NodeArg, feed: Mapping[str, Any]) -> np.ndarray:
     if port.name not in feed:
         raise QdqselError(f"The input {port.name!r} is missing. Add it to the feed.")
-    array = np.asarray(feed[port.name])
+    given = feed[port.name]  # ONNX Runtime takes a list as numbers of the input's type
+    dtype = ir.DataType[port.type[len("tensor(") : -1].upper()].numpy() if isinstance(given, list) else None
+    array = np.asarray(given, dtype)
     fixed = all(size == real for size, real in zip(port.shape, array.shape) if isinstance(size, int))
     if array.ndim != len(port.shape) or not fixed:
         raise QdqselError(f"The input {port.name!r} has the shape {list(array.shape)}. Give it {port.shape}.")

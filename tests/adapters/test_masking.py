@@ -194,10 +194,10 @@ def test_a_stored_folder_of_version_2_opens(folder):
     assert snr_db(plain_session(folder[0]).run(None, feed)[0], session.run(None, feed)[0]) > 30
 
 
-@pytest.mark.parametrize(("axis", "is_split"), [(1, True), (0, False)])
-def test_a_batch_of_any_size_runs_if_its_rows_are_independent(tmp_path, axis, is_split):
+@pytest.mark.parametrize(("axis", "size", "is_split"), [(1, 4, True), (1, 1, True), (0, 4, False), (0, 1, False)])
+def test_a_batch_of_any_size_runs_if_its_rows_are_independent(tmp_path, axis, size, is_split):
     model, feed = graph(f"(float[n, 4] x) => (float[n, 4] y) {{y = Softmax<axis = {axis}>(x)}}"), {"x": normal(11, 4)}
-    qdqsel.lower(model, tmp_path / "out", bucket="x:0=4")
+    qdqsel.lower(model, tmp_path / "out", bucket=f"x:0={size}")
     if is_split:
         assert (
             snr_db(

@@ -29,7 +29,7 @@ POSITIONS = """(float[1, n, 4] x) => (float[1, n, 4] y) {end = Shape<start = 1, 
     [
         ([10, 20, 30, 50, 100], 999, [32, 64, 128]),
         ([90, 95, 100], 999, [128]),
-        ([100, 500], 512, [128, 256, 512]),
+        ([100, 500], 512, [128, 512]),
         ([77], 77, [77]),
     ],
 )
@@ -44,7 +44,7 @@ def test_sizes_need_samples():
 
 
 @needs_estimates
-@pytest.mark.parametrize(("width", "lengths", "kept"), [(1024, [1, 2, 3], [4]), (64, [400, 1600], [512, 1024, 2048])])
+@pytest.mark.parametrize(("width", "lengths", "kept"), [(1024, [1, 2, 3], [4]), (64, [400, 1600], [512, 2048])])
 def test_a_bucket_that_saves_under_a_tenth_is_dropped(tmp_path, width, lengths, kept):
     """Reading a large weight takes as long for 1 row as for 4."""
     text = f"(float[1, n, {width}] x) => (float[1, n, {width}] y) {{y = MatMul(x, w)}}"
