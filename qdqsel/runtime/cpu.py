@@ -72,7 +72,8 @@ def quiet_options(domains: Iterable[str], many_runs: bool = False) -> ort.Sessio
 
 @contextmanager
 def open_on_cpu(model: ir.Model, many_runs: bool = False) -> Iterator[CpuSession]:
-    options = quiet_options(model.opset_imports, many_runs)
+    # ONNX Runtime can fail to inline an If whose condition it finds constant.
+    options = quiet_options(model.opset_imports, many_runs and not any(node.op_type == "If" for node in model.graph))
     with scratch() as folder:
         path = folder / "model.onnx"
         tags = write_tagged(runnable(model), path)

@@ -85,7 +85,33 @@ def _spread(x: Term, shape: tuple[int, ...]) -> Term:
     return x if x.shape == shape else x.apply("Expand", np.array(shape))
 
 
+def _zeroed(scores: Term, kept: Term) -> Term:
+    """Zero the other rows. That is done to the queries if it can be, since the HTP fuses what follows their product."""
+    e, node = scores.e, made_by(scores.value, "Mul", "Div", "MatMul")
+    if (
+        node is None
+        or only_consumer(scores.value) is None
+        or (node.op_type != "MatMul" and scalar(node.inputs[1]) is None)
+    ):
+        return e.where(kept, scores, 0)
+    first, second = (e.term(operand(node, slot)) for slot in (0, 1))
+    if node.op_type != "MatMul":
+        return _zeroed(first, kept).apply(node.op_type, second)
+    is_plain = first.rank == second.rank == scores.rank >= kept.rank
+    return _times(first, e.where(kept, e.const(1, first.dtype), 0)) @ second if is_plain else e.where(kept, scores, 0)
+
+
+def _times(queries: Term, factor: Term) -> Term:
+    """One factor for all goes before the split into heads, where it costs least."""
+    e, node = queries.e, made_by(queries.value, "Reshape", "Transpose")
+    if math.prod(factor.shape) > 1:
+        return queries * factor
+    if node is None:
+        return queries * factor.reshape(1)
+    return e.op(node.op_type, _times(e.term(operand(node)), factor), *e.terms(node.inputs[1:]), **attributes(node))
+
+
 @imports(Dialect.IDIOM, "Add", when=_mask_slot)
 def masked_scores(e: Emitter, *inputs: Term, matched: list[int]) -> Term:
     mask, scores = inputs[matched[0]], inputs[1 - matched[0]]
-    return e.where(sees_any(_visible(mask)), scores, 0) + mask
+    return _zeroed(scores, sees_any(_visible(mask))) + mask
