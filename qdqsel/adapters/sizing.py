@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qdqsel.adapters.buckets import Axis, Buckets, Sizes, bucket_name, shapes_of
 from qdqsel.adapters.contract import NodeArg
 from qdqsel.errors import QdqselError
+from qdqsel.files import fingerprint
 from qdqsel.frontend.inputs import set_shapes
 from qdqsel.graph.values import fed_inputs, shape_of
 from qdqsel.report.wording import count
@@ -44,6 +45,13 @@ def _with_followers(buckets: Buckets, inputs: Mapping[str, ir.Value], seen: Sequ
         dimensions.append([first, *(axis for axis in namesakes if lengths.get(axis) == lengths.get(first)), *alike])
         taken.update(alike)
     return replace(buckets, dimensions=dimensions)
+
+
+def name_axes_by_their_lengths(model: ir.Model, names: Collection[str], feeds: Iterable[Feed]) -> None:
+    """Open these inputs' axes, with one name for those that are always equally long. At a cut they have none."""
+    seen = list(map(shapes_of, feeds))
+    for value in (value for value in fed_inputs(model.graph) if value.name in names):
+        value.shape = ir.Shape([fingerprint(lengths) for lengths in zip(*(each[value.name or ""] for each in seen))])
 
 
 def declared_shapes(inputs: Iterable[ir.Value], sizes: Mapping[Axis, int]) -> dict[str, list[int]]:

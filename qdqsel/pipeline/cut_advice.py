@@ -43,12 +43,17 @@ def best_cut(model: ir.Model, roots: Sequence[ir.Node]) -> Cut | None:
         for value in reads(node)
         if value in varying
     }
-    return Cut(starts, sum(map(_work, part)) / max(sum(map(_work, graph)), 1)) if products else None
+    work = _work if all(map(multiplications, products)) else _weights  # like is compared with like
+    return Cut(starts, sum(map(work, part)) / max(sum(map(work, graph)), 1)) if products else None
 
 
 def _work(node: ir.Node) -> int:
     """A product of unknown shape counts as one use of its weight."""
-    return multiplications(node) or (size_of(operand(node, 1)) if node.op_type in PRODUCTS else 0)
+    return multiplications(node) or _weights(node)
+
+
+def _weights(node: ir.Node) -> int:
+    return size_of(operand(node, 1)) if node.op_type in PRODUCTS else 0
 
 
 def _with_ancestors(graph: ir.Graph, nodes: set[ir.Node]) -> set[ir.Node]:

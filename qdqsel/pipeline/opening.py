@@ -15,6 +15,7 @@ from qdqsel.adapters.artifact import Artifact
 from qdqsel.adapters.bucket_options import bucketed_names, names_a_first_axis, read_buckets
 from qdqsel.adapters.caches import ADVICE
 from qdqsel.adapters.calls import seeded_steps
+from qdqsel.adapters.sizing import name_axes_by_their_lengths
 from qdqsel.errors import QdqselError, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend import loading
@@ -197,11 +198,8 @@ def _made_static(job: Job, options: Options, declared: Mapping[str, ir.Shape | N
     samples = step_samples(job, ragged=bool(bucket))
     if samples and not bucket:
         fix_shapes(job.original, samples.shapes)
-    if samples and job.contract.front:  # shape inference may know nothing of the tensors at the cut
-        set_shapes(
-            job.original,
-            {name: [None] * len(samples.shapes[name]) for name in bucketed_names(bucket) if name in samples.shapes},
-        )
+    if samples and job.contract.front:
+        name_axes_by_their_lengths(job.original, bucketed_names(bucket), samples)
     samples, tuning = with_tuning(samples, bool(job.state)) if samples and tuned else (samples, None)
     job = replace(job, samples=samples, tuning=tuning)
     if bucket:

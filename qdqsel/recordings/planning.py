@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.adapters.bucket_options import bucketed_names
 from qdqsel.adapters.buckets import Axis, bucket_name, shapes_of
 from qdqsel.adapters.merged import unmerged
 from qdqsel.errors import QdqselError
@@ -23,9 +24,10 @@ from qdqsel.options import Options
 from qdqsel.patterns.caches import growing_caches, has_open_cache
 from qdqsel.patterns.dynamism import causes, depends_on_data, inputs_to_freeze
 from qdqsel.pipeline.adapting import each_size
-from qdqsel.pipeline.cut_advice import LENGTH, Cut, best_cut
+from qdqsel.pipeline.cut_advice import Cut, best_cut
 from qdqsel.pipeline.opening import load_model, open_job
 from qdqsel.recordings.folders import Recorded
+from qdqsel.runtime.cpu import watch
 from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.samples.batches import rows_are_independent
@@ -47,6 +49,7 @@ class Calls(NamedTuple):
 
     model: ir.Model
     shapes: list[Shapes]
+    first: Feed
     largest: Feed
     constants: Feed  # the small inputs that never changed
 
@@ -78,7 +81,7 @@ def plans(recorded: Recorded, given: Options) -> Iterator[Options]:
     inputs = {value.name for value in fed_inputs(prepared.graph)}
     state = {name: source for name, source in recorded.state.items() if name in inputs}
     base: Options = {"freeze": frozen, "state": state}
-    if bucket := _after(cut) if cut and cut.share > _WORTH_A_CUT else _buckets(calls):
+    if bucket := _after(cut, calls) if cut and cut.share > _WORTH_A_CUT else _buckets(calls):
         yield from _in_tiles(recorded, base | {"bucket": bucket})
         yield base | {"bucket": bucket}
     if len({repr(each) for each in calls.shapes}) == 1:
@@ -88,12 +91,13 @@ def plans(recorded: Recorded, given: Options) -> Iterator[Options]:
 def _read(recorded: Recorded) -> Calls:
     model, shapes, largest = load_model(recorded.model), list[Shapes](), Feed()
     samples = Samples(recorded.folder, model, ragged=True)
-    constants = {name: x for name, x in next(iter(samples)).items() if 0 < x.size <= _FEW_NUMBERS}
+    first = next(iter(samples))
+    constants = {name: x for name, x in first.items() if 0 < x.size <= _FEW_NUMBERS}
     for feed in samples:
         shapes.append(shapes_of(feed))
         largest = max(largest, feed, key=lambda each: sum(map(np.size, each.values())))
         constants = {name: x for name, x in constants.items() if np.array_equal(x, feed[name])}
-    return Calls(model, shapes, largest, constants)
+    return Calls(model, shapes, first, largest, constants)
 
 
 def _prepared(calls: Calls, frozen: Mapping[str, Any]) -> ir.Model:
@@ -112,15 +116,14 @@ def _settings(calls: Calls) -> dict[str, Any]:
     }
 
 
-def _after(cut: Cut) -> list[str]:
-    """Buckets for the tensors at a cut. Those that vary in step follow the first."""
-    axes = (
-        Axis(name, n)
-        for name, shape in cut.starts.items()
-        for n, size in enumerate(shape)
-        if size == LENGTH or not isinstance(size, int)
-    )
-    return [str(axis) for axis in {axis.input: axis for axis in axes}.values()]
+def _after(cut: Cut, calls: Calls) -> list[str]:
+    """Buckets for the tensors at a cut, along the axis on which two calls differ, or else the last."""
+    one, other = watch(calls.model, cut.starts, [calls.first, calls.largest], {}, only=True)
+    axes = {
+        name: [-1 % one[name].ndim, *np.flatnonzero(np.subtract(one[name].shape, other[name].shape))]
+        for name in cut.starts
+    }
+    return [f"{name}:{found[-1]}" for name, found in axes.items()]
 
 
 def _buckets(calls: Calls) -> list[str]:
@@ -170,7 +173,9 @@ def _in_tiles(recorded: Recorded, options: Options) -> Iterator[Options]:
             return
         shrunk = (max(size / excess ** (1 / len(long)), _LEAST_TILE) for size in job.sizes)
         sizes = [min(size, 32 * math.ceil(each / 32)) for size, each in zip(job.sizes, shrunk)]
-        tiled = options | {"bucket": [f"{axes[0]}={size}" for axes, size in zip(buckets.dimensions, sizes)]}
+        named = bucketed_names(options.get("bucket"))
+        pairs = zip(buckets.dimensions, sizes)
+        tiled = options | {"bucket": [f"{axis}={size}" for axes, size in pairs for axis in axes if axis.input in named]}
         found = next(
             each_size(open_job(recorded.model, tiled | {"data": recorded.folder}), verify=False)
         ).contract.buckets
