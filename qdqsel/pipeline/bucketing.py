@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.adapters import padding, tiles
-from qdqsel.adapters.buckets import Buckets
+from qdqsel.adapters.buckets import Buckets, Halo
 from qdqsel.adapters.lengths import Lengths
 from qdqsel.adapters.masking import Masked, with_masks
 from qdqsel.adapters.reading import Probed, counts_as_reals, watched
@@ -86,6 +86,15 @@ def with_padding_known(job: Job, buckets: Buckets, verify: bool) -> Job:
         job, contract=contract, samples=samples, checks=[*job.checks, *checks, *tiles.gates(buckets) * verify]
     )
     return with_padded_samples(known, buckets).varied(job.prepared)
+
+
+def halos_of(job: Job) -> Sequence[Halo]:
+    """The halos alone, for a job whose sizes are still being chosen."""
+    buckets, outputs = job.contract.buckets, [value.name or "" for value in job.original.graph.outputs]
+    assert buckets is not None
+    with _at_any_size(job, buckets) as run, _lengths_within(job, buckets) as lengths:
+        cropped = replace(buckets, crops=lengths.crops(outputs)) if lengths else buckets
+        return tiles.find_halos(job.original.graph, Probed(lengths), cropped, run, job.feeds()[0]) if lengths else ()
 
 
 @contextmanager

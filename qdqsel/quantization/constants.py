@@ -31,6 +31,7 @@ TRIAL_WORK = 0.4  # of one run of the simulation, of which a search makes dozens
 FIRST_MARGIN = 0.5  # decibels, since the simulation only resembles the real graph
 LARGEST_RAISE = 10  # decibels at a time: a larger shortfall is no matter of noise
 LEAST_GAIN = 0.1  # decibels, for an edit to be kept. Less is chance
+SHORTER_TAILS = (4, 1)  # times a range
 OVERRUN_DB = 3  # by which tuning samples must fare worse than calibration's, to tell of ranges that are overrun
 
 # Promotions

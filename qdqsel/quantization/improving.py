@@ -16,7 +16,7 @@ from qdqsel.htp.costs import work_of
 from qdqsel.pipeline.results import Choice, Made, report_on
 from qdqsel.progress import log
 from qdqsel.quantization import constants
-from qdqsel.quantization.goals import Goal, behind_saturation
+from qdqsel.quantization.goals import Goal, behind_saturation, worst_of
 from qdqsel.quantization.recipe import Calibrated, Recipe
 from qdqsel.quantization.search import Search
 from qdqsel.quantization.simulation import Simulation
@@ -39,7 +39,17 @@ class Improver(NamedTuple):
             return self._promoted(recipe, found, margin=2)
         if recipe.edits is None:
             return self.edited(recipe)
-        return self._widened(recipe) or self._promoted(recipe, found, margin=1)
+        # A target that the user has set comes before room for rare inputs. The floor is sought with that room kept.
+        worst = worst_of([found.on_tuning, found.on_calibration])
+        for_target = (
+            worst and worst.missing > 0 and worst.goal.decibels == self.tuning.standard.target_for(worst.goal.name)
+        )
+        return (
+            self._widened(recipe)
+            or (self._with_shorter_tails(recipe) if for_target else None)
+            or self._promoted(recipe, found, margin=1)
+            or self._with_shorter_tails(recipe)
+        )
 
     def secured(self, recipe: Recipe) -> Recipe:
         """A recipe that meets its goals, with what they cannot ask for: care for 4-bit weights, and for logits."""
@@ -78,6 +88,16 @@ class Improver(NamedTuple):
             return None
         fits = self.calibrated.plain.headroom * wider.widening <= MOST_HEADROOM
         return wider if fits and self.accuracy(wider).missing <= before.missing - 1 else None
+
+    def _with_shorter_tails(self, recipe: Recipe) -> Recipe | None:
+        """Give up as little of the headroom for long tails as meets the goals, or all of it if that helps."""
+        longest, before = (
+            min(max(self.calibrated.plain.tails.values(), default=1), recipe.longest_tail),
+            self.accuracy(recipe),
+        )
+        shorter = [replace(recipe, longest_tail=each) for each in constants.SHORTER_TAILS if each < longest / 2]
+        best = next((each for each in shorter if self.accuracy(each).missing <= 0), shorter[-1] if shorter else None)
+        return best if best and self.accuracy(best).missing <= before.missing - constants.LEAST_GAIN else None
 
     def _promoted(self, recipe: Recipe, found: Accuracy, margin: float) -> Recipe | None:
         """Promote until the simulation meets the goals. Where it did already, aim higher by what is really missing."""

@@ -26,6 +26,7 @@ from qdqsel.quantization.weight_edits import EQUALIZATION, WEIGHT_EDITS
 from qdqsel.report.findings import Promotion
 from qdqsel.report.wording import count
 from qdqsel.runtime.feeds import Feed
+from qdqsel.samples.observe import MOST_HEADROOM
 
 ACTIVATIONS = {"u8": U8, "u16": U16}
 WEIGHT_FORMATS = {"int8": INT8_WEIGHTS, "int4": INT4_WEIGHTS}
@@ -47,6 +48,7 @@ class Recipe:
     edits: tuple[str, ...] | None = None  # of WEIGHT_EDITS. None until they have been tried
     promotions: tuple[Promoted, ...] = ()
     widening: int = 1  # of the u16 ranges, on top of the usual headroom
+    longest_tail: float = MOST_HEADROOM  # the most headroom that a tensor gets for the spread of its peaks
     mode: str = ""  # of the compiler's finalization, if one is asked for
     by_head: bool = False  # attention is split by head
 
@@ -62,13 +64,14 @@ class Recipe:
     @property
     def structure(self) -> Recipe:
         """The recipe without the choices that leave its speed as it is."""
-        return replace(self, edits=None, widening=1)
+        return replace(self, edits=None, widening=1, longest_tail=MOST_HEADROOM)
 
     def __str__(self) -> str:
         details = (
             *(self.edits or ()),
             self.promotions and count(len(self.promotions), "promotion"),
             self.widening > 1 and f"ranges {self.widening} times as wide",
+            self.longest_tail < MOST_HEADROOM and f"tails cut at {self.longest_tail:g} times",
             self.by_head and "by head",
             self.mode and f"mode {self.mode}",
         )
@@ -123,6 +126,7 @@ class Calibrated:
             base=base_precision(self.job, recipe.activations, recipe.weights),
             promoted={each.unit: each.level for each in recipe.promotions if each.unit in plan.touching},
             headroom=plan.headroom * recipe.widening,
+            tails={name: min(tail, recipe.longest_tail) for name, tail in plan.tails.items()},
         )
 
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.exam.standard import Standard
+from qdqsel.graph.values import fed_inputs
 from qdqsel.pipeline.job import Job
 from qdqsel.runtime.cpu import run_on_cpu
 from qdqsel.samples.stress import SILENCE, answered, stress_samples
@@ -26,7 +27,8 @@ def with_missed_silence(job: Job, result: ir.Model, standard: Standard) -> Job |
     if job.caches or not (silent := [sample.feed for sample, _ in answered(job.truth, made)]):
         return None
     feeds = [*usual, *silent]
-    outputs = [each for each in outputs_of(job.prepared).values() if each.kind is Kind.REAL]
+    states = {*job.state.values(), *_like_state(job.prepared.graph)}
+    outputs = [each for name, each in outputs_of(job.prepared).items() if each.kind is Kind.REAL and name not in states]
     answers = zip(run_on_cpu(job.truth, feeds), run_on_cpu(result, feeds))
     tallies = tallies_of([(*real_figures(output.whole, *pair), 0, 0) for output in outputs] for pair in answers)
     floors = (standard.floor_for(output.name) for output in outputs)
@@ -38,3 +40,9 @@ def with_missed_silence(job: Job, result: ir.Model, standard: Standard) -> Job |
     progress.note("The result is wrong on silence, so that joins the samples.")
     samples, unpadded = (each and each.extended(silent) for each in (job.samples, job.unpadded))
     return job.varied(samples=samples, unpadded=unpadded)
+
+
+def _like_state(graph: ir.Graph) -> list[str | None]:
+    """Later outputs with the shape of a later input. A stream hands those back, and its user reads the others."""
+    shapes = [value.shape for value in fed_inputs(graph)[1:]]
+    return [value.name for value in graph.outputs[1:] if value.shape in shapes]

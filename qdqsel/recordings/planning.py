@@ -23,8 +23,9 @@ from qdqsel.htp.costs import multiplications, work_of
 from qdqsel.options import Options
 from qdqsel.patterns.caches import growing_caches, has_open_cache
 from qdqsel.patterns.dynamism import causes, depends_on_data, inputs_to_freeze
-from qdqsel.pipeline.adapting import each_size
+from qdqsel.pipeline.bucketing import halos_of
 from qdqsel.pipeline.cut_advice import Cut, best_cut
+from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.opening import load_model, open_job
 from qdqsel.recordings.folders import Recorded
 from qdqsel.runtime.cpu import watch
@@ -82,8 +83,10 @@ def plans(recorded: Recorded, given: Options) -> Iterator[Options]:
     state = {name: source for name, source in recorded.state.items() if name in inputs}
     base: Options = {"freeze": frozen, "state": state}
     if bucket := _after(cut, calls) if cut and cut.share > _WORTH_A_CUT else _buckets(calls):
-        yield from _in_tiles(recorded, base | {"bucket": bucket})
-        yield base | {"bucket": bucket}
+        tiled = None
+        with suppress(QdqselError):  # the plan without tiles will then say what is wrong
+            tiled = _in_tiles(recorded, base | {"bucket": bucket})
+        yield from filter(None, [tiled, base | {"bucket": bucket}])
     if len({repr(each) for each in calls.shapes}) == 1:
         yield base | {"shape": {name: shape for name, shape in calls.shapes[0].items() if name in inputs}}
 
@@ -162,27 +165,27 @@ def _flag(calls: Calls, axes: Sequence[Axis]) -> str:
     return f"{axes[0].input}:{','.join(str(axis.number) for axis in axes)}{sizes}"
 
 
-def _in_tiles(recorded: Recorded, options: Options) -> Iterator[Options]:
+def _in_tiles(recorded: Recorded, options: Options) -> Options | None:
     """The same with one smaller bucket, if the largest is slow to examine and tiles give the same answers."""
-    with suppress(QdqselError):  # the plan without tiles will then say what is wrong
-        job = open_job(recorded.model, options | {"data": recorded.folder})
-        buckets, excess = job.contract.buckets, work_of(job.prepared).emulating / _TILE_WORK
-        assert buckets is not None
-        long = [n for n, size in enumerate(job.sizes) if size > _LEAST_TILE]
-        if excess < 2 or not long:
-            return
-        shrunk = (max(size / excess ** (1 / len(long)), _LEAST_TILE) for size in job.sizes)
-        sizes = [min(size, 32 * math.ceil(each / 32)) for size, each in zip(job.sizes, shrunk)]
-        named = bucketed_names(options.get("bucket"))
-        pairs = zip(buckets.dimensions, sizes)
+    job, named = _opened(recorded, options), bucketed_names(options.get("bucket"))
+    assert job.contract.buckets is not None
+    long, excess = (
+        [n for n, size in enumerate(job.sizes) if size > _LEAST_TILE],
+        work_of(job.prepared).emulating / _TILE_WORK,
+    )
+    shrinking = excess ** (1 / max(len(long), 1))
+    for factor in (each for each in (shrinking, shrinking / 2, shrinking / 4, shrinking / 6) if long and each > 1.4):
+        sizes = [min(size, 32 * math.ceil(max(size / factor, _LEAST_TILE) / 32)) for size in job.sizes]
+        pairs = zip(job.contract.buckets.dimensions, sizes)
         tiled = options | {"bucket": [f"{axis}={size}" for axes, size in pairs for axis in axes if axis.input in named]}
-        found = next(
-            each_size(open_job(recorded.model, tiled | {"data": recorded.folder}), verify=False)
-        ).contract.buckets
-        if found and {
-            each.dimension for each in found.halos if 2 * (each.before + each.after) < sizes[each.dimension]
-        } >= set(long):
-            yield tiled
+        halos = halos_of(_opened(recorded, tiled))
+        if {each.dimension for each in halos if 2 * (each.before + each.after) < sizes[each.dimension]} >= set(long):
+            return tiled
+    return None
+
+
+def _opened(recorded: Recorded, options: Options) -> Job:
+    return open_job(recorded.model, options | {"data": recorded.folder})
 
 
 def _for_a_decoder(calls: Calls, slots: int | None) -> Iterator[Options]:

@@ -22,7 +22,8 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from qdqsel_watching import Source, as_array, bound, source_of, watch_bindings, wrap
+
+from .qdqsel_watching import Source, as_array, bound, source_of, watch_bindings, wrap
 
 _SMALL_BYTES, _STRETCH, _MOST_SMALL = 1 << 16, 64, 512  # small calls may be a stream, and are kept in stretches
 _BUDGET_BYTES, _FEWEST, _MOST = 256 << 20, 32, 128  # of larger calls

@@ -26,9 +26,8 @@ def _load(name: str, spec: importlib.machinery.ModuleSpec | None) -> ModuleType:
 
 def _start() -> None:
     if folder := os.environ.get("QDQSEL_RECORD"):
-        for name in ("qdqsel_watching", "qdqsel_recorder"):
-            module = _load(name, importlib.util.spec_from_file_location(name, _HERE / f"{name}.py"))
-        module.record_into(Path(folder))
+        _load("qdqsel_startup", importlib.util.spec_from_file_location("qdqsel_startup", _HERE / "__init__.py"))
+        importlib.import_module("qdqsel_startup.qdqsel_recorder").record_into(Path(folder))
     if folder := os.environ.get("QDQSEL_RUN"):
         sys.path.append(str(_HERE.parents[2]))
         try:
