@@ -89,10 +89,8 @@ def _convolution(m: Masker, x: ir.Value, axes: Axes) -> None:
 
 
 def _transposed_convolution(m: Masker, x: ir.Value, axes: Axes) -> None:
-    windows, extra = (
-        {axis: m.probed.window(m.node, axis) for axis in axes},
-        any(attribute(m.node, "output_padding", ())),
-    )
+    windows = {axis: m.probed.window(m.node, axis) for axis in axes}
+    extra = any(attribute(m.node, "output_padding", ()))
     _zeros(m, x, [axis for axis, each in windows.items() if extra or each.kernel > each.stride])
 
 
@@ -165,9 +163,8 @@ def _pad(m: Masker, x: ir.Value, axes: Axes) -> None:
     ends = {axis: end for axis in axes if (end := int(pads[len(pads) // 2 + axis])) > 0}
     if mode == "constant":
         fill = m.probed.parameter(m.node, "value", 2)
-        return m.feed(
-            m.filled(x, ends, m.number(x, fill.item())) if fill is not None and fill.any() else m.zeroed(x, ends)
-        )
+        is_zero = fill is None or not fill.any()
+        return m.feed(m.zeroed(x, ends) if is_zero else m.filled(x, ends, m.number(x, np.ravel(fill)[0])))
     result = _again(m, x)
     for axis, end in ends.items():
         result = m.op("Gather", result, m.length_input(m.node.outputs[0], axis, mode, end), axis=axis)

@@ -61,10 +61,8 @@ class ExamResult:
 
 def examine(exam: Exam, artifact: Artifact, backend: Backend | None) -> ExamResult:
     """Run a result beside the user's model, and judge it. Raises `GateError` only if it does not run."""
-    calls, metric = (
-        Calls(*as_calls(artifact.contract, exam.samples, exam.state), exam.most_on_htp),
-        exam.standard.metric,
-    )
+    calls = Calls(*as_calls(artifact.contract, exam.samples, exam.state), exam.most_on_htp)
+    metric = exam.standard.metric
     with closing(LoadedResult(artifact, exam.model, exam.target, exam.provider_options)) as result:
         reference = Reference(exam.model, calls.samples, exam.prepared)
         if metric:

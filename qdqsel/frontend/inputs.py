@@ -45,10 +45,8 @@ def shared_sizes(model: ir.Model, shapes: Mapping[str, Sequence[int]], only_batc
 
     Exporters also give unrelated axes one name. So where samples will tell, only a first axis is taken from here.
     """
-    inputs, sizes = (
-        {value.name or "": list(value.shape or ()) for value in fed_inputs(model.graph)},
-        defaultdict[str, set[int]](set),
-    )
+    inputs = {value.name or "": list(value.shape or ()) for value in fed_inputs(model.graph)}
+    sizes = defaultdict[str, set[int]](set)
     for name, shape in shapes.items():
         for dim, size in zip(inputs.get(name, ()), shape):
             if isinstance(dim, ir.SymbolicDim) and dim.value and isinstance(size, int | np.integer):

@@ -173,10 +173,8 @@ class Model:
         settings = settings._replace(**{name: value for name, value in given.items() if value is not None})
         is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
         ids = self._after_first([] if is_empty else self._text.prompt(prompt, chat, system, template_args))
-        draw, stops = (
-            sampler(settings, seed, [self._bundle.first_token, *ids]),
-            {*self._bundle.stop_tokens, *stop_tokens},
-        )
+        draw = sampler(settings, seed, [self._bundle.first_token, *ids])
+        stops = {*self._bundle.stop_tokens, *stop_tokens}
         steps = self._steps(self._graphs, self._kept if keep_cache else _Memory(self._new_cache(), []), ids, draw)
         return _guarded(self._stream(steps, max_tokens, stops, logits))
 

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.adapters import padding, tiles
 from qdqsel.adapters.buckets import Buckets, Halo
+from qdqsel.adapters.contract import Contract
 from qdqsel.adapters.lengths import Lengths
 from qdqsel.adapters.masking import Masked, with_masks
 from qdqsel.adapters.reading import Probed, counts_as_reals, watched
@@ -46,46 +47,46 @@ def with_padded_samples(job: Job, buckets: Buckets) -> Job:
 
 def with_padding_known(job: Job, buckets: Buckets, verify: bool) -> Job:
     """Find how outputs are cropped, inputs are tiled and padding is masked, and show that all this is exact."""
-    static = [value.name or "" for value in job.prepared.graph.outputs if static_shape(value) is not None]
-    with (
-        progress.step("Checking that padding changes nothing"),
-        _at_any_size(job, buckets) as run,
-        _lengths_within(job, buckets) as inner,
-    ):
-        lengths = inner or Lengths(run, buckets, job.feeds()[0])
-        buckets = replace(buckets, crops=lengths.crops(static))
-        if inner and not job.contract.cache:
-            buckets = replace(
-                buckets, halos=tiles.find_halos(job.original.graph, Probed(inner), buckets, run, job.feeds()[0])
-            )
+    plain, step = job.original, progress.step("Checking that padding changes nothing")
+    with step, _at_any_size(job, buckets) as run, _lengths_within(job, buckets) as inner:
+        buckets = _with_crops_and_halos(job, buckets, run, inner)
         job = _with_every_length(job, buckets, run)
-        short = [
-            feed
-            for feed in _unpadded(job)
-            if buckets.fitting(own := buckets.lengths(feed)) and own != buckets.sizes[-1]
-        ]
-        masked = (
-            _with_masks(job, buckets, inner, run, short[-_TRIED_WITH_MASKS:])
-            if inner
-            else Masked(job.original, buckets)
-        )
-        plain, buckets = job.original, masked.buckets
-        job = job.varied() if masked.model is plain else replace(job, original=masked.model)
+        short = [feed for feed in _unpadded(job) if _is_short(feed, buckets)]
+        masked = _with_masks(plain, buckets, inner, run, short[-_TRIED_WITH_MASKS:])
+        buckets, checks = masked.buckets, []
+        job = replace(job, original=masked.model) if buckets.length_inputs else job.varied()
         with _at_any_size(job, buckets) if buckets.length_inputs else nullcontext(run) as padded:
-            culprit = functools.partial(_culprit, plain, masked)
-            changes = padding.changes(run, padded, buckets, _unpadded(job)) if verify else []
-            checks = [padding.check(changes, buckets, job.settings.tolerance, culprit)] if verify else []
+            if verify:
+                changes = padding.changes(run, padded, buckets, _unpadded(job))
+                culprit = functools.partial(_culprit, plain, masked)
+                checks = [padding.check(changes, buckets, job.settings.tolerance, culprit), *tiles.gates(buckets)]
             buckets = replace(buckets, inert=padding.find_inert(padded, buckets, short[-_SHORTENED_FROM:]))
-    contract = replace(job.contract, buckets=buckets)
-    if contract.has_own_ports:
-        inputs, outputs = ports_of(job.prepared.graph, buckets)
-        contract = replace(contract, inputs=inputs, outputs=outputs)
     # Samples that are made up for a masked model would have masks that mean nothing.
     samples = job.samples or (job.exam if buckets.length_inputs else None)
-    known = replace(
-        job, contract=contract, samples=samples, checks=[*job.checks, *checks, *tiles.gates(buckets) * verify]
-    )
+    known = replace(job, contract=_contract_with(job, buckets), samples=samples, checks=[*job.checks, *checks])
     return with_padded_samples(known, buckets).varied(job.prepared)
+
+
+def _with_crops_and_halos(job: Job, buckets: Buckets, run: Run, inner: Lengths | None) -> Buckets:
+    static = [value.name or "" for value in job.prepared.graph.outputs if static_shape(value) is not None]
+    cropped = replace(buckets, crops=(inner or Lengths(run, buckets, job.feeds()[0])).crops(static))
+    if inner is None or job.contract.cache:
+        return cropped
+    return replace(cropped, halos=tiles.find_halos(job.original.graph, Probed(inner), cropped, run, job.feeds()[0]))
+
+
+def _is_short(feed: Feed, buckets: Buckets) -> bool:
+    """Whether the largest bucket takes this feed, and pads it."""
+    own = buckets.lengths(feed)
+    return bool(buckets.fitting(own)) and own != buckets.sizes[-1]
+
+
+def _contract_with(job: Job, buckets: Buckets) -> Contract:
+    contract = replace(job.contract, buckets=buckets)
+    if not contract.has_own_ports:
+        return contract
+    inputs, outputs = ports_of(job.prepared.graph, buckets)
+    return replace(contract, inputs=inputs, outputs=outputs)
 
 
 def halos_of(job: Job) -> Sequence[Halo]:
@@ -111,13 +112,13 @@ def _lengths_within(job: Job, buckets: Buckets) -> Iterator[Lengths | None]:
         yield lengths
 
 
-def _with_masks(job: Job, buckets: Buckets, lengths: Lengths, run: Run, short: Sequence[Feed]) -> Masked:
+def _with_masks(plain: ir.Model, buckets: Buckets, inner: Lengths | None, run: Run, short: Sequence[Feed]) -> Masked:
     """The model with masks, if padding reaches an answer without them."""
-    changes = padding.changes(run, run, replace(buckets, sizes=buckets.sizes[-1:]), short)
-    if not changes or changes[0].error < padding.VISIBLE:
-        return Masked(job.original, buckets)
-    masked = with_masks(job.original, buckets, lengths, short)
-    return masked if masked.buckets.length_inputs else Masked(job.original, buckets)
+    changes = padding.changes(run, run, replace(buckets, sizes=buckets.sizes[-1:]), short) if inner else []
+    if inner is None or not changes or changes[0].error < padding.VISIBLE:
+        return Masked(plain, buckets)
+    masked = with_masks(plain, buckets, inner, short)
+    return masked if masked.buckets.length_inputs else Masked(plain, buckets)
 
 
 def _culprit(plain: ir.Model, masked: Masked, feed: Feed) -> str:

@@ -88,10 +88,8 @@ def behind_saturation(model: ir.Model, goals: Iterable[Goal], truth: Sequence[Fe
     """
     found, outputs = [], {value.name: value for value in model.graph.outputs}
     for goal in (goal for goal in goals if goal.section.output in outputs and goal.section.where is None):
-        p, squash = (
-            joined(truth, goal.section.output),
-            made_by(behind(outputs[goal.section.output], MOVERS), "Softmax", "Sigmoid"),
-        )
+        p = joined(truth, goal.section.output)
+        squash = made_by(behind(outputs[goal.section.output], MOVERS), "Softmax", "Sigmoid")
         all_low = squash is not None and squash.op_type == "Sigmoid" and p.max(initial=0) < LEAST_PROBABILITY
         if squash and operand(squash).producer() and (all_low or (p * (1 - p)).sum() < constants.SATURATED * p.sum()):
             found.append(Goal(Section(operand(squash).name or "", goal.section.name), goal.decibels + _loudness(p)))

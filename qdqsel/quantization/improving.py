@@ -91,10 +91,8 @@ class Improver(NamedTuple):
 
     def _with_shorter_tails(self, recipe: Recipe) -> Recipe | None:
         """Give up as little of the headroom for long tails as meets the goals, or all of it if that helps."""
-        longest, before = (
-            min(max(self.calibrated.plain.tails.values(), default=1), recipe.longest_tail),
-            self.accuracy(recipe),
-        )
+        longest = min(max(self.calibrated.plain.tails.values(), default=1), recipe.longest_tail)
+        before = self.accuracy(recipe)
         shorter = [replace(recipe, longest_tail=each) for each in constants.SHORTER_TAILS if each < longest / 2]
         best = next((each for each in shorter if self.accuracy(each).missing <= 0), shorter[-1] if shorter else None)
         return best if best and self.accuracy(best).missing <= before.missing - constants.LEAST_GAIN else None

@@ -202,9 +202,7 @@ class Tuning:
             there = self._tallies(goals, [truth[n] for n in rows], [answers[id(feeds[n])] for n in rows], details)
             return [tallies[n].with_htp(rows, each) for n, each in zip(shown, there)] if tallies else []
 
-        tallies, seen = (
-            merged(on_cpu.tallies, self.feeds, self._right),
-            merged(on_cpu.seen, self._seen, self.seen_truth),
-        )
+        tallies = merged(on_cpu.tallies, self.feeds, self._right)
+        seen = merged(on_cpu.seen, self._seen, self.seen_truth)
         features = [*details.features(on_cpu.details), *(each.goal.feature for each in on_cpu.features)]
         return Accuracy(goals, tallies, seen, gates.outcome.place, features=self._short(filter(None, features), 0))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -98,10 +98,8 @@ def read_recording(folder: Path) -> list[Recorded]:
 
 def _recorded(folder: Path, model: _Model) -> Recorded:
     runs = [_read(file, _Run) for file in sorted(folder.glob("run-*/calls.json"))]
-    samples, state = (
-        sorted(folder.glob("run-*/[0-9]*.npz")),
-        {name: source for run in runs for name, source in run.state.items()},
-    )
+    samples = sorted(folder.glob("run-*/[0-9]*.npz"))
+    state = {name: source for run in runs for name, source in run.state.items()}
     calls, shapes = max(sum(run.calls for run in runs), len(samples)), max((run.shapes for run in runs), default=0)
     return Recorded(folder, folder / model.file, model.key, calls, shapes, state, samples)
 
@@ -116,6 +114,25 @@ def read_results(folder: Path) -> list[Outcome]:
     return manifests.read(folder / RESULTS, _RESULTS).read_as(_Results).models
 
 
-def write_results(folder: Path, outcomes: Sequence[Outcome]) -> None:
+def kept_outcome(folder: Path, key: str, made_from: str) -> Outcome | None:
+    """What an earlier run made of the same calls and options, if that is still there."""
+    same = (each for each in read_results(folder) if (each.key, each.made_from) == (key, made_from))
+    return next((each for each in same if (folder / (each.result or "")).exists()), None)
+
+
+def keep_outcome(folder: Path, outcome: Outcome) -> None:
+    """Note a model's outcome at once, so that an interrupted run can go on, and remove the result that it replaces."""
+    outcomes = {each.key: each for each in read_results(folder)}
+    replaced = outcomes.get(outcome.key, outcome).result
     with staged(folder / RESULTS) as draft:
-        manifests.write(draft, _RESULTS, (), _Results(list(outcomes)))
+        manifests.write(draft, _RESULTS, (), _Results(list((outcomes | {outcome.key: outcome}).values())))
+    for path in list(folder.iterdir()):
+        if path.name == replaced != outcome.result:
+            remove_result(path)
+
+
+def remove_result(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()

@@ -169,10 +169,8 @@ def _in_tiles(recorded: Recorded, options: Options) -> Options | None:
     """The same with one smaller bucket, if the largest is slow to examine and tiles give the same answers."""
     job, named = _opened(recorded, options), bucketed_names(options.get("bucket"))
     assert job.contract.buckets is not None
-    long, excess = (
-        [n for n, size in enumerate(job.sizes) if size > _LEAST_TILE],
-        work_of(job.prepared).emulating / _TILE_WORK,
-    )
+    long = [n for n, size in enumerate(job.sizes) if size > _LEAST_TILE]
+    excess = work_of(job.prepared).emulating / _TILE_WORK
     shrinking = excess ** (1 / max(len(long), 1))
     for factor in (each for each in (shrinking, shrinking / 2, shrinking / 4, shrinking / 6) if long and each > 1.4):
         sizes = [min(size, 32 * math.ceil(max(size / factor, _LEAST_TILE) / 32)) for size in job.sizes]

@@ -189,8 +189,11 @@ def test_the_other_commands_take_ragged_files_and_replace_their_own_folder(tmp_p
     assert_answers(qdqsel.InferenceSession(tmp_path / "out"), embedder(), sentences([3, 7], seed=2), 27)
 
 
+TWICE = "both = Concat <axis = 1> (x, x)"  # no mask fits this, since its padding lies in the middle
+
+
 def test_padding_that_changes_the_answer_is_refused_unless_the_pad_value_is_neutral(tmp_path):
-    model = with_weights("g (float[1, n] x) => (float[1, n] y) {top = ReduceMin(x)  y = Sub(x, top)}")
+    model = with_weights(f"g (float[1, n] x) => (float[1, n] y) {{{TWICE}  top = ReduceMin(both)  y = Sub(x, top)}}")
     feeds = [{"x": np.float32(np.random.default_rng(n).uniform(1, 2, (1, n)))} for n in (3, 8)]
     with pytest.raises(qdqsel.GateError, match=r"padding changes the answer.*x with 0.*'y' changes by"):
         qdqsel.lower(model, tmp_path / "out", data=feeds, bucket={"x:1": [8]})
@@ -218,9 +221,15 @@ def test_images_are_cropped_on_both_axes_under_a_stride(tmp_path, bucket, files)
 def test_inputs_that_vary_together_follow_whatever_their_axes_are_called(tmp_path):
     model = with_weights("g (float[1, n] x, float[1, m] z) => (float[1, n] y) {y = Mul(x, z)}")
     data = {name: [np.full((1, n), 0.5, np.float32) for n in (2, 5, 9)] for name in "xz"}
-    report = qdqsel.lower(model, tmp_path / "out", data=data, bucket="x:1=4,8")
+    qdqsel.lower(model, tmp_path / "out", data=data, bucket="x:1=4,8")
+    feeds = [{name: data[name][n] for name in data} for n in range(3)]
+    assert_answers(qdqsel.InferenceSession(tmp_path / "out"), model, feeds)
+
+
+def test_a_sample_that_no_bucket_or_tile_takes_is_reported(tmp_path):
+    model = with_weights("g (float[1, n] x) => (float[1, n] y) {y = Softmax(x)}")
+    report = qdqsel.lower(model, tmp_path / "out", data=[{"x": np.ones((1, n), "f")} for n in (2, 9)], bucket="x:1=8")
     assert "No bucket is large enough for 1 sample" in report.warnings[0]
-    assert_answers(qdqsel.InferenceSession(tmp_path / "out"), model, [{name: data[name][1] for name in data}])
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 3), st.integers(1, 3), st.integers(150, 400))
@@ -279,9 +288,8 @@ def test_the_padding_gate_goes_by_the_worst_length_and_the_tolerance(change, pas
 
 
 def test_a_small_change_from_padding_is_refused(tmp_path):
-    model = with_weights(
-        "g (float[1, n] x) => (float[1, n] y) <float k = {0.1}> {m = ReduceMean(x)  s = Mul(m, k)  y = Add(x, s)}"
-    )
+    model = with_weights(f"""g (float[1, n] x) => (float[1, n] y) <float k = {{0.1}}> {{
+        {TWICE}  m = ReduceMean(both)  s = Mul(m, k)  y = Add(x, s) }}""")
     with pytest.raises(qdqsel.GateError, match=r"changes by \d\.\d%"):
         qdqsel.lower(model, tmp_path / "out", data=[{"x": np.ones((1, 8), "f")}], bucket="x:1=8")
 
@@ -315,7 +323,7 @@ def test_samples_that_all_fill_the_bucket_still_serve_shorter_inputs(tmp_path):
 
 
 def test_padding_that_matters_only_to_short_inputs_is_refused(d, tmp_path):
-    model = with_weights("g (float[1, n] x) => (float y) {y = ReduceMax <keepdims = 0> (x)}")
+    model = with_weights(f"g (float[1, n] x) => (float y) {{{TWICE}  y = ReduceMax <keepdims = 0> (both)}}")
     feeds = [{"x": np.float32([[-1, -1, 1] * n])} for n in range(2, 12)]
     with pytest.raises(qdqsel.GateError, match="padding changes the answer"):
         qdqsel.lower(model, tmp_path / "out", data=feeds, bucket="x:1=64")
