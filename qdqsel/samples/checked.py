@@ -20,6 +20,7 @@ from qdqsel.frontend.inputs import fits
 from qdqsel.graph.values import fed_inputs, feed_type, rank_of, static_shape
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed
 from qdqsel.samples import files as sample_files
+from qdqsel.samples.arrays import Labelled, unstacked
 
 
 class UnfitSample(QdqselError):
@@ -46,7 +47,7 @@ class Samples:
         self._optional, self._ragged = state, ragged
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._unknown: set[str] = set()
-        self._read: Callable[[], sample_files.Labelled]
+        self._read: Callable[[], Labelled]
         self._change: Callable[[Feed], Feed] | None = None
         if isinstance(source, str | os.PathLike):
             self._read = lambda: sample_files.read(Path(source), self._inputs)
@@ -82,7 +83,7 @@ class Samples:
             return (dict(zip(arrays, sample)) for sample in zip(*arrays.values()))
         given = {name: _as_array(f"The input {name!r}", arrays[name]) for name in arrays if name in self._inputs}
         others = dict.fromkeys(arrays.keys() - given.keys(), np.zeros(0))
-        return (others | feed for feed in sample_files.unstacked(given, self._inputs, "the samples"))
+        return (others | feed for feed in unstacked(given, self._inputs, "the samples"))
 
     def _spool(self, feeds: Iterable[Any]) -> None:
         """Put samples on disk, since an iterator can be read only once."""
