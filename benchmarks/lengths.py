@@ -24,6 +24,7 @@ from qdqsel.adapters.artifact import Artifact
 from qdqsel.exam.running import LoadedResult
 from qdqsel.htp.targets import find_target
 from qdqsel.pipeline.opening import load_model
+from qdqsel.runtime.backend import estimate
 from qdqsel.runtime.comparator import snr_db
 
 RATE, LONGEST = 16000, 48000
@@ -64,7 +65,7 @@ def speech(folder):
         spoken(np.random.default_rng(0).permutation([f"{one} {other}" for one in SUBJECTS for other in DEEDS]))
     )
     model, new = "wav2vec2.onnx", clips[-10:]
-    print(qdqsel.quantize(model, folder, data=clips[:20], bucket=f"sound:1=24000,{LONGEST}", verify=False))
+    qdqsel.lower(model, folder, data=clips[:4], bucket=f"sound:1=24000,{LONGEST}", verify=False)
     plain = ort.InferenceSession(model)
     expected = [letters(plain.run(None, clip)[0]) for clip in new]
     with LoadedResult(Artifact.open(folder), load_model(model), find_target(), {}).on_cpu() as run:
@@ -73,6 +74,11 @@ def speech(folder):
     shortest = min(range(len(new)), key=lambda n: new[n]["sound"].size)
     (logits,) = qdqsel.InferenceSession(folder, verify=False).run(None, new[shortest])
     print(f"On the emulator, the shortest has the same transcript: {letters(logits) == expected[shortest]}.")
+    qdqsel.lower(model, folder / "unmasked.onnx", shape={"sound": [1, LONGEST]}, verify=False)
+    for name in (f"{LONGEST}.onnx", "unmasked.onnx"):
+        print(
+            f"The compiler estimates {estimate(load_model(folder / name), find_target()).estimated_us} µs for {name}."
+        )
 
 
 def upscaler(folder):
