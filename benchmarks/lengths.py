@@ -1,7 +1,7 @@
 """Any length and any size, on real models: wav2vec2 in buckets, and an upscaler in tiles.
 
-`speech` needs wav2vec2.onnx in the current folder, exported with an input `sound` of [1, n], and espeak-ng.
-Usage: lengths.py speech|upscaler
+`speech` and `masks` need wav2vec2.onnx in the current folder, with an input `sound` of [1, n]. `speech` needs espeak-ng.
+Usage: lengths.py speech|masks|upscaler
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from qdqsel.pipeline.opening import load_model
 from qdqsel.runtime.backend import estimate
 from qdqsel.runtime.comparator import snr_db
 
-RATE, LONGEST = 16000, 48000
+RATE, SHORT, LONGEST = 16000, 24000, 48000
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SUBJECTS = [
     "the dog",
@@ -65,7 +65,7 @@ def speech(folder):
         spoken(np.random.default_rng(0).permutation([f"{one} {other}" for one in SUBJECTS for other in DEEDS]))
     )
     model, new = "wav2vec2.onnx", clips[-10:]
-    qdqsel.lower(model, folder, data=clips[:4], bucket=f"sound:1=24000,{LONGEST}", verify=False)
+    qdqsel.lower(model, folder, data=clips[:4], bucket=f"sound:1={SHORT},{LONGEST}", verify=False)
     plain = ort.InferenceSession(model)
     expected = [letters(plain.run(None, clip)[0]) for clip in new]
     with LoadedResult(Artifact.open(folder), load_model(model), find_target(), {}).on_cpu() as run:
@@ -74,8 +74,15 @@ def speech(folder):
     shortest = min(range(len(new)), key=lambda n: new[n]["sound"].size)
     (logits,) = qdqsel.InferenceSession(folder, verify=False).run(None, new[shortest])
     print(f"On the emulator, the shortest has the same transcript: {letters(logits) == expected[shortest]}.")
-    qdqsel.lower(model, folder / "unmasked.onnx", shape={"sound": [1, LONGEST]}, verify=False)
-    for name in (f"{LONGEST}.onnx", "unmasked.onnx"):
+
+
+def masks(folder):
+    """The estimates in u16, at one length, with masks and without."""
+    rng, quick = np.random.default_rng(0), {"min_snr": -100, "verify": False}
+    noise = [{"sound": np.float32(rng.normal(size=(1, SHORT)))} for _ in range(2)]
+    qdqsel.quantize("wav2vec2.onnx", folder, data=noise, bucket=f"sound:1={SHORT}", **quick)
+    qdqsel.quantize("wav2vec2.onnx", folder / "unmasked.onnx", data=noise, **quick)
+    for name in (f"{SHORT}.onnx", "unmasked.onnx"):
         print(
             f"The compiler estimates {estimate(load_model(folder / name), find_target()).estimated_us} µs for {name}."
         )
@@ -107,4 +114,4 @@ def upscaler(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"speech": speech, "upscaler": upscaler}[sys.argv[1]](Path(scratch, "out"))
+        {"speech": speech, "masks": masks, "upscaler": upscaler}[sys.argv[1]](Path(scratch, "out"))
