@@ -1,6 +1,6 @@
 """Any length and any size, on real models: wav2vec2 in buckets, and an upscaler in tiles.
 
-`speech` and `masks` need wav2vec2.onnx in the current folder, with an input `sound` of [1, n]. `speech` needs espeak-ng.
+`speech` and `masks` need wav2vec2.onnx in the current folder, with an input `sound` of [1, n], and espeak-ng.
 Usage: lengths.py speech|masks|upscaler
 """
 

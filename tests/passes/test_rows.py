@@ -14,6 +14,7 @@ from support import assert_on_htp, codes, lowered, needs_estimates, on_cpu, type
 
 import qdqsel
 from qdqsel.graph.editing import Editor
+from qdqsel.graph.values import operand
 from qdqsel.htp.targets import find_target
 from qdqsel.passes.rows import builders, fold_signals, widths
 from qdqsel.passes.rows.signals import WINDOWED
@@ -61,6 +62,7 @@ def layers(draw, lift):
         ),
         # A scale near 0 would leave a channel only a few steps, which a later norm then blows up.
         "norm": ("OUT = InstanceNormalization(IN, A, B)", Fixed(d(4, low=0.7, high=1)), d.weight(4)),
+        "centred": ("OUTa = GlobalAveragePool(IN)  OUT = Sub(IN, OUTa)",),
         "residual": ("OUTa = Sigmoid(IN)  OUTb = Mul(OUTa, A)  OUT = Add(OUTb, IN)", by_channel),
         "gate": (
             "OUTa, OUTb = Split <axis = 1, num_outputs = 2> (IN)  OUTc = Mul(OUTa, OUTb)  OUT = Concat <axis = 1> (OUTc, OUTa)",
@@ -68,7 +70,7 @@ def layers(draw, lift):
     }[kind]
 
 
-KINDS = ["conv", "conv", "transposed", "max", "mean", "pad", "crop", "norm", "residual", "gate"]
+KINDS = ["conv", "conv", "transposed", "max", "mean", "pad", "crop", "norm", "centred", "residual", "gate"]
 LIFTS = [lambda each, _=1: each, lambda each, other=1: [other, *each], lambda each, other=1: [*each, other]]
 
 
@@ -113,6 +115,15 @@ def test_a_stack_stays_in_rows_and_is_right_on_the_htp(kind, length):
     result = assert_on_htp(example, integer=True, data=example.feeds)
     assert (in_rows(result.model), "faster-form" in codes(result.report)) == (["Conv"] * 3 + ["ConvTranspose"], True)
     assert len(lowered(ir.to_proto(result.model)).model.graph) == len(result.model.graph)
+
+
+@pytest.mark.parametrize("length", [1024, 1001])
+def test_a_mean_along_the_length_is_taken_from_the_rows(length):
+    given = {"x": d(1, 32, length, low=0), "w": d.weight(32, 32, 3), "b": d.weight(32, reach=5)}
+    example = typed(from_text("a = Conv <pads = [1, 1]> (x, w, b)  y = GlobalAveragePool(a)", given), "u16")
+    result = assert_on_htp(example, integer=True, data=example.feeds)
+    assert [operand(node).shape[2] for node in result.model.graph if node.op_type == "ReduceMean"] == [8]
+    assert worst_error(on_cpu(result.model, example.feeds), on_cpu(example.model, example.feeds)) < 3e-4
 
 
 def test_short_signals_and_floats_stay_as_they_are():

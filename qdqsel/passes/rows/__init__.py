@@ -1,6 +1,7 @@
 """Running long signals in rows: `widths` chooses the ops, and each hands its rows on to the next."""
 
 import functools
+import math
 
 import onnx_ir as ir
 
@@ -9,10 +10,11 @@ from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import Encoding, encoding_of
 from qdqsel.graph.group import Group
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
-from qdqsel.graph.values import made_by, operand, rank_of, shape_of
+from qdqsel.graph.values import made_by, op_of, operand, rank_of, shape_of
+from qdqsel.htp.pinning import PINNED
 from qdqsel.htp.targets import Target
 from qdqsel.passes.interface import Changes, Failure, Pass, PassInput
-from qdqsel.passes.rows.builders import folded, in_rows, reshaped, unfolded
+from qdqsel.passes.rows.builders import folded, in_rows, mean_of_rows, reshaped, unfolded
 from qdqsel.passes.rows.signals import WINDOWED, signal_inputs, signal_of, stride_of
 from qdqsel.passes.rows.widths import IN_ROWS_DETAIL, ROWS, row_widths
 from qdqsel.policy.reasons import FASTER, reason
@@ -42,8 +44,24 @@ def fold_signals(editor: Editor, target: Target) -> list[ir.Node]:
             editor.replace(old, new.value)
             rows[new.value] = results[old].value
         replaced.append(node)
+    replaced += [node for node in list(graph) if op_of(node) == "GlobalAveragePool" and _fold_mean(editor, node, rows)]
     remove_dead(graph)
     return replaced
+
+
+def _fold_mean(editor: Editor, node: ir.Node, rows: dict[ir.Value, ir.Value]) -> bool:
+    """Take a mean along the length from the rows that an earlier op made, if there are any."""
+    group, e = select(node), Emitter(editor, node)
+    port = group.outputs[0] if group and group.quantized and PINNED not in node.metadata_props else None
+    if not (group and port and port.encoding) or len({encoding_of(each) for each in port.boundary}) > 1:
+        return False
+    if group.activation or (x := _earlier_rows(e, group.value(), rows)) is None:
+        return False
+    mean = mean_of_rows(x, math.prod(group.shape()[2:]), port.encoding)
+    mean = reshaped(mean, *shape_of(port.value))
+    e.commit()
+    editor.replace(port.value, mean.value)
+    return True
 
 
 def _results(e: Emitter, group: Group, width: int, rows: dict[ir.Value, ir.Value]) -> dict[ir.Value, Term]:
@@ -62,10 +80,9 @@ def _results(e: Emitter, group: Group, width: int, rows: dict[ir.Value, ir.Value
     return found
 
 
-def _operand(e: Emitter, group: Group, slot: int, width: int, rows: dict[ir.Value, ir.Value]) -> Term:
-    """An input in rows of this width: those that an earlier op made, or else new ones."""
-    value, encodings = group.value(slot), list[Encoding]()
-    source = value
+def _earlier_rows(e: Emitter, value: ir.Value, rows: dict[ir.Value, ir.Value], width: int | None = None) -> Term | None:
+    """The value in the rows that an earlier op made of it, if they have this width or none is asked for."""
+    source, encodings = value, list[Encoding]()
     while (
         source not in rows
         and (dequantize := made_by(source, DEQUANTIZE))
@@ -74,8 +91,16 @@ def _operand(e: Emitter, group: Group, slot: int, width: int, rows: dict[ir.Valu
         if (encoding := encoding_of(dequantize)) is None or encoding != encoding_of(quantize):
             break
         source, encodings = operand(quantize), [encoding, *encodings]
-    if source in rows and rows[source].graph and shape_of(rows[source])[3] == width:
+    if source in rows and rows[source].graph and width in (None, shape_of(rows[source])[3]):
         return functools.reduce(Term.pinned, encodings, e.term(rows[source]))
+    return None
+
+
+def _operand(e: Emitter, group: Group, slot: int, width: int, rows: dict[ir.Value, ir.Value]) -> Term:
+    """An input in rows of this width: those that an earlier op made, or else new ones."""
+    value = group.value(slot)
+    if (earlier := _earlier_rows(e, value, rows, width)) is not None:
+        return earlier
     x = e.term(value)
     shape = (1,) * (rank_of(group.result) - x.rank) + x.shape
     if x.is_constant:

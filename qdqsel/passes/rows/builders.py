@@ -124,6 +124,15 @@ def _shifted(group: Group, x: Term) -> Term:
     return _span(_cleared(x, length) if reads_past_end else x, start, start + x.shape[3])
 
 
+def mean_of_rows(x: Term, length: int, encoding: Encoding) -> Term:
+    """The mean of a signal of this length, without the junk after it."""
+    mean = _cleared(x, length).reduce("ReduceMean", [2, 3]).pinned(encoding)
+    if (excess := math.prod(x.shape[2:]) / length) == 1:
+        return mean
+    factor = x.e.const(np.float32(excess)).pinned(Encoding.covering(Interval(0, excess), encoding.dtype))
+    return (mean * factor).pinned(encoding)
+
+
 def _normalized(group: Group, x: Term, scale: Term, bias: Term) -> Term:
     """An instance norm. Junk is replaced by the mean, which only thins the variance by a known share."""
     flags, epsilon = _is_real(x, math.prod(group.shape()[2:])), group.attribute("epsilon", 1e-5)
@@ -133,8 +142,7 @@ def _normalized(group: Group, x: Term, scale: Term, bias: Term) -> Term:
     assert encoding is not None
     if own is None:
         raise Unbuildable("its scale is not quantized")
-    factor = x.e.const(np.float32(1 / share)).pinned(Encoding.covering(Interval(0, 1 / share), encoding.dtype))
-    mean = _kept(_kept(_cleared(x, int(flags.sum())).reduce("ReduceMean", [2, 3]), x) * factor, x)
+    mean = mean_of_rows(x, int(flags.sum()), encoding)
     own = replace(own, scale=np.asarray(own.scale * math.sqrt(share), np.float32))
     scale = x.e.const(scale.array * np.float32(math.sqrt(share))).pinned(own)
     bias = x.e.const(bias.array).pinned(norm_bias_encoding(encoding, own, bias.array))
