@@ -189,7 +189,7 @@ class Tuning:
         answers = [{name: truth[name] for name in self.outputs} for _, truth in pairs]
         floor = max((goal.floor for goal in self.goals if goal.floor is not None), default=FLOOR_DB)
         enough = max([floor + constants.ABOVE_SUSPICION, *(goal.decibels for goal in self.goals)])
-        return FloatAnswers([feed for feed, _ in pairs], answers, enough)
+        return FloatAnswers([feed for feed, _ in pairs], answers, enough, self.job.truth)
 
     def on_htp(self, on_cpu: Accuracy, gates: GateResults) -> Accuracy:
         """The accuracy with the HTP's answers, for the goals that are of outputs."""

@@ -67,6 +67,7 @@ class FloatAnswers(NamedTuple):
     feeds: Sequence[Feed]
     answers: Sequence[Feed]
     enough_db: float  # with this much against them, no fault is looked for
+    model: ir.Model | None = None  # that gave them, if it is at hand
 
 
 @dataclass

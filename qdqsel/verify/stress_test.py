@@ -20,6 +20,8 @@ class StressTest:
         """A streaming model gets none, since its state would run on into them."""
         model = bench.prepared
         made = [] if bench.state else stress.stress_samples(model, usual.feeds, ladder=bench.samples is None)
+        if bench.floats and bench.floats.model:  # quantizing turns a NaN into a number that means no more
+            made = [sample for sample, _ in stress.answered(bench.floats.model, made)]
         answered = list(stress.answered(bench.original, made))
         self.samples, self.feeds = [sample for sample, _ in answered], [sample.feed for sample, _ in answered]
         self._tolerance, self._spans = CLEARLY_OFF * tolerance, usual.spans()

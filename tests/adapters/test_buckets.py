@@ -356,3 +356,11 @@ def test_smaller_buckets_keep_the_largest_ones_recipe(tmp_path):
     types = ({each.data_type for each in zero_points(onnx.load(tmp_path / "2,16" / f"{n}.onnx"))} for n in (2, 16))
     assert operator.eq(*types)
     assert operator.eq(*((tmp_path / sizes / "weights.bin").stat().st_size for sizes in ("16", "2,16")))
+
+
+def test_a_masked_mean_stays_on_the_htp_although_an_empty_row_has_no_answer(d, tmp_path):
+    model = with_weights("""g (float[4, 16] x, int64[4, 16] mask) => (float[4, 1] y) <int64[1] last = {1}> {
+        m = Cast <to = 1> (mask)  kept = Mul(x, m)  s = ReduceSum(kept, last)  n = ReduceSum(m, last)  y = Div(s, n) }""")
+    feeds = [{"x": d(4, 16, low=1, high=2), "mask": np.int64([np.arange(16) <= n % 16] * 4)} for n in range(32)]
+    result = qdqsel.quantize(model, tmp_path / "out.onnx", data=feeds).result
+    assert (result.partitions, result.cpu_nodes, result.float_ops) == (1, 0, 0)
