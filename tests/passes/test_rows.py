@@ -63,6 +63,7 @@ def layers(draw, lift):
         # A scale near 0 would leave a channel only a few steps, which a later norm then blows up.
         "norm": ("OUT = InstanceNormalization(IN, A, B)", Fixed(d(4, low=0.7, high=1)), d.weight(4)),
         "centred": ("OUTa = GlobalAveragePool(IN)  OUT = Sub(IN, OUTa)",),
+        "squared": ("OUT = Mul(IN, IN)",),
         "residual": ("OUTa = Sigmoid(IN)  OUTb = Mul(OUTa, A)  OUT = Add(OUTb, IN)", by_channel),
         "gate": (
             "OUTa, OUTb = Split <axis = 1, num_outputs = 2> (IN)  OUTc = Mul(OUTa, OUTb)  OUT = Concat <axis = 1> (OUTc, OUTa)",
@@ -70,7 +71,7 @@ def layers(draw, lift):
     }[kind]
 
 
-KINDS = ["conv", "conv", "transposed", "max", "mean", "pad", "crop", "norm", "centred", "residual", "gate"]
+KINDS = ["conv", "conv", "transposed", "max", "mean", "pad", "crop", "norm", "centred", "squared", "residual", "gate"]
 LIFTS = [lambda each, _=1: each, lambda each, other=1: [other, *each], lambda each, other=1: [*each, other]]
 
 

@@ -10,14 +10,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import Encoding, Interval, carried_encoding
 from qdqsel.graph.group import Group
-from qdqsel.graph.ops import BROADCASTING, RESHAPES
-from qdqsel.graph.values import attributes, rank_of, shape_of
+from qdqsel.graph.ops import BROADCASTING, QDQ, RESHAPES
+from qdqsel.graph.values import attributes, behind, made_by, rank_of, shape_of
 from qdqsel.htp.weights import norm_bias_encoding
 from qdqsel.passes.rows.signals import BY_CHANNEL, WINDOWED, shift_of, window_of
+
+_FILLED_FROM = "filled with zeros from"
 
 
 def _kept(y: Term, like: Term) -> Term:
@@ -36,7 +39,9 @@ def folded(x: Term, rows: int, width: int) -> Term:
     x = _kept(x.reshape(batch, channels, length), x)
     if spare := rows * width - length:
         x = _kept(x.e.concat([x, _filled(x, 0, (batch, channels, spare))], 2), x)
-    return _kept(x.reshape(batch, channels, rows, width), x)
+    rowed = x.reshape(batch, channels, rows, width)
+    rowed.value.meta[_FILLED_FROM] = length
+    return _kept(rowed, x)
 
 
 def unfolded(x: Term, shape: Sequence[int]) -> Term:
@@ -50,10 +55,18 @@ def _is_real(x: Term, length: int) -> np.ndarray:
     return np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:]) < length
 
 
+def _zeros_from(value: ir.Value) -> float:
+    """Where the known zeros at the end of rows begin. A product with such rows, as with a mask, has them too."""
+    source = behind(value, QDQ)
+    if product := made_by(source, "Mul"):
+        return min(map(_zeros_from, filter(None, product.inputs)))
+    return float(source.meta.get(_FILLED_FROM, math.inf))
+
+
 def _cleared(x: Term, length: int) -> Term:
     """With zeros after the signal's end."""
     flags, encoding = _is_real(x, length), carried_encoding(x.value)
-    if flags.all():
+    if flags.all() or _zeros_from(x.value) <= length:
         return x
     mask = x.e.const(flags, x.dtype)
     return _kept(x * (mask.pinned(Encoding.of(1, 0, encoding.dtype)) if encoding else mask), x)
