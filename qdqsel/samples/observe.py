@@ -72,7 +72,7 @@ class Statistics:
         if count < 2 or not threshold:
             return 1
         estimate = float(np.log(np.array(top) / threshold).mean())
-        exponent = max(estimate * (1 - 0.75 / math.sqrt(count)) - _LIGHT_TAIL, 0)  # few peaks spread widely by chance
+        exponent = max(estimate * count / (count + 2) - _LIGHT_TAIL, 0)  # few peaks spread widely by chance
         log_reach = math.log(threshold / top[0]) + exponent * math.log(count / self.samples / _RARE)
         return math.exp(min(max(log_reach, 0), math.log(MOST_HEADROOM)))
 

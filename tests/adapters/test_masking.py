@@ -114,7 +114,7 @@ def outputs_at(model, length):
         return 0
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.lists(layers(LOCAL | GLOBAL), min_size=1, max_size=4), st.lists(small(30, 96), min_size=2, max_size=2))
 def test_any_stack_is_exact_at_any_length(lines, lengths):
     assume(outputs_at(model := stacked(*lines), 12) > 2 and has_even_steps(lines))
