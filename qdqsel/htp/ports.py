@@ -17,6 +17,7 @@ from qdqsel.graph.encodings import Encoding, carried_encoding, encoding_of
 from qdqsel.graph.ops import DEQUANTIZE, QDQ, QUANTIZE
 from qdqsel.graph.qdq import insert_qdq
 from qdqsel.graph.values import is_float, made_by, op_of, operand, rank_of, shape_of
+from qdqsel.metadata import read_entry
 
 METADATA_KEY, FORMAT_VERSION = "qdqsel", 1
 MODE = "htp_graph_finalization_optimization_mode"
@@ -51,12 +52,7 @@ class Usage(msgspec.Struct, frozen=True):
 
 
 def usage_of(metadata: Mapping[str, str]) -> Usage:
-    try:
-        usage = msgspec.json.decode(metadata.get(METADATA_KEY, "{}"), type=Usage)
-    except msgspec.DecodeError:
-        raise QdqselError(f"The model's metadata {METADATA_KEY!r} is damaged. Write the model again.") from None
-    if usage.format_version > FORMAT_VERSION:
-        raise QdqselError("The model was written by a later qdqsel. Upgrade qdqsel.")
+    usage = read_entry(metadata, METADATA_KEY, Usage())
     options = {key: text for key, text in usage.provider_options.items() if key == MODE}  # never a path
     return replace(usage, provider_options=options, format_version=FORMAT_VERSION)
 

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from qdqsel.errors import QdqselError
+from qdqsel.metadata import read_entry
 
 LIMITS_KEY, _FORMAT_VERSION = "qdqsel.input_limits", 1
 _MOST_CUT_OFF = 0.01  # of an input's energy. Less leaves it 20 dB, and is a slight overshoot
@@ -22,13 +23,7 @@ class _Stored(msgspec.Struct):
 
 
 def limits_of(metadata: Mapping[str, str]) -> InputLimits:
-    try:
-        stored = msgspec.json.decode(metadata.get(LIMITS_KEY, '{"inputs": {}}'), type=_Stored)
-    except msgspec.DecodeError:
-        raise QdqselError(f"The model's metadata {LIMITS_KEY!r} is damaged. Write the model again.") from None
-    if stored.format_version > _FORMAT_VERSION:
-        raise QdqselError("The model was written by a later qdqsel. Upgrade qdqsel.")
-    return stored.inputs
+    return read_entry(metadata, LIMITS_KEY, _Stored({})).inputs
 
 
 def as_metadata(limits: InputLimits) -> dict[str, str]:
