@@ -163,8 +163,9 @@ def _pad(m: Masker, x: ir.Value, axes: Axes) -> None:
     ends = {axis: end for axis in axes if (end := int(pads[len(pads) // 2 + axis])) > 0}
     if mode == "constant":
         fill = m.probed.parameter(m.node, "value", 2)
-        is_zero = fill is None or not fill.any()
-        return m.feed(m.zeroed(x, ends) if is_zero else m.filled(x, ends, m.number(x, np.ravel(fill)[0])))
+        if fill is None or not fill.any():
+            return m.feed(m.zeroed(x, ends))
+        return m.feed(m.filled(x, ends, m.number(x, np.ravel(fill)[0])))
     result = _again(m, x)
     for axis, end in ends.items():
         result = m.op("Gather", result, m.length_input(m.node.outputs[0], axis, mode, end), axis=axis)
