@@ -10,6 +10,8 @@ from qdqsel.graph.encodings import U16, Interval
 from qdqsel.graph.ranges import known_range
 from qdqsel.htp.activations import FLAT_BEYOND, PREFERRED, covering, wide_enough_for_softmax
 
+_GELU_IS_ZERO_BELOW = -8
+
 
 @builds("reencode")
 def reencode(e: Emitter, *inputs: Term | None, **_: Any) -> list[Term]:
@@ -75,3 +77,9 @@ def through_u16(e: Emitter, x: Term) -> Term:
     """
     op, e.parent = e.node.op_type, e.parent._replace(kept="")  # it was kept in float for accuracy, and this has more
     return x.pinned(covering(FLAT_BEYOND[op], U16)).apply(op).pinned(PREFERRED[op])
+
+
+@builds("unfused_gelu")
+def unfused_gelu(e: Emitter, x: Term, **_: Any) -> Term:
+    """Put a Clip before a Gelu, so that the HTP cannot fuse it into a Conv. It only cuts where the Gelu is zero."""
+    return e.again(x.clip(_GELU_IS_ZERO_BELOW, None))[0]

@@ -335,6 +335,10 @@ def is_computed_in_float(group: Group) -> bool:
     return not group.quantized and group.dtype() == _T.FLOAT and not group.value().is_graph_input()
 
 
+def follows_float_conv(group: Group) -> bool:
+    return is_computed_in_float(group) and made_by(group.value(), "Conv") is not None
+
+
 def reduces(*kinds: str) -> Condition:
     return lambda g: g.attribute("reduction", "none") in kinds
 

@@ -269,6 +269,7 @@ REFINEMENTS = (
          detail="any u16 SiLU of 3 axes or more"),
     Rule("Sigmoid Tanh", "coarse-activation", conditions.is_computed_in_float, FLOAT, "through_u16",
          detail="in float, on a computed input"),
+    Rule("Gelu", "fused-gelu", conditions.follows_float_conv, FLOAT, "unfused_gelu", detail="in float, after a Conv"),
 )
 
 

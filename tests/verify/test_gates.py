@@ -72,6 +72,16 @@ def test_small_errors_that_add_up_are_mended_together(d):
     assert result.report.result["cpu_nodes"] == 0
 
 
+def test_a_gelu_that_the_htp_fuses_coarsely_is_kept_apart(d):
+    """Fused, it is off by 0.003 where a Gelu is nearly zero, which is where most channels of a trained network are."""
+    given = {"x": d(1, 32, 8, 8, low=-3.5, high=-1), "w": Fixed(np.eye(32, dtype=np.float32)[..., None, None])}
+    model, feeds = from_text("c = Conv(x, w)  y = Gelu(c)", given)
+    (truth,), result = on_cpu(model, feeds[:1]), lowered(model, verify=True, data=feeds)
+    assert "fused-gelu" in codes(result.report)
+    before, after = (abs(on_htp(each, feeds[:1]).outputs[0]["y"] - truth["y"]).max() for each in (model, result.model))
+    assert before > 0.002 > 0.001 > after
+
+
 def test_a_fault_at_rank_5_is_mended_by_a_lower_rank():
     given = {
         "x": Draw(0, 1)(16, 5, 4, 8, 8),
