@@ -47,6 +47,14 @@ class GateError(QdqselError):
         self.report = report
 
 
+class NarrowMiss(GateError):
+    """The exam refused a result that a few more decibels would have passed."""
+
+    def __init__(self, message: str, report: Any = None, decibels: float = 0) -> None:
+        super().__init__(message, report)
+        self.decibels = decibels
+
+
 class FileError(QdqselError, OSError):
     """A full disk, a read-only folder or the like."""
 

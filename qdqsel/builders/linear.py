@@ -14,6 +14,7 @@ from qdqsel.graph.annotations import CARRIED_ENCODING
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import carried_encoding
 from qdqsel.graph.windows import Windows, windows
+from qdqsel.patterns.long_kernels import TAPS
 
 
 @builds("Gemm")
@@ -155,3 +156,20 @@ def mix_along(x: Term, axis: int, matrix: np.ndarray) -> Term:
 @builds("as_gemm")
 def as_gemm(_: Emitter, a: Term, b: Term) -> Term:
     return a.apply("Gemm", b)
+
+
+@builds("short_kernel")
+def short_kernel(
+    e: Emitter, x: Term, w: Term, bias: Term | None = None, *, matched: Windows, group: int = 1, **_: Any
+) -> Term:
+    """A long kernel as a short one over shifted copies of each channel. Taps that only meet padding are dropped."""
+    first, last = max(matched.before - matched.number + 1, 0), min(matched.before + matched.size, matched.kernel)
+    copies, width = -((first - last) // TAPS), matched.number + TAPS - 1
+    taps = np.pad(w.array.reshape(*w.shape[:2], -1)[..., first:last], [(0, 0), (0, 0), (0, (first - last) % TAPS)])
+    (batch, channels), lead = x.shape[:2], matched.before - first
+    spare = max((copies - 1) * TAPS + width - lead - matched.size, 0)
+    before, after = (e.const(np.zeros((batch, channels, size), x.dtype)) for size in (lead, spare))
+    padded = e.concat([before, x.reshape(batch, channels, -1), after], 2)
+    shifted = e.concat([padded.slice(2, n * TAPS, n * TAPS + width) for n in range(copies)], 2)
+    kernel = _encoded_like(w, taps.reshape(len(taps), -1, TAPS))
+    return shifted.reshape(batch, -1, width).apply("Conv", kernel, bias, group=group).reshape(*e.result.shape)

@@ -77,6 +77,16 @@ def batch_norm(
     return e.op(conv.op_type, e.term(operand(conv)), w, shift, **given)
 
 
+@builds("norm_as_depthwise")
+def norm_as_depthwise(
+    _: Emitter, x: Term, scale: Term, bias: Term, mean: Term, variance: Term, *, epsilon: float = 1e-5, **__: Any
+) -> Term:
+    """A scale and a shift as one depthwise Conv. It has a second tap of zero, since one tap is miscomputed in u16."""
+    factor = scale / sqrt(variance + epsilon)
+    taps = np.pad(factor.array.reshape(-1, 1, 1, 1), [(0, 0), (0, 0), (0, 0), (0, 1)])
+    return x.apply("Conv", taps, bias - mean * factor, group=x.shape[1], pads=[0, 0, 0, 1])
+
+
 @builds("LpNormalization")
 def lp_norm(_: Emitter, x: Term, *, axis: int = -1, p: int = 2) -> Term:
     length = abs(x).reduce("ReduceSum", [axis]) if p == 1 else x.reduce("ReduceL2", [axis])

@@ -16,6 +16,7 @@ from qdqsel.graph.encodings import carried_encoding, constant
 from qdqsel.graph.ops import RESHAPES
 from qdqsel.graph.values import attributes, input_at, operand, shape_of
 from qdqsel.graph.windows import Windows
+from qdqsel.patterns.attention import QueryRows
 from qdqsel.patterns.chains import Link, is_rounded
 from qdqsel.patterns.slow_forms import CHANNELS_FIRST, Affine, Shuffle, scaled_weight
 from qdqsel.patterns.stems import BLOCK
@@ -119,3 +120,23 @@ def by_head(e: Emitter, *_: Term, matched: list[Link]) -> Term:
     joined = e.concat([attention(head) for head in range(e.result.shape[1])], 1)
     e.verbatim([e.term(node.outputs[0]) for node in e.nodes])
     return joined
+
+
+@builds("queries_in_rows")
+def queries_in_rows(e: Emitter, *_: Term, matched: QueryRows) -> Term:
+    """The same attention with its heads as the batch, and each head's queries in rows that share its keys."""
+    links, rows = matched
+    queries = e.result.shape[2]
+
+    def shared(x: Term) -> Term:
+        return x.reshape(-1, 1, *x.shape[2:])
+
+    def by_query(x: Term | None) -> Term | None:
+        return x.reshape(-1, rows, queries // rows, x.shape[-1]) if x and x.shape[-2:-1] == (queries,) else x
+
+    first, *between, last = links
+    y = e.op("MatMul", by_query(e.term(operand(first.node))), shared(e.term(operand(first.node, 1))))
+    for link in between:
+        inputs = enumerate(e.terms(link.node.inputs))
+        y = _again(link, [y if slot == link.slot else by_query(x) for slot, x in inputs])
+    return (y @ shared(e.term(operand(last.node, 1)))).reshape(*e.result.shape)

@@ -9,9 +9,8 @@ from qdqsel.errors import public
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import QuantizeOptions
-from qdqsel.pipeline.publishing import model_writer, publish
 from qdqsel.quantization.candidate_folder import check_candidate_folder, write_candidates
-from qdqsel.quantization.choosing import Chooser
+from qdqsel.quantization.choosing import Chooser, choose_and_publish
 from qdqsel.quantization.recipe import plain_recipes
 from qdqsel.quantization.request import open_with_samples, standard_for
 from qdqsel.recordings.folders import is_recording
@@ -59,8 +58,7 @@ def optimize(
     standard = standard_for(job, options, None, target_snr)._replace(default_target=_TARGET_DB)
     folder = check_candidate_folder(keep_candidates, path, job.sources) if keep_candidates else None
     with Backend() as backend:
-        chooser = Chooser(plain_recipes(job.settings.target), standard, backend)
-        report = publish(job, model_writer(chooser, backend), path, standard, backend, timed=True)
+        report, chooser = choose_and_publish(job, path, Chooser(plain_recipes(job.settings.target), standard, backend))
     if folder:
         write_candidates(folder, job, report.result["candidates"], chooser.raced)
     if page:

@@ -103,13 +103,19 @@ def _profiled(
             alone[likeness(group)] = (
                 _timed(job, model, excerpt(model, with_conversions([group])), backend).estimated_us or 0
             )
-        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **figures, "costly": _costly(stretch, alone)})
+        costly = _costly(stretch, alone, figures["us"] or 0)
+        rows.append({"nodes": nodes, "ops": dict(ops.most_common()), **figures, "costly": costly})
     return whole, rows
 
 
-def _costly(stretch: Sequence[Group], alone: Mapping[tuple[object, ...], int]) -> list[dict[str, Any]]:
-    """The ops that take longest when each is timed alone, which also counts moving its data in and out."""
-    timed = [{"node": lineage(each.node).origin, "op": each.op, "us": alone.get(likeness(each), 0)} for each in stretch]
+def _costly(stretch: Sequence[Group], alone: Mapping[tuple[object, ...], int], total: int) -> list[dict[str, Any]]:
+    """The ops that take longest. Alone, each also moves its data in and out, so the times are scaled to fit `total`."""
+    times = [alone.get(likeness(each), 0) for each in stretch]
+    scale = min(total / max(sum(times), 1), 1)
+    timed = [
+        {"node": lineage(each.node).origin, "op": each.op, "us": int(time * scale)}
+        for each, time in zip(stretch, times)
+    ]
     return heapq.nlargest(_COSTLY, filter(operator.itemgetter("us"), timed), operator.itemgetter("us"))
 
 

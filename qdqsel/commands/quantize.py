@@ -9,9 +9,8 @@ from qdqsel.errors import public, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import ActivationType, CalibrationMethod, QuantizeOptions, WeightType
-from qdqsel.pipeline.publishing import model_writer, publish
 from qdqsel.quantization.calibration import METHODS
-from qdqsel.quantization.choosing import Chooser
+from qdqsel.quantization.choosing import Chooser, choose_and_publish
 from qdqsel.quantization.recipe import ACTIVATIONS, WEIGHT_FORMATS, Recipe
 from qdqsel.quantization.request import open_with_samples, standard_for, with_given_encodings
 from qdqsel.recordings.folders import is_recording
@@ -70,5 +69,4 @@ def quantize(
 
     standard = standard_for(job, options, min_snr, target_snr)
     with backend_if(verify) as backend:
-        chooser = Chooser([Recipe(activations, weights)], standard, backend, calibration)
-        return publish(job, model_writer(chooser, backend), path, standard, backend, timed=True)
+        return choose_and_publish(job, path, Chooser([Recipe(activations, weights)], standard, backend, calibration))[0]

@@ -15,6 +15,7 @@ from qdqsel.files import StrPath, fingerprint, sha256
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import Options, flags_of
 from qdqsel.pipeline.settings import read_settings
+from qdqsel.quantization.choosing import INTERRUPTED
 from qdqsel.recordings.folders import (
     Outcome,
     Recorded,
@@ -63,8 +64,11 @@ def for_each_model(command: Command, source: ModelSource, output: StrPath | None
             outcome, made = kept, None
         else:
             outcome, made = _make(command, recorded, folder, options, blank)
-            if folder:
-                keep_outcome(folder, outcome)
+            was_interrupted = bool(made and INTERRUPTED in made.warnings)
+            if folder:  # one that was cut short is used until the next run makes it again
+                keep_outcome(folder, replace(outcome, made_from="") if was_interrupted else outcome)
+            if was_interrupted:
+                raise KeyboardInterrupt
         rows.append(_row(outcome, recorded, _by_hand(command, recorded, outcome, folder), made))
         if made and not made.refused:
             report.warnings += [f"In {recorded.name}: {line}" for line in made.warnings]

@@ -53,6 +53,7 @@ class ExamResult:
     run: HtpRun | None  # where the largest model that ran on the HTP was placed
     warnings: Sequence[str]
     refusal: str  # empty if the result passed
+    missed_by: float = 0  # decibels. Infinite if more of them would not be enough
 
     @property
     def verified(self) -> bool:
@@ -91,6 +92,7 @@ def examine(exam: Exam, artifact: Artifact, backend: Backend | None) -> ExamResu
         run,
         [each.text for each in found if not each.refuses],
         " ".join(["The exam failed.", *faults[:2], exam.standard.fix]).strip() if faults else "",
+        max((each.missed_by for each in found if each.refuses), default=0),
     )
 
 

@@ -27,6 +27,7 @@ class Standard(NamedTuple):
     metric: Metric | None = None
     read_by_metric: Container[str] = ()
     fix: str = ""  # what the user can do about a refusal
+    extra_db: float = 0  # that a search aims above the floor. The exam takes no notice of it
 
     def floor_for(self, output: str) -> float | None:
         """The least SNR of any sample. A lower target lowers it."""

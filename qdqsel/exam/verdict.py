@@ -28,6 +28,7 @@ _UNDER_OWN_NOISE = 6  # decibels: twice the error of the file's own rounding
 class Remark(NamedTuple):
     text: str
     refuses: bool = False
+    missed_by: float = math.inf  # decibels, if it is about a floor
 
 
 def remarks(measured: Measurements, standard: Standard, noun: str) -> Iterator[Remark]:
@@ -63,10 +64,11 @@ def _on_numbers(section: Section, tally: Tally, standard: Standard, worst: str) 
     if not math.isfinite(tally.worst_db):
         yield Remark(f"{name} has another shape than your model's, or is not finite, on {worst}.", refuses=True)
     elif floor is not None and tally.worst_db < floor:
-        yield Remark(f"{name} has {tally.worst_db:.1f} dB on {worst}, under the floor of {floor:g} dB.", refuses=True)
+        text = f"{name} has {tally.worst_db:.1f} dB on {worst}, under the floor of {floor:g} dB."
+        yield Remark(text, refuses=True, missed_by=floor - tally.worst_db)
     elif target is not None and tally.snr_db < target - _UNDER_TARGET:
         yield Remark(
-            f"{name} has only {tally.snr_db:.1f} dB in the exam, though the target of {target:g} dB was met in tuning. "
+            f"{name} has only {tally.snr_db:.1f} dB in the exam, where the target was {target:g} dB. "
             "Add more samples, of every kind, to --data."
         )
     elif target is None and warns_under is not None and tally.worst_db < warns_under:
@@ -96,7 +98,7 @@ def _on_details(scores: Scores, standard: Standard, noisy: set[str]) -> Iterator
         floor = None if feature.output in noisy else standard.floor_for(feature.output)
         if floor is not None and feature.snr_db < (least := needed_db(feature) + min(floor - FLOOR_DB, 0)):
             figures = f"{feature.snr_db:.1f} dB against how much it varies, under the floor of {least:g} dB"
-            yield Remark(f"The feature {feature.name!r} has {figures}.", refuses=True)
+            yield Remark(f"The feature {feature.name!r} has {figures}.", True, least - feature.snr_db)
             break
     for name, wrong in scores.details.wrong_classes().items():
         if name not in noisy and standard.floor_for(name) is not None:

@@ -12,13 +12,13 @@ from qdqsel import limits
 from qdqsel.errors import invalid_node
 from qdqsel.graph.annotations import INVALID
 from qdqsel.graph.editing import Editor, detach, remove_dead
-from qdqsel.graph.encodings import encoding_of, scalar
+from qdqsel.graph.encodings import constant, encoding_of, scalar
 from qdqsel.graph.folding import Typed, fold
 from qdqsel.graph.inference import InvalidNode, check_schema, infer, schema
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, QUANTIZE
 from qdqsel.graph.trips import outline
-from qdqsel.graph.values import bodies, is_constant, made_by, op_of, operand, static_shape
+from qdqsel.graph.values import bodies, input_at, is_constant, made_by, op_of, operand, static_shape
 
 Upgrade = Callable[[Editor, ir.Node], None]
 Inference = Callable[[ir.Node, Mapping[str, int]], list[Typed] | None]  # for a node and the model's opsets
@@ -81,6 +81,10 @@ def _visit(editor: Editor, node: ir.Node, intake: Intake | None) -> None:
         op, inputs = "Identity", (kept,)
         node.resize_inputs(1)
         node.replace_input_with(0, kept)
+        node.op_type = op
+    if op == "Slice" and _takes_all(node):
+        op, inputs = "Identity", inputs[:1]
+        node.resize_inputs(1)
         node.op_type = op
     if (op == "Identity" or (op == "Cast" and _keeps_type(node))) and (
         outputs[0].is_graph_output() or not is_constant(inputs[0])
@@ -145,6 +149,13 @@ def _beside_neutral(node: ir.Node) -> ir.Value | None:
         if x is not None and x.shape == node.outputs[0].shape and scalar(other) == _NEUTRAL[node.op_type]:
             return x
     return None
+
+
+def _takes_all(node: ir.Node) -> bool:
+    """Whether a Slice gives its whole input, in order."""
+    shape, steps = static_shape(operand(node)), input_at(node, 4)
+    forwards = steps is None or ((array := constant(steps)) is not None and bool((array > 0).all()))
+    return forwards and shape is not None and shape == static_shape(node.outputs[0]) and not node.attributes
 
 
 def _keeps_type(cast: ir.Node) -> bool:

@@ -9,11 +9,22 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.encodings import I16, U8, U16, Encoding, carried_encoding, clamp_bounds, constant, saturates_within
+from qdqsel.graph.encodings import (
+    I16,
+    U8,
+    U16,
+    Encoding,
+    Interval,
+    carried_encoding,
+    clamp_bounds,
+    constant,
+    saturates_within,
+)
 from qdqsel.graph.ops import CHOOSERS, CLAMPS, MOVERS, PRODUCTS, WEIGHTED, names
 from qdqsel.graph.qdq import real_inputs, real_outputs
-from qdqsel.graph.values import input_at, is_constant, operand, size_of
+from qdqsel.graph.values import input_at, is_constant, op_of, operand, size_of
 from qdqsel.htp import activations, weights
+from qdqsel.htp.activations import SOFTMAX_SPAN
 from qdqsel.htp.bounds import Bounds, Observed
 from qdqsel.htp.precision import Precision
 from qdqsel.htp.table import EncodingTable, Entry
@@ -111,6 +122,9 @@ class _Chooser:
         whole = whole or (seen is not None and seen.whole)
         if whole and dtype.kind == "u" and (exact := Encoding.dyadic(interval, dtype)).step <= 1:
             return exact
+        softmax = (value.producer(),) if dtype == U8 else value.consumers()  # where its kernel needs a wide encoding
+        if any(op_of(node) == "Softmax" for node in softmax) and interval.high - interval.low < SOFTMAX_SPAN:
+            interval = interval.join(Interval(0, 1.01 * SOFTMAX_SPAN))  # the 1% outlasts the rounding of its scale
         encoding = activations.covering(interval, dtype)
         feeds_short_sums = dtype == U16 and any(map(weights.is_depthwise, value.consumers()))
         return weights.with_round_zero_point(encoding) if feeds_short_sums else encoding

@@ -13,6 +13,7 @@ from qdqsel.policy.reasons import Reason
 from qdqsel.policy.settings import Settings
 from qdqsel.runtime.feeds import Feed, State
 
+ON, OFF = "on", "off"
 Changes = Mapping[ir.Node, Reason]  # the nodes that a pass changed, and why
 
 
@@ -42,3 +43,4 @@ class Pass(NamedTuple):
     plan: str = REWRITTEN  # of the nodes that it changes
     mend: Callable[[Failure], Any] = lambda _: None  # for a wrong answer. Asked once, before any op is blamed
     remedy: Callable[[Failure, Any], Any] = lambda *_: None  # for a fault that it may have caused
+    is_for_speed: bool = False  # its settings are then ON and OFF, and the estimate decides between them

@@ -12,7 +12,6 @@ from numpy.polynomial import Polynomial
 
 from qdqsel.graph.encodings import Encoding, carried_encoding, clamp_bounds, constant, scalar
 from qdqsel.graph.ops import RESHAPES
-from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import (
     attribute,
     input_at,
@@ -26,12 +25,11 @@ from qdqsel.graph.values import (
     shape_of,
     static_shape,
 )
-from qdqsel.patterns.chains import Link, after_rounding, is_rounded, maker, rearrangements
+from qdqsel.patterns.chains import Link, is_rounded, maker, rearrangements
 from qdqsel.patterns.formulas import with_number
 
 _LARGEST_SHIFT = 1e3  # beyond it, a constant is a mask, which no bias can hold
 _DIGITS = 1e-4  # to which an exporter writes a constant such as 1/6
-_ON_SCORES = ("Add", "Mul", "Div", "Where")
 _AFFINE = ("Conv", "Gemm", "MatMul", "LayerNormalization", "InstanceNormalization")
 CHANNELS_FIRST = ("Conv", "InstanceNormalization")
 
@@ -153,21 +151,6 @@ def cancelling_transposes(node: ir.Node) -> Shuffle | None:
                 return None
         order = [axis for n in attribute(transpose, "perm", range(len(merged))[::-1]) for axis in merged[n]]
     return Shuffle(source, [*(axis for axis, size in enumerate(sizes) if size == 1), *order])
-
-
-def attention_by_heads(node: ir.Node) -> list[Link] | None:
-    """The ops from queries · keys to this product of weights and values, with heads on the second of four axes."""
-    heads = shape_of(node.outputs[0])[1:-2]
-    links, value = [Link(node, 0, after_rounding(node.outputs[0]))], operand(node)
-    while len(heads) == 1 and heads[0] > 1 and (step := maker(value, "MatMul", "Softmax", *_ON_SCORES)):
-        slots = [slot for slot, each in real_inputs(step) if each.shape == value.shape and not is_constant(each)]
-        links.insert(0, Link(step, min(slots, default=0), value))
-        if step.op_type == "MatMul":
-            alike = all(shape_of(each)[1:-2] == heads for each in (*step.inputs, *node.inputs) if each)
-            axes = [attribute(link.node, "axis", -1) % 4 for link in links if link.node.op_type == "Softmax"]
-            return links if alike and axes == [3] else None
-        value = operand(step, links[0].slot)
-    return None
 
 
 def hard_swish_input(node: ir.Node) -> ir.Value | None:

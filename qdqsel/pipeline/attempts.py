@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +15,13 @@ from qdqsel.errors import GateError
 from qdqsel.files import StrPath
 from qdqsel.htp.activations import with_finer_inputs
 from qdqsel.htp.costs import work_of
+from qdqsel.passes import REWRITES
 from qdqsel.passes.cheap_partitions import CHEAP_PARTITIONS, cheap_partitions
+from qdqsel.passes.interface import OFF, ON
 from qdqsel.passes.large_values import LARGE_VALUES, needing_headroom
 from qdqsel.pipeline.findings import findings_for, node_list, record_built
 from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.latency import Cost
 from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.recovery import broken_node, has_strays, recover
 from qdqsel.pipeline.results import Made, Maker, report_on
@@ -34,6 +38,7 @@ _MENDS = 2  # tries at a fault that only a stress sample shows
 _MENDING_WORK = 60  # a model that took more to pass gets the warning instead
 _WATCHING_WORK = 0.5  # of the samples on which every value is watched
 _ATTEMPTS = 12  # enough for a few faults, each of which may take three tries to get past
+_HELPED = 0.8  # of the error before it, under which a remedy has done something
 _FINER_INPUTS = "u8 inputs now pass through u16, since the HTP's direct rounding moved a few results on your samples."
 
 
@@ -102,6 +107,8 @@ def _tried(job: Job, bench: Bench, attempt: Attempt) -> Lowered:
         "Rewriting, with %d paths closed and the refinements %s", len(attempt.failed), sorted(attempt.refinements)
     )
     rewritten = rewrite(job.prepared, job.settings, attempt, observer_for(job))
+    if bench.backend:
+        attempt, rewritten = _as_the_estimate_prefers(job, bench.backend, attempt, rewritten)
     result = (rewritten.model, rewritten.expected, rewritten.allowances(job.prepared, job.settings.tolerance))
     if rewritten.drops_roundings and QUANTIZED in job.settings.stage.speedups:
         on_cpu = gates.verify(replace(bench, backend=None), *result)
@@ -118,6 +125,25 @@ def _tried(job: Job, bench: Bench, attempt: Attempt) -> Lowered:
     return Lowered(job, rewritten, attempt, verdict)
 
 
+def _as_the_estimate_prefers(
+    job: Job, backend: Backend, attempt: Attempt, rewritten: Rewritten
+) -> tuple[Attempt, Rewritten]:
+    """Turn off each pass for speed that makes the model slower."""
+
+    def cost(each: Rewritten) -> Cost:
+        return Cost(each.model, job.settings.target, job.provider_options, backend)
+
+    for name in (each.name for each in REWRITES if each.is_for_speed and not attempt.passes.get(each.name)):
+        if name in rewritten.changed_by:
+            plainer = rewrite(job.prepared, job.settings, attempt.with_setting(name, OFF), observer_for(job))
+            with_it, without = cost(rewritten), cost(plainer)
+            if without.uncharged_us < with_it.uncharged_us and without.rank < with_it.rank:
+                attempt, rewritten = attempt.with_setting(name, OFF), plainer
+            else:
+                attempt = attempt.with_setting(name, ON)
+    return attempt, rewritten
+
+
 def _keeping_roundings(job: Job) -> Job:
     """The job without the rewrites that merge quantized groups.
 
@@ -127,7 +153,8 @@ def _keeping_roundings(job: Job) -> Job:
 
 
 def _until_it_passes(job: Job, bench: Bench, attempt: Attempt, reproducer: StrPath | None) -> Lowered:
-    lowered, number = _tried(job, bench, attempt), 1
+    """Apply remedies until the gates pass, and then take back those that did not help."""
+    lowered, number, futile = _tried(job, bench, attempt), 1, list[tuple[Attempt, Attempt]]()
     while (verdict := lowered.verdict) and (gate := verdict.failed):
         saving = None if reproducer is None else Path(reproducer, f"fault-{number}.onnx")
         try:
@@ -137,11 +164,40 @@ def _until_it_passes(job: Job, bench: Bench, attempt: Attempt, reproducer: StrPa
             following, dead_end = None, str(error)
         is_ruined = any(map(gates.Break.is_ruinous, verdict.breaks))
         if following and following.error_is_spread and verdict.could_be_spread() and not is_ruined:
-            return replace(lowered, attempt=following, verdict=verdict.accepted())
+            lowered = replace(lowered, attempt=following, verdict=verdict.accepted())
+            break
         if following is None or number == _ATTEMPTS:
             raise GateError(f'The gate "{gate.name}" failed: {gate.detail}. {dead_end}', lowered.report)
-        lowered, number = _tried(lowered.job, bench, following), number + 1
-    return lowered
+        earlier, lowered, number = lowered, _tried(lowered.job, bench, following), number + 1
+        if _HELPED * _error(earlier) < _error(lowered) < math.inf:
+            futile.append((earlier.attempt, following))
+    return _with_remedies_taken_back(lowered, bench, futile)
+
+
+def _error(lowered: Lowered) -> float:
+    """The worst error on the HTP. Infinite if the model did not get that far."""
+    verdict = lowered.verdict
+    ran = verdict and verdict.gates[-1].name == gates.ON_HTP
+    return max((each.error for each in verdict.errors), default=math.inf) if verdict and ran else math.inf
+
+
+def _with_remedies_taken_back(passed: Lowered, bench: Bench, futile: Sequence[tuple[Attempt, Attempt]]) -> Lowered:
+    """Turn on again each pass for speed whose loss did not lower the error, if the result is then as good."""
+    names = {
+        name
+        for before, after in futile
+        for name in after.passes
+        if (before.passes.get(name), after.passes[name]) == (ON, OFF)
+    }
+    if not names or passed.job.context:
+        return passed
+    faster = replace(passed.attempt, passes={**passed.attempt.passes, **dict.fromkeys(names, ON)})
+    with suppress(OutOfTime):
+        again = _tried(passed.job, bench, faster)
+        is_as_good = _HELPED * _error(again) <= max(_error(passed), passed.job.settings.tolerance)
+        if again.verdict and not again.verdict.failed and is_as_good:
+            return again
+    return passed
 
 
 def _mended(first: Lowered, bench: Bench) -> Iterator[tuple[Lowered, bool]]:

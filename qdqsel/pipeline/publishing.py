@@ -11,7 +11,7 @@ from typing import Any
 from qdqsel.adapters.artifact import Artifact
 from qdqsel.adapters.buckets import bucket_name
 from qdqsel.adapters.contract import WEIGHTS, Contract, earlier_files
-from qdqsel.errors import GateError, QdqselError
+from qdqsel.errors import GateError, NarrowMiss, QdqselError
 from qdqsel.exam import Exam, ExamResult, examine
 from qdqsel.exam.standard import Standard
 from qdqsel.files import StrPath
@@ -35,6 +35,7 @@ from qdqsel.writing import check_clashes, check_companion, check_output, staged_
 
 Writer = Callable[[Job, Path], Made]  # makes a job's static model, and writes it to this file
 
+_NARROW_DB = 3  # by which other samples often fare worse
 _LEAST_SAVING = 0.1  # of the next larger bucket's time, for one of our choice to be kept
 LOWERED = Standard(fix="Nothing was written. `qdqsel audit` with --data shows where the error grows, for --keep-cpu.")
 
@@ -96,6 +97,8 @@ def publish(
             exam = _examine(lead, draft, standard, backend) if standard else None
         except GateError as error:
             raise GateError(error.message, report(refused=True)) from None
+        if exam and exam.refusal and exam.missed_by < _NARROW_DB:
+            raise NarrowMiss(exam.refusal, report(exam), exam.missed_by)
         if exam and exam.refusal:
             raise GateError(exam.refusal, report(exam))
         if exam and exam.verified and is_folder:

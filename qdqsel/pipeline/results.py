@@ -38,6 +38,7 @@ class Latencies(NamedTuple):
     after: Latency
     before: UntouchedLatency
     fp16: Latency | None
+    speedup: list[float] | None
     estimated_for: str
     vtcm_mb: int | None
     warnings: Sequence[str]

@@ -294,6 +294,14 @@ def only_scales_in_u16(group: Group) -> bool:
     return one_tap and filters > 1 and group.precision == "u16"
 
 
+def scales_a_feature_map(group: Group) -> bool:
+    """Whether a float batch norm works on a deep image, and no Conv before it can take it over."""
+    shape, x = group.shape(), group.value()
+    folds = made_by(x, "Conv", "ConvTranspose") and only_consumer(x)
+    is_deep_image = len(shape) == 4 and shape[1] >= 32 and min(shape[2:]) > 1
+    return is_deep_image and not (group.quantized or folds) and all(map(group.is_constant, range(1, 5)))
+
+
 def narrower_inputs(group: Group) -> dict[int, Interval]:
     """By slot, the ranges that end inside the result's."""
     result = group.result_encoding
@@ -397,10 +405,15 @@ def u16_silu_input(group: Group) -> ir.Value | None:
 def silu_in_short_tiles(group: Group) -> ir.Value | None:
     """x, if a SiLU's tiles are short.
 
-    The HTP lays out its last three axes as rows, columns and channels; a convolution's, as its own say.
+    After a Conv, the HTP takes its last two axes for rows and columns. Otherwise it may take the two before the last.
     """
-    x = u16_silu_input(group)
-    layouts = [] if x is None else [shape_of(x)[-3:-1], *[shape_of(x)[-2:]] * (rank_of(x) > 3)]
+    if (x := u16_silu_input(group)) is None:
+        return None
+    shape = shape_of(x)
+    after_conv = len(shape) == 4 and made_by(behind(x, QDQ), "Conv")
+    if after_conv and 12 < shape[2] <= 16 and shape[3] > 8:
+        return None
+    layouts = [shape[-2:]] if after_conv else [shape[-3:-1], *[shape[-2:]] * (len(shape) > 3)]
     return x if any(rows > 8 and (rows <= 20 or columns <= 8) for rows, columns in layouts) else None
 
 

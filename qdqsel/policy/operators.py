@@ -161,7 +161,8 @@ RULES = (
     Rule("Sigmoid Tanh HardSigmoid", _WRONG, conditions.hands_on_its_own_encoding, WRONG, "preferred_encoding",
          detail="in u16, its integers are handed on in another encoding than the model's"),
     Rule("Mul", _WRONG, conditions.silu_in_short_tiles, WRONG, "silu_by_tanh",
-         detail="in u16, a SiLU on a map of 9 to 20 rows, or a taller one of up to 8 columns"),
+         detail="in u16, a SiLU on a map of 9 to 20 rows, or a taller one of up to 8 columns; after a Conv, "
+                "13 to 16 rows are right"),
     Rule("Sin Cos", "large-angle", lambda g: angles.counted_angle(g.value()), WRONG, "reduced_angle",
          detail="an angle that grows with a position or a timestep"),
     Rule("Exp", _WRONG, conditions.may_be_far_below_zero, WRONG, scope=UNQUANTIZED,
@@ -224,6 +225,8 @@ RULES = (
     Rule("LayerNormalization RMSNormalization", _FORM, conditions.normalizes_inner_axes,
          detail="more than the last axis"),
     Rule("LayerNormalization", _FORM, lambda g: g.has_output(1) or g.has_output(2), detail="its extra outputs"),
+    Rule("BatchNormalization", "spelled-out", conditions.scales_a_feature_map, FLOAT, "norm_as_depthwise", QUANTIZED,
+         "a scale and shift, which one depthwise Conv does"),
     Rule("BatchNormalization", "spelled-out", lambda g: not g.quantized, FLOAT, scope=QUANTIZED,
          detail="a scale and shift"),
     Rule("BatchNormalization", _WRONG, lambda g: g.quantized, WRONG, detail="its parameters are encoded wrongly"),

@@ -93,8 +93,8 @@ CATALOGUE = {row.code: row for row in (
            "which costs up to 0.25% a layer. They were widened because a gate failed.", _NOTHING),
     Reason("coarse-activation", "In float, the HTP's {op} is off by up to 0.4% of its range. It was moved to u16 "
            "because a gate failed.", _NOTHING),
-    Reason("fused-gelu", "In float, the HTP fuses a Gelu into the Conv before it, and is then off by up to 0.003. A Clip "
-           "now keeps them apart, because a gate failed.", _NOTHING),
+    Reason("fused-gelu", "In float, the HTP fuses a Gelu into the Conv before it, and is then off by up to 0.003. A "
+           "Clip now keeps them apart, because a gate failed.", _NOTHING),
     Reason("lost-saturation", "The HTP can fold a rescale into the next op, and then no longer saturates. It now "
            "clamps explicitly, because a gate failed.", _NOTHING),
     Reason("tiled-silu", "The HTP's u16 SiLU is wrong on some sizes of tile. It was spelled with a Tanh because a gate "

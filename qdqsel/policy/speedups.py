@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qdqsel.patterns import slow_forms, stems
+from qdqsel.patterns import attention, long_kernels, slow_forms, stems
 from qdqsel.policy.reasons import FASTER
 from qdqsel.policy.rule import Rule
 from qdqsel.policy.settings import UNQUANTIZED
@@ -22,6 +22,10 @@ SPEEDUPS = (
          detail="its constant is folded into the weights and bias before it"),
     Rule("Transpose", FASTER, lambda g: slow_forms.cancelling_transposes(g.node), builder="one_transpose",
          detail="it is merged with the transposes before it"),
+    Rule("MatMul", FASTER, lambda g: attention.attention_of_few_heads(g.node), builder="queries_in_rows",
+         scope=UNQUANTIZED, detail="its attention has few heads, so the queries are put in rows to fill the tiles"),
+    Rule("Conv", FASTER, lambda g: long_kernels.long_kernel(g.node), builder="short_kernel",
+         detail="its kernel has 64 taps or more, so shifted copies of the signal become channels"),
     Rule("Conv", FASTER, lambda g: stems.strided_stem(g.node), builder="on_blocks", scope=UNQUANTIZED,
          detail="its image has few channels, so blocks of pixels become channels"),
 )
@@ -31,7 +35,7 @@ SPEEDUPS = (
 BY_HEAD = Rule(
     "MatMul",
     FASTER,
-    lambda g: g.op == "MatMul" and slow_forms.attention_by_heads(g.node),
+    lambda g: g.op == "MatMul" and attention.attention_by_heads(g.node),
     builder="by_head",
     detail="the attention that it ends is split by head",
 )

@@ -55,6 +55,7 @@ def goals_for(outputs: Iterable[Output], truth: Sequence[Feed], standard: Standa
     goals = []
     for output in outputs:
         floor = standard.floor_for(output.name)
+        floor = None if floor is None else floor + standard.extra_db
         wanted = max((each for each in (floor, standard.target_for(output.name)) if each is not None), default=0)
         if output.kind is Kind.REAL:
             goals += [Goal(section, wanted, floor=floor) for section in sections_of([output], truth)]
@@ -70,7 +71,7 @@ def feature_shortfalls(features: Iterable[Feature], standard: Standard, spare: f
     for feature in features:
         if (floor := standard.floor_for(feature.output)) is not None:
             target = standard.target_for(feature.output) or -math.inf
-            wanted = max(floor + spare, target - constants.FEATURES_UNDER_TARGET)
+            wanted = max(floor + standard.extra_db, target - constants.FEATURES_UNDER_TARGET) + spare
             wanted -= constants.LESS_FOR_WIDE_FEATURES * feature.is_wide
             least = needed_db(feature) + min(floor - FLOOR_DB, 0)
             goal = Goal(Section(feature.output, feature.name), wanted, floor=least, feature=feature)

@@ -26,6 +26,11 @@ from qdqsel.samples.observe import MOST_HEADROOM
 from qdqsel.samples.splitting import MOST_JUDGED
 
 
+def _samples_in_trial(work: float) -> int:
+    fewest = min(constants.FEWEST_IN_TRIAL, max(int(constants.MOST_TRIAL_WORK / work), 1))
+    return min(max(int(constants.TRIAL_WORK / work), fewest), MOST_JUDGED)
+
+
 class Improver(NamedTuple):
     calibrated: Calibrated
     tuning: Tuning
@@ -36,7 +41,7 @@ class Improver(NamedTuple):
         if recipe.activations is None:
             return None
         if found.place != "CPU":
-            return self._promoted(recipe, found, margin=2)
+            return self._promoted(recipe, found)
         if recipe.edits is None:
             return self.edited(recipe)
         # A target that the user has set comes before room for rare inputs. The floor is sought with that room kept.
@@ -47,7 +52,7 @@ class Improver(NamedTuple):
         return (
             self._widened(recipe)
             or (self._with_shorter_tails(recipe) if for_target else None)
-            or self._promoted(recipe, found, margin=1)
+            or self._promoted(recipe, found)
             or self._with_shorter_tails(recipe)
         )
 
@@ -97,19 +102,27 @@ class Improver(NamedTuple):
         best = next((each for each in shorter if self.accuracy(each).missing <= 0), shorter[-1] if shorter else None)
         return best if best and self.accuracy(best).missing <= before.missing - constants.LEAST_GAIN else None
 
-    def _promoted(self, recipe: Recipe, found: Accuracy, margin: float) -> Recipe | None:
-        """Promote until the simulation meets the goals. Where it did already, aim higher by what is really missing."""
+    def _promoted(self, recipe: Recipe, found: Accuracy) -> Recipe | None:
+        """Promote until the simulation meets the goals.
+
+        If the simulation passed but the real model failed, raise the target by the shortfall.
+        """
         missing, goals = found.missing, self._goals(found)
         with progress.step("Searching for the largest sources of error"), self._search(recipe, goals) as search:
             now = search.margin_db
             foreseen = now < 1 - missing
             aim = max(
                 constants.FIRST_MARGIN,
-                now + (0 if foreseen and now < 0 else min(missing, constants.LARGEST_RAISE) + margin),
+                now + (0 if foreseen and now < 0 else min(missing, constants.LARGEST_RAISE) + constants.RAISE_MARGIN),
             )
             log.debug("The simulation of %s has %.1f dB to spare, and aims for %.1f", recipe, now, aim)
             promotions = search.reach(aim)
         return None if promotions == recipe.promotions else replace(recipe, promotions=promotions)
+
+    def search_work(self) -> float:
+        """What one search for promotions takes, in the seconds of `Work`."""
+        work = work_of(self.calibrated.plain.flat).on_cpu
+        return constants.TRIALS * work * min(_samples_in_trial(work), len(self.calibrated.job.samples or ()))
 
     def _goals(self, found: Accuracy) -> list[Goal]:
         """Features join the goals only while they are short, so that healthy ones cost nothing."""
@@ -119,11 +132,15 @@ class Improver(NamedTuple):
     def _search(self, recipe: Recipe, goals: Sequence[Goal], fp16: bool = True) -> Iterator[Search]:
         job, plan = self.calibrated.job, self.calibrated.plan(replace(recipe, promotions=()))
         assert job.samples is not None
-        work = work_of(plan.flat).on_cpu
-        feeds = job.samples.pick(min(max(int(constants.TRIAL_WORK / work), 3), MOST_JUDGED), bool(job.state))
+        feeds = job.samples.pick(_samples_in_trial(work_of(plan.flat).on_cpu), bool(job.state))
         simulation = Simulation(plan, feeds, job.state, goals)
         with simulation.running():
             yield Search(plan, simulation, recipe.promotions, fp16 and job.settings.target.fp16)
+
+    def is_acceptable(self, found: Accuracy) -> bool:
+        """Whether a model misses nothing but the default target."""
+        standard = self.tuning.standard
+        return standard.target is None and bool(standard.default_target) and found.meets_floors
 
     def refusal(self, recipe: Recipe, found: Accuracy, made: Made | None, raced: bool) -> GateError:
         """The error for goals that are out of reach. It names what holds the model back.

@@ -22,7 +22,7 @@ from qdqsel.quantization.calibration import Calibration, calibrate
 from qdqsel.quantization.flattening import Flat
 from qdqsel.quantization.plan import HEADROOM, Plan, Unit
 from qdqsel.quantization.unlike_sections import keep_sections_apart
-from qdqsel.quantization.weight_edits import EQUALIZATION, WEIGHT_EDITS
+from qdqsel.quantization.weight_edits import GRAPH_EDITS, WEIGHT_EDITS
 from qdqsel.report.findings import Promotion
 from qdqsel.report.wording import count
 from qdqsel.runtime.feeds import Feed
@@ -112,7 +112,7 @@ class Calibrated:
             return replace(self.plain, base=base_precision(self.job, "u16", weights))
         if (weights, edits) not in self._edited:
             before = self.edited(weights, edits[:-1]) or self.plain
-            lent = self._lead.edited(weights, edits) if self._lead and edits[-1] != EQUALIZATION else None
+            lent = self._lead.edited(weights, edits) if self._lead and edits[-1] not in GRAPH_EDITS else None
             self._edited[weights, edits] = (
                 replace(before, edits=lent.edits) if lent else WEIGHT_EDITS[edits[-1]](self.job, before)
             )

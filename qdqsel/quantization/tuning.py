@@ -74,6 +74,12 @@ class Accuracy(NamedTuple):
         return worst if worst and worst.missing > 0 else None
 
     @property
+    def meets_floors(self) -> bool:
+        """Whether all is met but for targets."""
+        floors = [goal._replace(decibels=goal.floor or 0) for goal in self.goals]
+        return not self.failed_score and self._replace(goals=floors).unmet is None
+
+    @property
     def has_poor_feature(self) -> bool:
         """Whether a feature is so far short that any candidate without such a one is better."""
         return any(each.missing > constants.SPARE * (self.place == "CPU") for each in self.features)

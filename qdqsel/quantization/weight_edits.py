@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +12,12 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from qdqsel.graph.editing import Editor, remove_dead
+from qdqsel.graph.emitter import Emitter
 from qdqsel.graph.encodings import I4, I8, Encoding, carried_encoding, constant
 from qdqsel.graph.matrices import as_matrices, as_rows, as_weight, is_plain_product
-from qdqsel.graph.values import attribute, attributes, input_at, is_constant, operand, shape_of, size_of
+from qdqsel.graph.values import attribute, attributes, input_at, is_constant, operand, rank_of, shape_of, size_of
 from qdqsel.htp.table import Entry
+from qdqsel.htp.weights import FREE_TO_WIDEN
 from qdqsel.patterns.chains import maker
 from qdqsel.pipeline.job import Job
 from qdqsel.quantization.calibration import calibrate
@@ -179,13 +181,45 @@ def equalized(job: Job, plan: Plan) -> Plan | None:
         scale(first, 2, 1 / factors)
         scale(second, 1, factors.reshape(groups, inputs).repeat(outputs // groups, 0))
     remove_dead(editor.model.graph)
-    return replace(plan, flat=editor.model, nodes=nodes, ranges=calibrate(job, editor.model, nodes, plan.method).ranges)
+    return _calibrated_again(job, plan, editor.model, {node.name for node in nodes})
 
 
-EQUALIZATION = "cross-layer equalization"
+def _is_large_lookup(node: ir.Node) -> bool:
+    if node.op_type != "Gather" or attribute(node, "axis", 0) or not _is_own_float(table := operand(node)):
+        return False
+    return rank_of(table) == 2 and size_of(table) > FREE_TO_WIDEN and len(table.consumers()) == 1
+
+
+def with_row_scales(job: Job, plan: Plan) -> Plan | None:
+    """Give each row of an embedding table its own scale, which is looked up beside it.
+
+    The HTP takes one encoding for a table, in which a few large rows would cost all the others their steps.
+    """
+    if not any(map(_is_large_lookup, plan.nodes)):
+        return None
+    editor, planned = Editor(plan.flat.clone()), {node.name for node in plan.nodes}
+    for node in [node for node in editor.model.graph if node.name in planned and _is_large_lookup(node)]:
+        e, table = Emitter(editor, node), np.asarray(constant(node.inputs[0]))
+        peaks, ids = abs(table).max(1, keepdims=True), e.term(operand(node, 1))
+        rows = e.const(table / np.where(peaks, peaks, 1)).take(ids) * e.const(peaks).take(ids)
+        e.commit()
+        editor.replace(node.outputs[0], rows.value)
+        if not rows.value.is_graph_output():
+            editor.take_name(node.outputs[0], rows.value)
+        planned |= {each.name for each in e.nodes}
+    remove_dead(editor.model.graph)
+    return _calibrated_again(job, plan, editor.model, planned)
+
+
+def _calibrated_again(job: Job, plan: Plan, model: ir.Model, planned: Container[str | None]) -> Plan:
+    nodes = [node for node in model.graph if node.name in planned]
+    return replace(plan, flat=model, nodes=nodes, ranges=calibrate(job, model, nodes, plan.method).ranges)
+
+
+GRAPH_EDITS = {"cross-layer equalization": equalized, "a scale for each embedding row": with_row_scales}
 # In the order in which they are tried.
 WEIGHT_EDITS = {
-    EQUALIZATION: equalized,
+    **GRAPH_EDITS,
     "error-compensating rounding": with_compensated_rounding,
     "bias correction": with_corrected_biases,
 }

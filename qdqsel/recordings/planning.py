@@ -7,6 +7,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,6 @@ from qdqsel.patterns.caches import growing_caches, has_open_cache
 from qdqsel.patterns.dynamism import causes, depends_on_data, inputs_to_freeze
 from qdqsel.pipeline.bucketing import halos_of
 from qdqsel.pipeline.cut_advice import Cut, best_cut
-from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.opening import load_model, open_job
 from qdqsel.recordings.folders import Recorded
 from qdqsel.runtime.cpu import watch
@@ -85,7 +85,7 @@ def plans(recorded: Recorded, given: Options) -> Iterator[Options]:
     if bucket := _after(cut, calls) if cut and cut.share > _WORTH_A_CUT else _buckets(calls):
         tiled = None
         with suppress(QdqselError):  # the plan without tiles will then say what is wrong
-            tiled = _in_tiles(recorded, base | {"bucket": bucket})
+            tiled = _in_tiles(recorded.model, [calls.first, calls.largest], base | {"bucket": bucket})
         yield from filter(None, [tiled, base | {"bucket": bucket}])
     if len({repr(each) for each in calls.shapes}) == 1:
         yield base | {"shape": {name: shape for name, shape in calls.shapes[0].items() if name in inputs}}
@@ -165,25 +165,29 @@ def _flag(calls: Calls, axes: Sequence[Axis]) -> str:
     return f"{axes[0].input}:{','.join(str(axis.number) for axis in axes)}{sizes}"
 
 
-def _in_tiles(recorded: Recorded, options: Options) -> Options | None:
+def _in_tiles(model: Path, feeds: Sequence[Feed], options: Options) -> Options | None:
     """The same with one smaller bucket, if the largest is slow to examine and tiles give the same answers."""
-    job, named = _opened(recorded, options), bucketed_names(options.get("bucket"))
-    assert job.contract.buckets is not None
+    job, named = open_job(model, options | {"data": feeds}), bucketed_names(options.get("bucket"))
+    buckets = job.contract.buckets
+    assert buckets is not None
     long = [n for n, size in enumerate(job.sizes) if size > _LEAST_TILE]
     excess = work_of(job.prepared).emulating / _TILE_WORK
     shrinking = excess ** (1 / max(len(long), 1))
-    for factor in (each for each in (shrinking, shrinking / 2, shrinking / 4, shrinking / 6) if long and each > 1.4):
-        sizes = [min(size, 32 * math.ceil(max(size / factor, _LEAST_TILE) / 32)) for size in job.sizes]
-        pairs = zip(job.contract.buckets.dimensions, sizes)
-        tiled = options | {"bucket": [f"{axis}={size}" for axes, size in pairs for axis in axes if axis.input in named]}
-        halos = halos_of(_opened(recorded, tiled))
-        if {each.dimension for each in halos if 2 * (each.before + each.after) < sizes[each.dimension]} >= set(long):
-            return tiled
-    return None
+    choices = [
+        [min(size, 32 * math.ceil(max(size / factor, _LEAST_TILE) / 32)) for size in job.sizes]
+        for factor in (shrinking, shrinking / 2, shrinking / 4, shrinking / 6)
+        if long and factor > 1.4
+    ]
 
+    def tiled(sizes: Sequence[int]) -> Options:
+        pairs = zip(buckets.dimensions, sizes)
+        return options | {"bucket": [f"{axis}={size}" for axes, size in pairs for axis in axes if axis.input in named]}
 
-def _opened(recorded: Recorded, options: Options) -> Job:
-    return open_job(recorded.model, options | {"data": recorded.folder})
+    def fits(sizes: Sequence[int]) -> bool:
+        return {each.dimension for each in halos if 2 * (each.before + each.after) < sizes[each.dimension]} >= set(long)
+
+    halos = halos_of(open_job(model, tiled(choices[-1]) | {"data": feeds})) if choices else ()
+    return next(map(tiled, filter(fits, choices)), None)
 
 
 def _for_a_decoder(calls: Calls, slots: int | None) -> Iterator[Options]:

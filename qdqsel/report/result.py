@@ -13,11 +13,13 @@ class Estimate(TypedDict):
 
 class Latency(Estimate):
     uncosted: dict[str, int]  # the ops that the estimate leaves out, by type
-    charged_us: int | None  # the estimate with a charge for each of those, which is what `optimize` compares
+    charged_us: int | None  # the estimate with a charge for each of those
+    predicted_us: int | None  # that figure, corrected by times published for real chips. `optimize` compares these
 
 
 class UntouchedLatency(Estimate):
     cpu_nodes: int
+    predicted_us: int | None
 
 
 class AccuracyRow(TypedDict):
@@ -112,10 +114,12 @@ class Result(dict[str, Any]):
     uncosted_ops: int | None
     uncosted: dict[str, int] | None
     charged_us: int | None
+    predicted_us: int | None
     estimated_for: str | None  # an arch, or "device" if the latency was measured
     vtcm_mb: int | None  # the NPU's own memory, in that estimate
     before: UntouchedLatency | None
     fp16: Latency | None
+    speedup: list[float] | None  # over the user's file: the least and the most that are likely on a chip
     candidates: list[CandidateRow] | None
     profile: dict[str, Any] | None
 

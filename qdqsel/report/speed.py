@@ -8,6 +8,7 @@ from typing import Any
 from qdqsel.report.wording import count, some
 
 Row = Mapping[str, Any]
+_SAME_SPEED = 0.98  # a smaller difference is lost in the rounding
 
 
 def micros(time: int | None, uncosted: int = 0, cpu_nodes: int = 0) -> str:
@@ -18,7 +19,7 @@ def micros(time: int | None, uncosted: int = 0, cpu_nodes: int = 0) -> str:
 
 def latency(row: Row) -> str:
     """The figure that decides, and the charge in it for any ops that the compiler does not cost."""
-    if not (row["uncosted_ops"] and row.get("charged_us")):
+    if not (row["uncosted_ops"] and row["estimated_us"] and (row.get("charged_us") or 0) > row["estimated_us"]):
         return micros(row["estimated_us"], row["uncosted_ops"], row.get("cpu_nodes", 0))
     ops = some([f"{number} {op}" for op, number in row["uncosted"].items()]) or count(row["uncosted_ops"], "op")
     charge = f"{row['charged_us'] - row['estimated_us']:,} charged for {ops}"
@@ -35,14 +36,19 @@ def latency_rows(result: Row) -> list[tuple[str, str]]:
 
 
 def gain(result: Row) -> str:
-    """The result's time beside that of the user's file. No figure covers CPU nodes, so with any there is no ratio."""
-    before, source = result["before"], "measured" if result["estimated_for"] == "device" else "by estimate"
-    time, cpu_nodes = result["charged_us"] or result["estimated_us"], result.get("cpu_nodes", 0)
-    if before["estimated_us"] is None:
-        return f"{micros(time, 0, cpu_nodes)}, {source}"
-    theirs = micros(before["estimated_us"], before["uncosted_ops"], before["cpu_nodes"])
-    ratio = "" if cpu_nodes or before["cpu_nodes"] else f"{before['estimated_us'] / max(time, 1):.1f} times as fast, "
-    return f"{ratio}{source}: {micros(time, 0, cpu_nodes)} against {theirs}"
+    """The result's latency beside that of the user's file, with the speed-up where both figures are whole."""
+    before, on_device = result["before"], result["estimated_for"] == "device"
+    times = micros(result["charged_us"] or result["estimated_us"], 0, result.get("cpu_nodes", 0))
+    if before["estimated_us"] is not None:
+        times += f" against {micros(before['estimated_us'], before['uncosted_ops'], before['cpu_nodes'])}"
+    times = f"{'measured' if on_device else 'compiler estimate'}: {times}"
+    return f"{speedup(*result['speedup'])} ({times})" if result.get("speedup") else times
+
+
+def speedup(least: float, most: float) -> str:
+    factor = f"{least:.1f}" if least == most else f"likely {least:.1f} to {most:.1f}"
+    slower = "slower than your file, " * (least * most < _SAME_SPEED**2)
+    return f"{slower}{factor} times as fast{' on the chip' * (least != most)}"
 
 
 def latency_heading(result: Row, arch: str) -> str:
@@ -85,7 +91,9 @@ def profile_rows(profile: Row) -> list[dict[str, str]]:
 def costly_rows(profile: Row) -> list[dict[str, str]]:
     """The costliest ops of all stretches, the worst first."""
     ops = sorted((each for row in profile["stretches"] for each in row["costly"]), key=lambda each: -each["us"])
-    return [{"costliest ops": each["node"], "op": each["op"], "timed alone": micros(each["us"])} for each in ops]
+    return [
+        {"costliest ops": each["node"], "op": each["op"], "share of its stretch": micros(each["us"])} for each in ops
+    ]
 
 
 def profile_headline(profile: Row) -> str:

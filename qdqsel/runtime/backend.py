@@ -58,6 +58,7 @@ class Question(NamedTuple):
     sharing: Sequence[Sharer] = ()  # the emulator cannot load their binary, so the compiling sessions run the feeds
     binaries: Sequence[Path] = ()  # those that the model names, if it is a compiled one
     seconds: float | None = None  # once the feeds have taken this long, leave the rest out
+    cpu_seconds: float | None = None  # give up once compiling has taken so much CPU time
 
 
 def latency_question(target: Target, options: Mapping[str, str]) -> Question:
@@ -112,6 +113,7 @@ def _pose(folder: Path, model: ir.Model, question: Question) -> _Job:
         "samples": len(question.feeds),
         "state": dict(question.state),
         "seconds": question.seconds,
+        "cpu_seconds": question.cpu_seconds,
         "context": question.context and str(question.context.absolute()),
         "sharing": [
             (str(io.write(each.model, folder / f"shared-{n}.onnx")), str(each.context), len(each.feeds))
@@ -174,14 +176,14 @@ class Backend(BackendProcess):
         futures.wait(self._estimates.values())
 
     def estimate(
-        self, model: ir.Model, target: Target, options: Mapping[str, str], timeout: float = limits.BACKEND_SECONDS
+        self, model: ir.Model, target: Target, options: Mapping[str, str], cpu_seconds: float | None = None
     ) -> Future[HtpRun]:
         """Start estimating the model's latency, and return at once, so that this process can work meanwhile."""
-        job = self._posed(model, latency_question(target, options))
+        job = self._posed(model, latency_question(target, options)._replace(cpu_seconds=cpu_seconds))
         if job.key in self._estimates:
             shutil.rmtree(job.folder, ignore_errors=True)
         else:
-            self._estimates[job.key] = self._waiter.submit(self._answer, job, timeout)
+            self._estimates[job.key] = self._waiter.submit(self._answer, job, limits.BACKEND_SECONDS)
         if job.question.timed:  # our own work would disturb a measurement
             self.finish_estimates()
         return self._estimates[job.key]

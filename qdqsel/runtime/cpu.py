@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TypeVar
 
@@ -13,7 +13,8 @@ import onnxruntime as ort
 from qdqsel import limits
 from qdqsel.errors import QdqselError, gist
 from qdqsel.files import scratch
-from qdqsel.graph.excerpts import showing
+from qdqsel.graph.excerpts import excerpt, showing
+from qdqsel.graph.values import size_of
 from qdqsel.runtime import provider
 from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.feeds import Feed, State, stream
@@ -21,6 +22,7 @@ from qdqsel.runtime.runnable import runnable
 from qdqsel.runtime.tags import Tags, write_tagged
 
 _Key = TypeVar("_Key")
+_STRETCH_ELEMENTS = 1 << 25  # of watched values, which is 128 MB
 
 
 class CpuError(QdqselError):
@@ -115,3 +117,33 @@ def open_as_needed(model_for: Callable[[_Key], ir.Model], most: int) -> Iterator
 
     with ExitStack() as everything:
         yield session
+
+
+def watch_in_stretches(model: ir.Model, names: Collection[str], feeds: Iterable[Feed]) -> Iterator[Iterator[Feed]]:
+    """For each sample, the named values of one stretch of the graph after another. Only those are held at a time."""
+    stretches, held = [list[ir.Node]()], 0
+    for node in model.graph:
+        if held > _STRETCH_ELEMENTS:
+            stretches.append([])
+            held = 0
+        stretches[-1].append(node)
+        held += sum(size_of(value) for value in node.outputs if value.name in names)
+    if len(stretches) == 1:
+        yield from (iter([seen]) for seen in watch(model, names, feeds, {}))
+        return
+    shown = showing(model, (value.name or "" for node in model.graph for value in node.outputs if value.name in names))
+    copies = {node.name: node for node in shown.graph}
+    pieces = [excerpt(shown, [copies[node.name] for node in each if node.name in copies]) for each in stretches]
+    pieces = [piece for piece in pieces if piece.graph.outputs]
+    last_read = {value.name: n for n, piece in enumerate(pieces) for value in piece.graph.inputs}
+
+    def stretches_of(live: Feed) -> Iterator[Feed]:
+        yield dict(live)
+        for number, run in enumerate(runs):
+            made = run(live)
+            live = {name: x for name, x in (live | made).items() if last_read.get(name, 0) > number}
+            yield made
+
+    with ExitStack() as stack:
+        runs = [stack.enter_context(open_on_cpu(piece)) for piece in pieces]
+        yield from map(stretches_of, feeds)

@@ -20,6 +20,7 @@ from typing import IO, Self
 from qdqsel import limits
 from qdqsel.errors import gist
 from qdqsel.runtime import host
+from qdqsel.runtime.cpu_time import OUT_OF_CPU_TIME
 
 SAMPLE, DONE, LAST = b"sample\n", b"done\n", b"last\n"  # what the child says. After LAST it exits
 _KILLED = (9, 15)  # SIGKILL and SIGTERM come from outside: a crash of its own gives another signal
@@ -136,12 +137,17 @@ class BackendProcess:
             except queue.Empty:
                 self._stop()
                 return record_silence(folder, timeout)
+            except KeyboardInterrupt:  # its answer would be taken for the next job's
+                self._stop()
+                raise
             if word == DONE:
                 return None
             status = 0 if word else child.popen.wait()
             self._stop()
             if word == LAST:
                 return None
+            if status == OUT_OF_CPU_TIME:
+                return record_failure(folder, "the compiler does not finish")
             crashes += child.jobs == 1 or -status in _KILLED
         return _record_loss(folder, status)
 

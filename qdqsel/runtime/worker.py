@@ -29,6 +29,7 @@ from qdqsel.files import fingerprint
 from qdqsel.runtime import host, provider
 from qdqsel.runtime.bf16 import run_session
 from qdqsel.runtime.cores import on_one_core
+from qdqsel.runtime.cpu_time import exiting_after
 from qdqsel.runtime.feeds import Feed, contents, load_feed, save_feed, stream
 from qdqsel.runtime.process import DONE, LAST, SAMPLE
 
@@ -155,7 +156,8 @@ class _Loaded(NamedTuple):
 
 
 def _load(folder: Path, job: dict[str, Any]) -> _Loaded:
-    session = _compile(folder, job)
+    with exiting_after(job.get("cpu_seconds")):
+        session = _compile(folder, job)
     placed = session.get_provider_graph_assignment_info()
     facts: dict[str, Any] = {"partitions": sum(each.ep_name == provider.NAME for each in placed)}
     facts["assigned"] = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from qdqsel.graph.encodings import Interval
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT, lineage
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.values import is_constant
-from qdqsel.runtime.cpu import watch
+from qdqsel.runtime.cpu import watch, watch_in_stretches
 from qdqsel.runtime.feeds import Feed, State
 
 _BINS_PER_OCTAVE, _OCTAVES = 8, 40  # magnitudes from 2^-40 to 2^40
@@ -108,11 +109,13 @@ def observe(
             role, guards = ((lineage(node).role, value.index()), lineage(node).guards) if node else (value.name, ())
             rows.append((value.name or "", pools[role], guards))
     names = dict.fromkeys([name for name, _, _ in rows] + [name for _, _, guards in rows for name, _ in guards])
-    for seen in progress.track(watch(model, names, feeds, state), "Calibrating", count):
-        if seen.get(TRIP_LIMIT_HIT, False):
-            continue
-        for name, statistics, guards in rows:
-            if all(bool(seen.get(guard, wanted)) == wanted for guard, wanted in guards):
+    if state or any(guards for *_, guards in rows) or model.graph.outputs[-1].name == TRIP_LIMIT_HIT:
+        samples: Iterable[Iterable[Feed]] = ([seen] for seen in watch(model, names, feeds, state))
+    else:
+        samples = watch_in_stretches(model, names, feeds)
+    for seen in itertools.chain.from_iterable(progress.track(samples, "Calibrating", count)):
+        for name, statistics, guards in rows if not seen.get(TRIP_LIMIT_HIT, False) else ():
+            if name in seen and all(bool(seen.get(guard, wanted)) == wanted for guard, wanted in guards):
                 statistics.add(seen[name], histogram)
-        seen.clear()  # before the next sample's values are made
+        seen.clear()  # before the next values are made
     return {name: statistics for name, statistics, _ in rows}

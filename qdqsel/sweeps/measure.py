@@ -11,7 +11,8 @@ import onnx
 
 from qdqsel.errors import QdqselError, public
 from qdqsel.files import fingerprint
-from qdqsel.passes.rows import OFF, SIGNALS_IN_ROWS
+from qdqsel.passes.interface import OFF
+from qdqsel.passes.rows import SIGNALS_IN_ROWS
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.opening import open_job

@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import onnx_ir as ir
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import assert_on_htp, codes, lowered, on_cpu, on_htp, ops, parse, real, typed, worst_error
+from support import assert_on_htp, codes, lowered, needs_estimates, on_cpu, on_htp, ops, parse, real, typed, worst_error
 
 import qdqsel
 from qdqsel.pipeline.attempts import lowering
@@ -72,6 +72,62 @@ def test_in_float(d, name):
     result = lowered(model)
     assert arithmetic(result.model) == Counter(left.split())
     assert worst_error(on_cpu(result.model, feeds), on_cpu(model, feeds)) < 1e-5
+
+
+@settings(max_examples=25)
+@given(st.integers(64, 100), st.integers(1, 120), st.integers(0, 70), st.integers(0, 70), st.sampled_from([1, 2, 4]))
+def test_a_long_kernel_becomes_a_short_one(taps, length, before, after, group):
+    assume(length + before + after >= taps and max(before, after) < taps)
+    d = Draw(0, 1)
+    model, feeds = single_op(
+        "Conv", d(2, 4, length), d.weight(8, 4 // group, taps), d.weight(8), pads=[before, after], group=group
+    )
+    result = lowered(model).model
+    assert [node.inputs[1].shape[-1] for node in result.graph if node.op_type == "Conv"] == [16]
+    assert worst_error(on_cpu(result, feeds), on_cpu(model, feeds)) < 1e-5
+
+
+@needs_estimates
+def test_a_grouped_conv_of_128_taps_has_a_cost_and_only_then_a_speed_up(d, tmp_path):
+    model, feeds = typed(single_op("Conv", d(1, 64, 74), d.weight(64, 16, 128), pads=[64, 63], group=4), "u16")
+    result = qdqsel.lower(model, tmp_path / "o.onnx", data=feeds).result
+    assert (result.before["uncosted_ops"] > 0, result.uncosted_ops, result.speedup) == (True, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("heads", "mask", "rows"), [(1, (1,), 16), (2, (512, 128), 16), (2, (2, 1, 128), 2), (3, (1,), 3)]
+)
+def test_the_queries_of_few_heads_are_put_in_rows(d, heads, mask, rows):
+    given = {"q": d(1, heads, 512, 4), "k": d(1, heads, 4, 128), "v": d(1, heads, 128, 4), "m": d(*mask)}
+    model, feeds = from_text("s = MatMul(q, k)  a = Add(s, m)  p = Softmax(a)  y = MatMul(p, v)", given)
+    result = lowered(model).model
+    assert [node.outputs[0].shape[1] for node in result.graph if node.op_type == "Softmax"] == [rows]
+    assert worst_error(on_cpu(result, feeds), on_cpu(model, feeds)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["u8", "u16"])
+def test_a_lone_batch_norm_is_one_op(d, tmp_path, kind):
+    given = {"x": d(1, 32, 14, 14), "s": d.weight(32), "b": d.weight(32), "v": Fixed(d(32, low=0.5))}
+    model, feeds = from_text("n = BatchNormalization(x, s, b, b, v)  y = Relu(n)", given)
+    report = qdqsel.quantize(model, tmp_path / "o.onnx", data=feeds, activations=kind)
+    assert (report.result.integer_ops, report.result.float_ops) == (1, 0)
+    assert (
+        worst_error(on_htp(tmp_path / "o.onnx", feeds).outputs, on_cpu(model, feeds)) < {"u8": 0.02, "u16": 0.001}[kind]
+    )
+
+
+def test_a_flat_softmax_is_quantized_with_no_further_op(d, tmp_path):
+    model, feeds = from_text("s = Neg(x)  y = Softmax(s)", {"x": d(4, 16, low=-0.05, high=0.05)})
+    for kind in ("u8", "u16"):
+        qdqsel.quantize(model, tmp_path / "o.onnx", data=feeds, activations=kind)
+        assert ops(ir.load(tmp_path / "o.onnx")) == ["Neg", "Softmax"]
+
+
+@pytest.mark.parametrize(("step", "left"), [(1, ["Abs"]), (-1, ["Slice", "Abs"])])
+def test_a_slice_of_everything_is_dropped(d, step, left):
+    ends = {"a": Fixed([min(step, 0)]), "z": Fixed([99 * step]), "axis": Fixed([1]), "step": Fixed([step])}
+    model, _ = from_text("s = Slice(x, a, z, axis, step)  y = Abs(s)", {"x": d(2, 5), **ends})
+    assert ops(lowered(model).model) == left
 
 
 @pytest.mark.parametrize("kind", ["u8", "u16"])

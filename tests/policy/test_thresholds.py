@@ -20,6 +20,11 @@ def silu(*shape):
     return typed(from_text("s = Sigmoid(x)  y = Mul(x, s)", {"x": d(*shape)}), "u16")
 
 
+def silu_after_conv(rows, columns):
+    given = {"x": d(1, 32, rows, columns), "w": d.weight(32, 32, 1, 1)}
+    return typed(from_text("c = Conv(x, w)  s = Sigmoid(c)  y = Mul(c, s)", given), "u16")
+
+
 def depthwise(channels, kernel, kind="u8", stride=2, low=-2):
     weight = d.weight(channels, 1, kernel, kernel)
     return typed(single_op("Conv", d(1, channels, 20, 20, low=low), weight, group=channels, strides=[stride] * 2), kind)
@@ -67,8 +72,14 @@ SIDES = {
         [typed(single_op("Abs", d(n, 4)), "u16") for n in (15, 17)],
     ),
     "silu_in_short_tiles": (
-        [silu(9, 32, 4), silu(20, 32, 4), silu(21, 8, 4), silu(1, 4, 9, 32)],
-        [silu(8, 32, 4), silu(21, 9, 4), silu(8, 8, 4), silu(4, 9, 32)],
+        [
+            silu(9, 32, 4),
+            silu(20, 32, 4),
+            silu(21, 8, 4),
+            silu(1, 4, 9, 32),
+            *map(silu_after_conv, (12, 17, 14), (12, 17, 8)),
+        ],
+        [silu(8, 32, 4), silu(21, 9, 4), silu(8, 8, 4), silu(4, 9, 32), *map(silu_after_conv, (7, 13, 16), (7, 9, 16))],
     ),
     "u16_silu_input": ([silu(2, 2, 2)], [silu(2, 2)]),
     "is_depthwise_off_zero_at_stride_2": (

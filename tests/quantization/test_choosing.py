@@ -15,23 +15,24 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 import pytest
-from support import FLOAT_MODEL, SAMPLES, cli, needs_estimates, on_cpu
+from support import FLOAT_MODEL, QDQ_MODEL, SAMPLES, cli, needs_estimates, on_cpu
 
 import qdqsel
 from qdqsel.exam.standard import Standard
 from qdqsel.htp.targets import find_target
 from qdqsel.pipeline.latency import Cost
 from qdqsel.pipeline.opening import open_job
-from qdqsel.quantization.choosing import Race
 from qdqsel.quantization.evaluator import Evaluator
 from qdqsel.quantization.flattening import flatten
 from qdqsel.quantization.goals import Goal
 from qdqsel.quantization.plan import Unit
+from qdqsel.quantization.race import Race
 from qdqsel.quantization.ranking import noise_of_each, powers_of
 from qdqsel.quantization.recipe import Calibrated, Promoted, Recipe, plain_recipes
 from qdqsel.quantization.simulation import Simulation
 from qdqsel.quantization.tuning import Accuracy
 from qdqsel.runtime.backend import Backend
+from qdqsel.runtime.cpu_time import exiting_after
 from qdqsel.runtime.htp_run import HtpRun
 from qdqsel.sweeps.small_models import Fixed, from_text
 from qdqsel.verify import bench
@@ -39,7 +40,7 @@ from qdqsel.verify.outputs import Section
 from qdqsel.verify.quality import Tally
 from qdqsel.verify.references import in_fp16
 
-GOAL = Goal(Section("y", "y"), 30)
+GOAL = Goal(Section("y", "y"), 30, floor=5)
 PROMOTION = Promoted(Unit("tensor", "t"), "u16", 0.5)
 
 
@@ -59,8 +60,10 @@ def accuracy(decibels, place):
 class Table:
     """Stands in for the evaluator, and notes what is asked of it."""
 
-    def __init__(self, facts):
+    def __init__(self, facts, work=0, has_own_target=True):
         self.facts, self.improver, self.proven, self.searched = facts, self, [], []
+        self.search_work = lambda: work
+        self.is_acceptable = lambda found: not has_own_target and found.meets_floors
 
     def accuracy(self, recipe):
         return accuracy(self.facts[recipe.name].on_cpu, "CPU")
@@ -68,7 +71,9 @@ class Table:
     def cost(self, recipe, _proven=None):
         facts, estimate = self.facts[recipe.name], Future()
         time = facts.us * (facts.in_mode_3 if recipe.mode == "3" else 1) * (facts.by_head if recipe.by_head else 1)
-        estimate.set_result(HtpRun(estimated_us=time, partitions=1, on_cpu=Counter(Relu=facts.cpu_nodes)))
+        estimate.set_result(
+            HtpRun(estimated_us=time, partitions=1, on_cpu=Counter(Relu=facts.cpu_nodes), on_device=True)
+        )
         table = SimpleNamespace(estimate=lambda *_: estimate)
         return Cost(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), find_target(), {}, table)
 
@@ -94,8 +99,8 @@ class Table:
         return qdqsel.GateError(f"{recipe.name} came nearest")
 
 
-def race(fp16, u16, u8, **mixed):
-    table = Table({"fp16": fp16, "u16": u16, "u8": u8} | {f"{name[:-6]}, mixed": each for name, each in mixed.items()})
+def race(fp16, u16, u8, u8_mixed=None, **form):
+    table = Table({"fp16": fp16, "u16": u16, "u8": u8} | ({"u8, mixed": u8_mixed} if u8_mixed else {}), **form)
     winner = (contest := Race(plain_recipes(find_target()), table)).winner()
     return winner.recipe, {row["name"]: row["status"] for row in contest.rows(winner)}, table
 
@@ -117,7 +122,8 @@ def test_nodes_on_the_cpu_outrank_any_estimate():
 
 
 @pytest.mark.parametrize(
-    ("us", "decibels", "searched"), [(480, 25, False), (470, 25, True), (405, 10, False), (395, 10, True)]
+    ("us", "decibels", "searched"),
+    [(480, 25, False), (470, 25, True), (405, 15, False), (395, 15, True), (255, 10, False), (245, 10, True)],
 )
 def test_promotions_are_only_searched_for_a_candidate_that_can_win_clearly(us, decibels, searched):
     recipe, _, table = race(Facts(900), Facts(500), Facts(us, on_cpu=decibels), u8_mixed=Facts(490))
@@ -125,7 +131,7 @@ def test_promotions_are_only_searched_for_a_candidate_that_can_win_clearly(us, d
 
 
 def test_a_candidate_that_promotions_have_made_slow_is_not_proven():
-    recipe, statuses, table = race(Facts(900), Facts(500), Facts(300, on_cpu=10), u8_mixed=Facts(510))
+    recipe, statuses, table = race(Facts(900), Facts(500), Facts(300, on_cpu=15), u8_mixed=Facts(510))
     assert (recipe.name, table.proven) == ("u16", ["u16"])
     assert (statuses["u8"], statuses["u8, mixed"]) == ("under the target", "slower")
 
@@ -147,6 +153,45 @@ def test_attention_is_split_where_that_is_faster():
 def test_with_no_winner_the_nearest_is_named():
     with pytest.raises(qdqsel.GateError, match="u16 came nearest"):
         race(Facts(900, on_cpu=20), Facts(500, on_cpu=25), Facts(300, on_cpu=10))
+
+
+@pytest.mark.parametrize(("work", "searched"), [(50, ["u8"]), (250, [])])
+def test_a_long_search_must_promise_more(work, searched):
+    assert race(Facts(900), Facts(500), Facts(300, on_cpu=25), u8_mixed=Facts(350), work=work)[2].searched == searched
+
+
+@pytest.mark.parametrize(("work", "proven"), [(50, ["u8, mixed"]), (100, ["u16", "u8, mixed"])])
+def test_a_result_is_secured_before_a_long_search(work, proven):
+    recipe, _, table = race(Facts(900), Facts(500), Facts(200, on_cpu=25), u8_mixed=Facts(250), work=work)
+    assert (recipe.name, table.proven) == ("u8, mixed", proven)
+
+
+def test_an_interrupt_gives_the_best_that_is_proven(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Table, "improved", interrupt)
+    assert race(Facts(900), Facts(500), Facts(200, on_cpu=25), work=100)[0].name == "u16"
+    with pytest.raises(KeyboardInterrupt):
+        race(Facts(900), Facts(500), Facts(200, on_cpu=25))
+
+
+def test_without_a_target_of_the_users_the_most_accurate_is_taken():
+    short = Facts(900, on_cpu=29, on_htp=None), Facts(500, on_cpu=28, on_htp=28), Facts(300, on_cpu=10)
+    recipe, statuses, table = race(*short, has_own_target=False)
+    assert (recipe.name, statuses["u16"], table.proven) == ("u16", "chosen", ["fp16", "u16"])
+    with pytest.raises(qdqsel.GateError, match="came nearest"):
+        race(*[Facts(500, on_cpu=4)] * 3, has_own_target=False)
+
+
+def test_integers_must_win_by_the_time_on_a_chip():
+    """DenseNet-like figures: a quarter less in the estimate is no gain on silicon."""
+
+    def cost(model, time):
+        (estimate := Future()).set_result(HtpRun(estimated_us=time, partitions=1))
+        return Cost(ir.load(model), find_target(), {}, SimpleNamespace(estimate=lambda *_: estimate)).rank
+
+    assert cost(QDQ_MODEL, 1000) < cost(FLOAT_MODEL, 2200) < cost(QDQ_MODEL, 1700)
 
 
 def test_one_start_is_never_costed():
@@ -269,3 +314,26 @@ def test_optimize_starts_one_backend_and_compiles_nothing_twice(monkeypatch, tmp
 def test_verbose_says_what_was_tried(tmp_path):
     words = ("quantize", FLOAT_MODEL, "-o", tmp_path / "o.onnx", "--data", SAMPLES, "--no-verify")
     assert ["dB to spare" in cli(*words, *more).stderr for more in ([], ["-v"])] == [False, True]
+
+
+def test_a_narrow_miss_in_the_exam_starts_a_second_search(d, tmp_path):
+    """The exam's samples are quieter than calibration's, and so have less SNR in the same encodings."""
+    model, _ = from_text("t = Mul(x, w)  y = Add(t, x)", {"x": d(64, 64), "w": d.weight(64)})
+    usual, quiet = ([{"x": size * d(64, 64)} for _ in range(6)] for size in (1, 0.25))
+    options = {"data": usual, "validation": quiet, "activations": "u8", "verify": False}
+    worst = qdqsel.quantize(model, tmp_path / "a.onnx", **options).result.accuracy[0]["worst_snr_db"]
+    with pytest.raises(qdqsel.GateError, match="The exam failed"):
+        qdqsel.quantize(model, tmp_path / "b.onnx", min_snr=worst + 4, **options)
+    report = qdqsel.quantize(model, tmp_path / "c.onnx", min_snr=worst + 2.9, **options)
+    assert "the search ran again" in report.warnings[-1]
+    assert report.result.accuracy[0]["worst_snr_db"] >= worst + 2.9
+
+
+@needs_estimates
+def test_the_compiler_is_stopped_by_its_cpu_time_and_not_by_the_clock(d):
+    text = " ".join(f"h{n + 1} = MatMul(h{n}, w)" for n in range(300))
+    model = ir.from_proto(from_text(text, {"h0": d(256, 256), "w": d.weight(256, 256)}, ["h300"]).model)
+    with Backend() as backend:
+        assert backend.estimate(model, find_target(), {}, 0.001).result().failure == "the compiler does not finish"
+    with exiting_after(0.2):
+        time.sleep(0.6)

@@ -175,3 +175,14 @@ def test_depthwise_weights_get_16_bits_where_nothing_else_is_left(d, tmp_path):
     feeds = [{"in0": d(1, 8, 8, 8)} for _ in range(6)]
     report = qdqsel.quantize(model, tmp_path / "o.onnx", data=feeds, target_snr=58, soc="8s Gen 3")
     assert [each.to for each in report.promotions] == ["16-bit weights"]
+
+
+def test_a_few_large_rows_do_not_cost_an_embedding_table_16_bits(tmp_path):
+    rng = np.random.default_rng(0)
+    table = np.float32(rng.normal(size=(4000, 64)) * np.float32([100] * 3 + [1] * 3997)[:, None])
+    feeds = [{"ids": rng.integers(3, 4000, (1, 16))} for _ in range(8)]
+    model, _ = from_text("e = Gather(table, ids)  y = Tanh(e)", {"table": Fixed(table), **feeds[0]})
+    report = qdqsel.quantize(model, tmp_path / "o.onnx", data=feeds, target_snr=35)
+    assert (report.result.weight_edits, report.promotions) == (["a scale for each embedding row"], [])
+    assert (tmp_path / "o.onnx").stat().st_size < 1.2 * table.size
+    assert abs(on_htp(tmp_path / "o.onnx", feeds[:1]).outputs[0]["y"] - np.tanh(table[feeds[0]["ids"]])).max() < 0.02

@@ -5,8 +5,10 @@ from support import parse
 
 from qdqsel import QdqselError
 from qdqsel.pipeline.opening import open_job
+from qdqsel.runtime import cpu
+from qdqsel.samples.observe import observe, values_of
 from qdqsel.samples.splitting import held_out, with_tuning
-from qdqsel.sweeps.small_models import single_op
+from qdqsel.sweeps.small_models import from_text, single_op
 
 MODEL = parse("g (float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
 FEEDS = [{"x": np.float32([n, -n]), "i": np.int64([n % 2])} for n in range(12)]
@@ -156,3 +158,16 @@ def test_where_samples_are_few_tuning_shares_calibrations(d, given, sizes):
     samples = open_job(single_op("Tanh", d()).model, {"data": [{"in0": d()} for _ in range(given)]}).samples
     rest, exam = held_out(samples, False)
     assert tuple(len(each or ()) for each in (*with_tuning(rest, False), exam)) == sizes
+
+
+def test_calibration_in_stretches_sees_what_one_run_does(d, monkeypatch):
+    model, feeds = from_text("a = Abs(x)  b = Exp(a)  c = Mul(b, x)  e = Neg(c)  y = Add(e, a)", {"x": d(4, 8)})
+    graph, x = (job := open_job(model, {})).prepared.graph, feeds[0]["x"]
+    monkeypatch.setattr(cpu, "_STRETCH_ELEMENTS", 40)
+    (stretches,) = (list(map(sorted, each)) for each in cpu.watch_in_stretches(job.prepared, set("abcey"), feeds))
+    assert stretches == [["x"], ["a", "b"], ["c", "e"], ["y"]]
+    found = observe(job.prepared, values_of(graph), feeds, 1, {})
+    y = abs(x) - np.exp(abs(x)) * x
+    assert (*found["y"].interval(), found["x"].high, found["y"].samples) == pytest.approx(
+        (y.min(), y.max(), x.max(), 1)
+    )

@@ -13,14 +13,12 @@ from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
 from qdqsel.graph.values import made_by, op_of, operand, rank_of, shape_of
 from qdqsel.htp.pinning import PINNED
 from qdqsel.htp.targets import Target
-from qdqsel.passes.interface import Changes, Failure, Pass, PassInput
+from qdqsel.passes.interface import OFF, Changes, Failure, Pass, PassInput
 from qdqsel.passes.rows.builders import folded, in_rows, mean_of_rows, reshaped, unfolded
 from qdqsel.passes.rows.signals import WINDOWED, signal_inputs, signal_of, stride_of
 from qdqsel.passes.rows.widths import IN_ROWS_DETAIL, ROWS, row_widths
 from qdqsel.policy.reasons import FASTER, reason
 from qdqsel.selectors import select
-
-OFF = "off"  # its setting, once a gate has blamed it
 
 
 def fold_signals(editor: Editor, target: Target) -> list[ir.Node]:
@@ -120,4 +118,4 @@ def _remedy(failure: Failure, _: object) -> str | None:
     return OFF if failure.blamed or not failure.is_wrong_on_htp else None
 
 
-SIGNALS_IN_ROWS = Pass("signals in rows", _run, remedy=_remedy)
+SIGNALS_IN_ROWS = Pass("signals in rows", _run, remedy=_remedy, is_for_speed=True)
