@@ -80,7 +80,8 @@ class Race:
     def _next_to_work_on(self, pursuits: Mapping[Pursuit, Candidate]) -> Pursuit:
         """The one that may still be the fastest. Before a long search, a good one that needs none is secured."""
         leader = self._fastest(pursuits)
-        if pursuits[leader].status != SHORT or self._proven or self._search_work < constants.LONG_SEARCH:
+        is_unsecured = len(pursuits) > 1 and pursuits[leader].status == SHORT and not self._proven
+        if not is_unsecured or self._search_work < constants.LONG_SEARCH:
             return leader
         slowest = constants.FAR_SLOWER * self.cost(pursuits[leader].recipe).uncharged_us
         ready = {

@@ -195,7 +195,7 @@ def test_integers_must_win_by_the_time_on_a_chip():
 
 
 def test_one_start_is_never_costed():
-    table = Table({"u8": Facts(1, on_cpu=10), "u8, mixed": Facts(2)})
+    table = Table({"u8": Facts(1, on_cpu=10), "u8, mixed": Facts(2)}, work=100)
     table.cost = None
     assert Race([Recipe("u8")], table).winner().recipe.name == "u8, mixed"
 
