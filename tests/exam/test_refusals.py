@@ -34,7 +34,7 @@ LOUD = [{"x": 1 + abs(feed["x"])} for feed in ROWS]
 
 def letters(number):
     """Clear logits for 100 frames. In the last sample, so many frames have a larger one, which a low `c` cuts away."""
-    feeds = [{"x": f32(20 * np.eye(16))[np.random.default_rng(seed).integers(1, 16, 100)]} for seed in range(8)]
+    feeds = [{"x": f32(20 * np.eye(16))[np.random.default_rng(seed).integers(0, 16, 100)]} for seed in range(8)]
     feeds[-1]["x"][:number, 0] = 40
     return feeds
 
