@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from qdqsel.adapters.artifact import standard_form
 from qdqsel.adapters.buckets import Axis
 from qdqsel.adapters.caches import Cache, Entry
 from qdqsel.adapters.contract import Contract, NodeArg
-from qdqsel.adapters.merged import unmerged
+from qdqsel.adapters.merged import unmerged, without_what_is_only_measured
 from qdqsel.adapters.stepping import step_of
 from qdqsel.errors import GateError, QdqselError
 from qdqsel.graph.editing import Editor
@@ -50,7 +50,8 @@ def read_decoder(model: ir.Model, slots: int, samples: Iterable[Feed]) -> Decode
     entries = [Entry(each.past.name or "", each.present.name or "", each.axis) for each in growing]
     cache = Cache(slots, Editor(model).name("cache_position"), entries, *growing_axes(inner.graph), start=start)
     inputs, outputs = (list(map(NodeArg.of, side)) for side in (fed_inputs(model.graph), model.graph.outputs))
-    contract = Contract(inputs, outputs, cache, first and standard_form(first))
+    first = first and standard_form(without_what_is_only_measured(first, _first_steps(cache, samples)))
+    contract = Contract(inputs, outputs, cache, first)
     cache, feed = _confirmed(cache, samples), as_later_step(contract, next(iter(samples)))
     step = step_of(inner, cache, feed)
     cache = replace(cache, shortest=step.shortest)
@@ -59,6 +60,13 @@ def read_decoder(model: ir.Model, slots: int, samples: Iterable[Feed]) -> Decode
         cache = replace(cache, by_token=_token_axes(cache, feed, right, run))
     _fix_shapes(step.model, cache)
     return Decoder(step.model, replace(contract, cache=cache), gate)
+
+
+def _first_steps(cache: Cache, samples: Iterable[Feed]) -> Iterator[Feed]:
+    """The samples that are first steps, each also with twice as many tokens."""
+    for feed in filter(cache.is_first, samples):
+        yield feed
+        yield feed | {axis.input: feed[axis.input].repeat(2, axis.number) for axis in (*cache.tokens, *cache.keys)}
 
 
 def as_later_step(contract: Contract, feed: Feed) -> Feed:

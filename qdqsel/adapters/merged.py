@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,8 +15,10 @@ from qdqsel.errors import GateError
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.excerpts import showing
 from qdqsel.graph.joining import append
-from qdqsel.graph.values import attribute, behind, fed_inputs, is_used, numpy_type, operand, stored
+from qdqsel.graph.values import attribute, behind, fed_inputs, is_used, numpy_type, operand, reads, stored
 from qdqsel.patterns.caches import cache_switch, growing_caches
+from qdqsel.runtime.cpu import watch
+from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.wrapping import ADAPTER, Adapter, Values, Wrapper
 
 
@@ -51,6 +54,27 @@ def unmerged(model: ir.Model) -> Unmerged:
     for name in blanks:
         later.graph.outputs.remove(next(each for each in later.graph.outputs if each.name == name))
     return Unmerged(_pruned(later), start, _pruned(showing(first, blanks, only=True)) if blanks else None)
+
+
+def without_what_is_only_measured(first: ir.Model, feeds: Iterable[Feed]) -> ir.Model:
+    """Make a constant of each size that no first step changes, of a tensor that is needed for nothing but its size.
+
+    An exporter takes the batch size from the decoder's hidden state, which would keep the whole decoder alive.
+    """
+    needed = set(first.graph.outputs)
+    for node in reversed(first.graph):
+        if node.op_type != "Shape" and not needed.isdisjoint(node.outputs):
+            needed.update(reads(node))
+    shapes = (node for node in first.graph if node.op_type == "Shape" and operand(node) not in needed)
+    sizes = [reader.outputs[0] for node in shapes if operand(node).producer() for reader in node.successors()]
+    seen, editor = defaultdict[ir.Value, list[np.ndarray]](list), Editor(first)
+    for values in watch(first, [each.name or "" for each in sizes], feeds, {}, only=True) if sizes else ():
+        for size in sizes:
+            seen[size].append(values[size.name or ""])
+    for size, (one, *others) in seen.items():
+        if one.dtype == np.int64 and all(np.array_equal(one, other) for other in others):
+            editor.replace(size, editor.constant(one))
+    return _pruned(first)
 
 
 def _with_branch(model: ir.Model, name: str) -> ir.Model:
