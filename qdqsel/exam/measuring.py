@@ -95,7 +95,8 @@ def _on_cpu(
 def _most_telling(on_cpu: Scores, rankings: list[np.ndarray], reference: Reference, calls: Calls) -> list[int]:
     """The samples for the HTP, in turn: the worst, the loudest, the shortest, the quietest and the most unlike."""
     model = reference.prepared
-    affordable = max(int(_HTP_WORK / work_of(model).emulating), MOST_JUDGED if host.has_npu() else 2)
+    work = work_of(model)
+    affordable = max(int(_HTP_WORK / work.emulating), MOST_JUDGED if host.has_npu() else work.fewest_on_htp)
     room = min(calls.most_on_htp or affordable, len(calls.samples))
     if calls.state or any(node.op_type in RANDOM for node in walk(model.graph)):  # each answer follows from the last
         return list(range(room))

@@ -11,6 +11,8 @@ from qdqsel.graph import io
 from qdqsel.graph.ops import PRODUCTS, QDQ, RECURRENT
 from qdqsel.graph.values import op_of, operand, shape_of, size_of, walk
 
+_VERY_LONG = 30  # seconds of emulation
+
 
 def multiplications(node: ir.Node) -> int:
     """How many multiplications a product with static shapes does. Anything else has none that count."""
@@ -28,6 +30,11 @@ class Work(NamedTuple):
     compiling: float
     emulating: float  # one sample
     on_cpu: float  # one sample
+
+    @property
+    def fewest_on_htp(self) -> int:
+        """The samples that run whatever they cost. One that takes minutes holds as much as many small ones."""
+        return 2 if self.emulating < _VERY_LONG else 1
 
 
 def work_of(model: ir.Model) -> Work:

@@ -43,6 +43,13 @@ def _missing(candidate: Candidate) -> float:
     return candidate.accuracy.missing if candidate.accuracy else -math.inf
 
 
+def _left_for_a_search(candidate: Candidate) -> float:
+    """The decibels that better weights are not expected to bring."""
+    if candidate.status == CHOSEN:
+        return 0
+    return _missing(candidate) - (constants.GAIN_OF_EDITS if candidate.recipe.edits is None else 0)
+
+
 class Race:
     """Finds the fastest model that grows from some recipes and meets its goals on the HTP."""
 
@@ -60,11 +67,9 @@ class Race:
 
     def _best_case(self, candidate: Candidate) -> tuple[float, float]:
         """Best-case CPU node count and latency after further tuning, with a handicap for the work that tuning takes."""
-        recipe, accuracy = candidate.recipe, candidate.accuracy
-        on_cpu, time = self.cost(recipe).rank
+        on_cpu, time = self.cost(candidate.recipe).rank
         time *= 1 if candidate.in_best_mode else constants.OTHER_MODE
-        missing = (accuracy.missing if accuracy else 0) - (constants.GAIN_OF_EDITS if recipe.edits is None else 0)
-        if missing <= 0 or candidate.status == CHOSEN:
+        if (missing := _left_for_a_search(candidate)) <= 0:
             return on_cpu, time
         least_win = next(share for short, share in constants.LEAST_WIN.items() if missing > short)
         return on_cpu, time / least_win * (1 + self._search_work / constants.WORTH_TWICE_THE_SPEED)
@@ -80,7 +85,7 @@ class Race:
     def _next_to_work_on(self, pursuits: Mapping[Pursuit, Candidate]) -> Pursuit:
         """The one that may still be the fastest. Before a long search, a good one that needs none is secured."""
         leader = self._fastest(pursuits)
-        is_unsecured = len(pursuits) > 1 and pursuits[leader].status == SHORT and not self._proven
+        is_unsecured = len(pursuits) > 1 and _left_for_a_search(pursuits[leader]) > 0 and not self._proven
         if not is_unsecured or self._search_work < constants.LONG_SEARCH:
             return leader
         slowest = constants.FAR_SLOWER * self.cost(pursuits[leader].recipe).uncharged_us

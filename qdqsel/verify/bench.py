@@ -111,9 +111,10 @@ class Bench:
         return feeds
 
     def affordable(self, model: ir.Model) -> int:
-        """How many samples one run of this model takes: at least two, and any that the user asked for."""
+        """How many samples one run of this model takes: at least any that the user asked for."""
         work = math.inf if host.has_npu() else _SCREENED_RUN_WORK if self.floats else _RUN_WORK
-        return max(int(min(work / work_of(model).emulating, limits.NODES)), self.budget.samples or 2)
+        each = work_of(model)
+        return max(int(min(work / each.emulating, limits.NODES)), self.budget.samples or each.fewest_on_htp)
 
     def run(self, model: ir.Model, feeds: Sequence[Feed] = ()) -> HtpRun:
         """Run a piece of the result on the HTP, on as many of the feeds as are affordable."""
