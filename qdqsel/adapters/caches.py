@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -47,6 +47,8 @@ class Cache(Adapter):
     by_token: Mapping[str, int] | None = None  # the outputs' axes of tokens. None if it takes only one at a time
     shortest: int = 0  # past that the model takes
     start: Start | None = None
+    other_state: Mapping[str, str] = field(default_factory=dict)  # inputs of one size, and the outputs that feed them
+    takes_padding: bool = True  # or else each mask of the keys must be all ones
 
     @property
     def pasts(self) -> list[Axis]:
@@ -55,6 +57,11 @@ class Cache(Adapter):
     @property
     def state(self) -> State:
         return {each.input: each.output for each in self.entries}
+
+    @property
+    def fed_back(self) -> State:
+        """All that one call hands on to the next."""
+        return {**self.state, **self.other_state}
 
     @property
     def step_sizes(self) -> dict[Axis, int]:
@@ -91,6 +98,9 @@ class Cache(Adapter):
             (self.keys, w.op("Add", past, 1), "as long as the past and the new token together"),
         ):
             checks += [(w.op("Equal", length_of(axis), length), f"The axis {axis} must be {rule}.") for axis in axes]
+        for axis in () if self.takes_padding else self.keys:
+            least = w.op("ReduceMin", w.cast(given[axis.input], ir.DataType.INT64), keepdims=0)
+            checks.append((w.op("Greater", least, w.op("Mul", past, 0)), f"The mask {axis.input} must be all ones."))
         for holds, message in checks:  # each waits for the last, so that the first to fail is the one that is reported
             past = w.checked(past, w.op("And", holds, w.op("Equal", past, past)), message)
         slotted = {self.position: w.cast(past, ir.DataType.INT32)}
@@ -115,7 +125,7 @@ class Cache(Adapter):
             for axis in self.keys:
                 given |= axis.part(given, 0, token + 1 - count or None)
             answers.append(step(given))
-            feed = feed | {name: answers[-1][present] for name, present in self.state.items()}
+            feed = feed | {name: answers[-1][present] for name, present in self.fed_back.items()}
             feed |= {taker: answers[0][name] for name, taker in computed.items()}
             feed |= {self.start.flag: np.ones_like(feed[self.start.flag])} if self.start else {}
         joined = {name: np.concatenate([each[name] for each in answers], axis) for name, axis in self.by_token.items()}

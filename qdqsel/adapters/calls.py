@@ -83,7 +83,7 @@ def step_feeds(contract: Contract, recorded: Samples, step: Run) -> Iterator[Fee
         yield from fed
     every = -(-cache.slots // _STEPS_KEPT)
     for number, run in enumerate(_runs(contract, recorded, _RUNS)):
-        for _ in itertools.islice(stream(answer, run, cache.state), 1, None):
+        for _ in itertools.islice(stream(answer, run, cache.fed_back), 1, None):
             if (length := fed[-1][cache.position].item()) % every == number % every or length == cache.slots:
                 yield fed[-1]
 
@@ -91,7 +91,7 @@ def step_feeds(contract: Contract, recorded: Samples, step: Run) -> Iterator[Fee
 def as_calls(contract: Contract, samples: Samples, state: State) -> tuple[Samples | list[Feed], State]:
     """The user's samples as calls that a result can take, and what each hands on to the next."""
     if contract.cache:
-        return _decoded(contract, samples), contract.cache.state
+        return _decoded(contract, samples), contract.cache.fed_back
     return samples.mapped(contract.buckets.cut) if contract.buckets and not contract.front else samples, state
 
 

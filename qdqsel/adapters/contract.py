@@ -183,7 +183,7 @@ class Contract:
     def carried(self) -> set[str]:
         """The outputs that a caller only hands on to the next call."""
         start = self.cache and self.cache.start
-        return {*(self.cache.state.values() if self.cache else ()), *(start.computed if start else ())}
+        return {*(self.cache.fed_back.values() if self.cache else ()), *(start.computed if start else ())}
 
     def drop_in(self, static: ir.Model, sizes: Sizes) -> ir.Model:
         """A static model inside its adapters, with the user's own inputs and outputs."""

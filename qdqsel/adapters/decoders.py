@@ -18,15 +18,16 @@ from qdqsel.adapters.contract import Contract, NodeArg
 from qdqsel.adapters.merged import unmerged, without_what_is_only_measured
 from qdqsel.adapters.stepping import step_of
 from qdqsel.errors import GateError, QdqselError
-from qdqsel.graph.editing import Editor
+from qdqsel.graph.editing import Editor, all_values
 from qdqsel.graph.ops import names
-from qdqsel.graph.values import fed_inputs, operand, rank_of, reads
-from qdqsel.patterns.caches import growing_caches
+from qdqsel.graph.values import fed_inputs, is_float, operand, rank_of, reads, walk
+from qdqsel.patterns.caches import fused_caches, growing_caches
+from qdqsel.patterns.dynamism import descendants
 from qdqsel.report.findings import Gate
 from qdqsel.report.wording import count
 from qdqsel.runtime.comparator import worst_change
 from qdqsel.runtime.cpu import CpuError, open_on_cpu
-from qdqsel.runtime.feeds import Feed, Run
+from qdqsel.runtime.feeds import Feed, Run, State
 from qdqsel.runtime.wrapping import around
 from qdqsel.samples.stress import is_mask
 
@@ -42,21 +43,24 @@ class Decoder(NamedTuple):
     gate: Gate
 
 
-def read_decoder(model: ir.Model, slots: int, samples: Iterable[Feed]) -> Decoder:
+def read_decoder(model: ir.Model, slots: int, samples: Iterable[Feed], state: State) -> Decoder:
     """Find a decoder's cache, and make its step. Raises `GateError` for a form that cannot be made static."""
     inner, start, first = unmerged(model)
     if not (growing := growing_caches(inner.graph)):
         raise no_cache(inner.graph)
     entries = [Entry(each.past.name or "", each.present.name or "", each.axis) for each in growing]
     cache = Cache(slots, Editor(model).name("cache_position"), entries, *growing_axes(inner.graph), start=start)
+    if grown := next((name for name in state if name in cache.state), None):
+        raise QdqselError(f"--state is for an input of one size, and {grown!r} is a cache that grows. Leave it out.")
+    cache = replace(cache, other_state=state, takes_padding=not fused_caches(model.graph))
     inputs, outputs = (list(map(NodeArg.of, side)) for side in (fed_inputs(model.graph), model.graph.outputs))
     first = first and standard_form(without_what_is_only_measured(first, _first_steps(cache, samples)))
     contract = Contract(inputs, outputs, cache, first)
     cache, feed = _confirmed(cache, samples), as_later_step(contract, next(iter(samples)))
     step = step_of(inner, cache, feed)
     cache = replace(cache, shortest=step.shortest)
-    with open_on_cpu(inner) as right, open_on_cpu(step.model) as run:
-        gate = _gate(cache, feed, right, run, step.suspect)
+    with open_on_cpu(inner if start else model) as right, open_on_cpu(step.model) as run:
+        gate = _gate(cache, feed, right, run, step.suspect, _rounds_roughly(model))
         cache = replace(cache, by_token=_token_axes(cache, feed, right, run))
     _fix_shapes(step.model, cache)
     return Decoder(step.model, replace(contract, cache=cache), gate)
@@ -91,16 +95,18 @@ def no_cache(graph: ir.Graph) -> QdqselError:
 def growing_axes(graph: ir.Graph) -> tuple[list[Axis], list[Axis]]:
     """The inputs' open axes that run along all keys, and those that run along the new tokens.
 
-    Tokens are what the first new entry is made from. Keys end a mask, unless that is a cross-attention's.
+    Tokens are what the first new keys and values are made from. Keys end a mask, unless that is a cross-attention's.
     """
     caches = growing_caches(graph)
-    pasts, made_from = {each.past for each in caches}, {operand(caches[0].joint, 1)}
+    pasts, later = {each.past for each in caches}, descendants(graph, [each.joint.outputs[0] for each in caches])
+    made_from = {entry for each in caches if (entry := operand(each.joint, 1)).producer() not in later}
     for node in reversed(graph):
         if node.op_type not in ("Shape", "Size") and not made_from.isdisjoint(node.outputs):
             made_from.update(reads(node))
     others = [value for value in fed_inputs(graph) if value not in pasts]
     masks = [value for value in others if is_mask(value)]
-    tokens = [axis for value in others if value in made_from and value not in masks for axis in _open_axes(value)]
+    sources = (value for value in others if value in made_from and value not in masks)
+    tokens = [axis for value in sources for axis in _open_axes(value) or _single_token(value)]
     crossed = {
         name for value in others if value not in made_from and value not in masks for name in _open_axes(value).values()
     }
@@ -117,6 +123,12 @@ def _open_axes(value: ir.Value) -> dict[Axis, str | None]:
     }
 
 
+def _single_token(value: ir.Value) -> list[Axis]:
+    """The last axis of a token or a position that was exported for one token at a time."""
+    is_one = not is_float(value) and value.dtype != ir.DataType.BOOL and list(value.shape or ())[-1:] == [1]
+    return [Axis(value.name or "", rank_of(value) - 1)] * is_one
+
+
 def _confirmed(cache: Cache, feeds: Iterable[Feed]) -> Cache:
     """Without the axes that only looked as if they ran along the keys."""
     keys = list(cache.keys)
@@ -131,7 +143,7 @@ def _with_random_past(cache: Cache, feed: Feed, length: int) -> Feed:
     return longer | {name: rng.normal(size=longer[name].shape).astype(longer[name].dtype) for name in cache.state}
 
 
-def _gate(cache: Cache, feed: Feed, right: Run, run: Run, suspect: ir.Node | None) -> Gate:
+def _gate(cache: Cache, feed: Feed, right: Run, run: Run, suspect: ir.Node | None, is_rough: bool) -> Gate:
     """The step must answer as the decoder does, whatever its empty slots hold."""
 
     def with_junk(given: Feed) -> Feed:
@@ -143,7 +155,7 @@ def _gate(cache: Cache, feed: Feed, right: Run, run: Run, suspect: ir.Node | Non
 
     least, most, worst = cache.shortest, cache.slots, 0.0
     lengths = sorted({least, min(least + 1, most), (least + most) // 2, most - 1, most})
-    allowed = _SAME * (10 if feed[cache.entries[0].input].dtype.itemsize == 2 else 1)
+    allowed = _SAME * (10 if is_rough else 1)
     for length in lengths:
         given = _with_random_past(cache, feed, length)
         try:
@@ -156,6 +168,12 @@ def _gate(cache: Cache, feed: Feed, right: Run, run: Run, suspect: ir.Node | Non
             raise _not_static(length, f"{name!r} changes by {change:.1%}", suspect)
         worst = max(worst, change)
     return Gate("cache", True, f"worst change {worst:.3%} in your own model, at {count(len(lengths), 'length')}")
+
+
+def _rounds_roughly(model: ir.Model) -> bool:
+    """Whether the model computes in fp16, or quantizes at run time, so that the order of a sum shows in its answers."""
+    halves = (value.dtype == ir.DataType.FLOAT16 for value in all_values(model.graph))
+    return any(halves) or any(node.op_type.startswith("DynamicQuantize") for node in walk(model.graph))
 
 
 def _not_static(length: int, fault: str, suspect: ir.Node | None) -> GateError:
@@ -179,7 +197,7 @@ def _token_axes(cache: Cache, feed: Feed, right: Run, run: Run) -> dict[str, int
         single, both = right(one), right(two)
     except CpuError:
         return None
-    others = sorted(both.keys() - cache.state.values())
+    others = sorted(both.keys() - cache.fed_back.values())
     grown = {name: np.flatnonzero(np.subtract(both[name].shape, single[name].shape)) for name in others}
     axes = {name: int(each[0]) for name, each in grown.items() if each.size}
     if not cache.tokens:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.adapters.caches import Cache, Start
+from qdqsel.adapters.fused_caches import with_plain_caches
 from qdqsel.errors import GateError
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.excerpts import showing
@@ -31,7 +32,7 @@ class Unmerged(NamedTuple):
 def unmerged(model: ir.Model) -> Unmerged:
     """The decoder within a model. One that is not merged is that itself."""
     if (switch := cache_switch(model.graph)) is None:
-        return Unmerged(model)
+        return Unmerged(with_plain_caches(model))
     later, first = (_with_branch(model, name) for name in ("then_branch", "else_branch"))
     blanks = {
         each.name or "": array.shape

@@ -29,7 +29,7 @@ class Probed(NamedTuple):
     picks: Mapping[
         ir.Node, tuple[int, np.ndarray]
     ]  # Slices and Gathers whose places it decides: their axis and indices
-    growing: Mapping[ir.Node, int]  # the watched ops on a tensor that grows: its axis, from the end
+    growing: Mapping[ir.Node, tuple[int, np.dtype]]  # the watched ops on a tensor that grows: its axis from the end
     shortest: int
 
 
@@ -70,7 +70,7 @@ def probe(model: ir.Model, cache: Cache, feed: Feed, watched_ops: Container[str]
         node for node in on_data if (op_of(node) in watched_ops or node.domain) and node.inputs and node.inputs[0]
     ]
     shown = [*operands, *map(operand, watched), *(value for node in pickers for value in node.inputs if value)]
-    rows, axes, growing, shortest = dict[Any, _Rows](), dict[ir.Node, int](), dict[ir.Node, int](), 0
+    rows, axes, growing, shortest = dict[Any, _Rows](), dict[ir.Node, int](), dict[ir.Node, Any](), 0
     for length, seen in _at_each_length(model, cache, feed, shown):
         picked = {node: found for node in pickers if (found := _picked(node, seen))}
         axes |= {node: axis for node, (axis, _) in picked.items()}
@@ -82,7 +82,11 @@ def probe(model: ir.Model, cache: Cache, feed: Feed, watched_ops: Container[str]
             full = {node: seen(operand(node)).shape for node in watched}
         elif length == cache.slots - 1:
             changed = {node: np.flatnonzero(np.subtract(full[node], seen(operand(node)).shape)) for node in watched}
-            growing = {node: int(each[-1]) - len(full[node]) for node, each in changed.items() if each.size}
+            growing = {
+                node: (int(each[-1]) - len(full[node]), seen(operand(node)).dtype)
+                for node, each in changed.items()
+                if each.size
+            }
         shortest = length
     tables = {key: table for key, each in rows.items() if (table := each.table(cache.slots)) is not None}
     picks = {node: (axis, tables.pop(node)) for node, axis in axes.items() if node in tables}

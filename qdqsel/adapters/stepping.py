@@ -17,7 +17,7 @@ from qdqsel.adapters.probing import probe
 from qdqsel.files import fingerprint
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.ops import NORMS, REDUCTIONS, names
-from qdqsel.graph.values import operand, rank_of
+from qdqsel.graph.values import behind, made_by, operand, rank_of
 from qdqsel.patterns.caches import Growing, growing_caches
 from qdqsel.patterns.masks import MASK_LEVEL
 from qdqsel.runtime.feeds import Feed
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 def step_of(decoder: ir.Model, cache: Cache, feed: Feed) -> Step:
     """The step's model, whose shapes are still open. `feed` is any that the decoder takes."""
-    editor, dtype = Editor(decoder.clone()), feed[cache.entries[0].input].dtype
+    editor = Editor(decoder.clone())
     graph, found = editor.model.graph, probe(editor.model, cache, feed, _SUMMING | {"Softmax"})
     writer = _Writer(editor, cache)
     for value, table in found.operands.items():
@@ -43,7 +43,7 @@ def step_of(decoder: ir.Model, cache: Cache, feed: Feed) -> Step:
     for node, (axis, table) in found.picks.items():
         writer.beside = node
         editor.replace(node.outputs[0], writer.op("Gather", operand(node), writer.looked_up(table), axis=axis))
-    for node, axis in found.growing.items():
+    for node, (axis, dtype) in found.growing.items():
         if node.op_type == "Softmax":
             writer.beside, lowest = node, np.array(np.finfo(dtype).min, dtype)
             node.replace_input_with(0, writer.op("Where", writer.slots("Less", axis, 1), operand(node), lowest))
@@ -102,6 +102,8 @@ def _write_entry(writer: _Writer, cache: Growing) -> None:
     # The entry is taken from the joined tensor, so that it gets the cache's own encoding.
     new = writer.op("Gather", extended, np.array([writer.length], np.int32), axis=axis)
     written = writer.op("Where", writer.slots("Equal", axis - rank_of(cache.past)), new, extended)
+    if made_by(behind(cache.present, {"Identity"}), "Cast"):
+        new = writer.op("Cast", new, to=cache.present.dtype)
     new.type = cache.present.type
     editor.take_name(cache.present, new)
     outputs[outputs.index(cache.present)] = new

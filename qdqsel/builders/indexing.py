@@ -11,10 +11,10 @@ import numpy as np
 from qdqsel.builders.integers import modulo
 from qdqsel.builders.registry import builds
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
-from qdqsel.htp.kernels import MOST_COMPARISONS
+from qdqsel.graph.values import behind, made_by, operand
+from qdqsel.htp.kernels import MOST_COMPARISONS, MOST_IN_MASK
 
 _COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
-_MASK_ELEMENTS = 1 << 24  # 32 MB in fp16, several times the HTP's own memory
 _MOST_SLICES = 4  # past this, the ops of slicing and joining outnumber what a Gather costs
 
 
@@ -72,8 +72,22 @@ def scatter_nd(_: Emitter, x: Term, indices: Term, updates: Term, *, reduction: 
 def scatter_elements(
     _: Emitter, x: Term, indices: Term, updates: Term, *, axis: int = 0, reduction: str = "none"
 ) -> Term:
+    if (shared := _one_index_for_each_slice(x, indices, axis % x.rank)) is not None:
+        moved, slices = x.move_axis(axis, 0), updates.move_axis(axis, 0).reshape(shared.size, -1)
+        scattered = _scatter(moved.reshape(x.shape[axis], -1), wrapped(shared, x.shape[axis]), slices, reduction)
+        return scattered.reshape(*moved.shape).move_axis(0, axis)
     rows = _element_numbers(x.shape, indices, axis)
     return _scatter(x.reshape(-1, 1), rows, updates.reshape(-1, 1), reduction).reshape(*x.shape)
+
+
+def _one_index_for_each_slice(x: Term, indices: Term, axis: int) -> Term | None:
+    """The list of indices that was expanded over all other axes, as graph networks do."""
+    expand = made_by(behind(indices.value, {"Cast"}), "Expand")
+    source = x.e.term(operand(expand)) if expand else None
+    covers = all(size == x.shape[n] for n, size in enumerate(indices.shape) if n != axis)
+    if not (source and covers and source.size == indices.shape[axis]):
+        return None
+    return source.reshape(-1) if ((1,) * (x.rank - source.rank) + source.shape)[axis] == source.size else None
 
 
 def _scatter(x: Term, rows: Term, updates: Term, reduction: str) -> Term:
@@ -83,9 +97,13 @@ def _scatter(x: Term, rows: Term, updates: Term, reduction: str) -> Term:
         return _scatter_known(x, rows.array, updates, reduction)
     if reduction == "none" and x.shape[0] * rows.size <= MOST_COMPARISONS:
         return _scatter_by_lookup(x, rows, updates)
+    if reduction == "add" and x.dtype.kind == "f" and x.shape[0] * rows.size <= MOST_IN_MASK:
+        named = rows.reshape(1, -1).equals(np.arange(x.shape[0])[:, None])
+        sums = x.e.where(named, x.e.const(1, x.dtype), 0) @ updates
+        return sums if x.is_constant and not x.array.any() else x + sums
     if reduction not in ("min", "max"):
         return x.apply("ScatterND", rows.unsqueeze(1).cast(np.int64), updates, reduction=reduction)
-    if x.size * rows.size > _MASK_ELEMENTS:
+    if x.size * rows.size > MOST_IN_MASK:
         raise Unbuildable("comparing every row with every run-time index takes too much memory")
     hit = rows.reshape(1, -1, 1).equals(np.arange(x.shape[0]).reshape(-1, 1, 1))
     candidates = x.e.where(hit, updates.unsqueeze(0), x.unsqueeze(1))

@@ -1,4 +1,4 @@
-"""Values beyond fp16, held at a power of two below their size. Every step is exact, unless a small value underflows."""
+"""Values that fp16 lacks, held at a power of two times their size. Every step is exact, but for underflow."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def rescaled(e: Emitter, operands: Mapping[int, Scaled], least: int) -> list[Sca
 
     own = {slot: each.exponent for slot, each in operands.items()}
     if op in _EVEN:
-        shared = max(least, *own.values())
+        shared = least if least < 0 else max(least, *own.values())
         return again(dict.fromkeys(own, shared), shared)
     if op in PRODUCTS | {"Mul"}:
         factors = _factors(operands[0], operands[1], least)
@@ -61,7 +61,8 @@ def rescaled(e: Emitter, operands: Mapping[int, Scaled], least: int) -> list[Sca
         above = max(own[0], least + own[1])
         return again({0: above, 1: own[1]}, above - own[1])
     if op == "Sqrt" or (op == "Pow" and scalar(e.node.inputs[1]) == 2):
-        base = own[0] + own[0] % 2 if op == "Sqrt" else max(own[0], -(-least // 2))
+        half = -(-least // 2)
+        base = own[0] + own[0] % 2 if op == "Sqrt" else half if least < 0 else max(own[0], half)
         return again({0: base}, base // 2 if op == "Sqrt" else 2 * base)
     if op == "Log":
         y, floor = x.term.apply("Log") + x.exponent * math.log(2), bound_from_graph(operand(e.node)).low
@@ -81,5 +82,5 @@ def _factors(a: Scaled, b: Scaled, least: int) -> tuple[int, int]:
         room = math.floor(math.log2(FP16_MAX / max(interval_of(weight.term.array).reach, 1e-30)))
         exponent = max(weight.exponent + missing, -room)
         return (a.exponent, exponent) if weight is b else (exponent, b.exponent)
-    half = max(-(-missing // 2), 0)
+    half = -(-missing // 2) if least < 0 else max(-(-missing // 2), 0)
     return a.exponent + half, b.exponent + half

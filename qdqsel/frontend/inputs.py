@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,14 @@ def _input(model: ir.Model, name: str) -> ir.Value:
     if name not in inputs:
         raise unknown("input", name, inputs)
     return inputs[name]
+
+
+def drop_defaults(model: ir.Model, names: Container[str | None]) -> None:
+    """Make these inputs required. Any other that has a default is taken for a constant."""
+    for value in model.graph.inputs:
+        if value.name in names and value.is_initializer():
+            del model.graph.initializers[value.name or ""]
+            value.const_value = None
 
 
 def fits(value: ir.Value, shape: Sequence[int]) -> bool:

@@ -22,6 +22,8 @@ def prepare(model: ir.Model, infer_foreign: Inference | None = None, check_impor
     """
     graph, editor = model.graph, Editor(model)
     fed = fed_inputs(graph)  # old exporters list every weight as an input
+    for value in (value for value in graph.inputs if value.const_value is not None):
+        value.shape = ir.Shape(value.const_value.shape.numpy())  # type: ignore[union-attr]
     graph.inputs.clear()
     graph.inputs.extend(fed)
     for body in list(all_graphs(graph))[1:]:

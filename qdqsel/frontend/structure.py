@@ -11,7 +11,7 @@ from onnx_ir.passes.common import InlinePass
 from qdqsel import limits
 from qdqsel.errors import QdqselError, gist
 from qdqsel.graph.editing import all_graphs, all_values
-from qdqsel.graph.values import bodies, walk
+from qdqsel.graph.values import bodies, input_at, op_of, walk
 
 
 def normalize(model: ir.Model) -> None:
@@ -35,6 +35,10 @@ def normalize(model: ir.Model) -> None:
     if not all(isinstance(node.op_type, str) and isinstance(node.domain, str) for node in nodes):
         raise QdqselError("An op's name is not valid UTF-8. Export the model again.")
     _make_unique(nodes, "node")
+    for node in (node for node in nodes if op_of(node) == "com.microsoft.MultiHeadAttention" and input_at(node, 6)):
+        node.resize_outputs(max(len(node.outputs), 3))  # with nowhere to put its present, the kernel reads wrong keys
+        for value in node.outputs[1:3]:
+            value.name = value.name or f"{node.name}:present"
     graph = model.graph
     _make_unique(dict.fromkeys((*graph.inputs, *graph.outputs, *all_values(graph))), "")
     for scope in all_graphs(graph):
@@ -114,4 +118,5 @@ def _check_tensor(value: ir.Value) -> None:
         whole = False
     if not whole:
         raise QdqselError(f"The initializer {value.name!r} does not match its type and shape. Export the model again.")
-    value.type, value.shape = ir.TensorType(tensor.dtype), tensor.shape
+    if not (value.is_graph_input() and value.shape is not None):  # a default need not have every shape that is allowed
+        value.type, value.shape = ir.TensorType(tensor.dtype), tensor.shape

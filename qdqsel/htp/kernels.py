@@ -12,6 +12,7 @@ _T = ir.DataType
 MAX_RANK = 5  # of any tensor
 FP16_MAX = 65504.0  # float ops run in fp16
 EXP_FLOOR = -80.0  # float Exp goes wrong from -89 down, and is zero in fp16 long before
+MOST_IN_MASK = 1 << 24  # elements: 32 MB in fp16, several times the HTP's own memory
 MOST_COMPARISONS = 1 << 20  # of a scatter's rows with its indices: a cache of 4,096 tokens, and a chunk of 256
 TENSOR_TYPES = frozenset({_T.FLOAT, _T.FLOAT16, _T.INT32, _T.INT64, _T.BOOL})
 LACKED_TYPES = (_T.INT8, _T.INT16, _T.UINT16, _T.DOUBLE)  # as plain numbers, with no encoding

@@ -6,7 +6,7 @@ Large values are scaled down where the graph lets a factor through. Otherwise th
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -18,7 +18,7 @@ from qdqsel.graph.encodings import U16, Interval
 from qdqsel.graph.ops import MOVERS, QDQ, data_inputs, names
 from qdqsel.graph.qdq import real_inputs, real_outputs
 from qdqsel.graph.ranges import known_range
-from qdqsel.graph.values import is_constant, is_float, op_of, operand
+from qdqsel.graph.values import is_constant, is_float, made_by, op_of, operand
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.encoder import choose
 from qdqsel.htp.kernels import FP16_MAX
@@ -32,11 +32,13 @@ from qdqsel.runtime.feeds import Feed, State
 from qdqsel.samples.observe import observe, values_of
 
 _HEADROOM = 4  # over what the samples gave
+_ROOM_FOR_LOUDER = 64  # times the samples' power, that a spectrum which is scaled up still holds
 _LEAST_TAIL = 3  # times the samples' peak, which must fit. Such values are mostly squares, and so grow quickly
 _LEAST_NORMAL = 2.0**-14
 _SENTINEL = 1e20  # no data is as large as this: it is a mask
 _LARGE_ANGLE = 32  # fp16 moves it by 0.016
 _LINEAR = MOVERS | names("Add Sub Mul Div Neg Concat Resize CumSum MatMul Gemm")
+_SPECTRAL = MOVERS | names("Add Mul Pow Sqrt Clip Max Concat ReduceSum MatMul Gemm Conv")
 
 
 class LargeValues(NamedTuple):
@@ -58,7 +60,34 @@ def _find(failure: Failure) -> LargeValues | None:
     found = observe(failure.model, values_of(nodes), feeds, len(feeds), failure.state)
     ranges = {name: each.interval() for name, each in found.items() if each.seen and each.interval().reach < _SENTINEL}
     overflows = any(each.reach > FP16_MAX for each in ranges.values())
-    return LargeValues(ranges, rescale=overflows) if overflows or _behind_large_angles(nodes, ranges) else None
+    rescale = overflows or bool(_quiet_spectra(nodes, ranges))
+    return LargeValues(ranges, rescale) if rescale or _behind_large_angles(nodes, ranges) else None
+
+
+def for_spectra(nodes: Sequence[ir.Node], ranges: Mapping[str, Interval]) -> LargeValues | None:
+    """The setting for a model that is about to be quantized, with which its power spectra could be left in fp16."""
+    overflows = any(_HEADROOM * _reach(node.outputs[0], ranges) > FP16_MAX for node in _spectra(nodes))
+    return LargeValues(ranges, rescale=True) if overflows or _quiet_spectra(nodes, ranges) else None
+
+
+def _spectra(nodes: Sequence[ir.Node]) -> set[ir.Node]:
+    """Each Log of a power, and the ops that lead to it from the products that are squared."""
+    found, in_float = set[ir.Node](), set(nodes)
+    for log in (node for node in nodes if node.op_type == "Log"):
+        queue = [log]
+        for node in (node for node in queue if node.op_type != "Conv"):
+            earlier = (each for each in node.predecessors() if each in in_float and each.op_type in _SPECTRAL)
+            queue += [each for each in earlier if each not in queue]
+        if any(node.op_type == "Pow" or (node.op_type == "Mul" and len(set(node.inputs)) == 1) for node in queue):
+            found.update(queue)
+    return found
+
+
+def _quiet_spectra(nodes: Sequence[ir.Node], ranges: Mapping[str, Interval]) -> set[ir.Node]:
+    """Those of `_spectra`, if there is room to scale them up, so that their small powers do not underflow."""
+    found = _spectra(nodes)
+    peaks = [_reach(operand(node), ranges) for node in found if node.op_type == "Log"]
+    return found if peaks and 0 < max(peaks) * _ROOM_FOR_LOUDER * _HEADROOM < FP16_MAX else set()
 
 
 def needing_headroom(
@@ -101,7 +130,7 @@ def _behind_large_angles(nodes: Sequence[ir.Node], ranges: Mapping[str, Interval
 
 def _run(given: PassInput) -> Changes:
     """Rescale or encode the ops that need it."""
-    editor, _, expected, large = given
+    editor, settings, expected, large = given
     if not (large and large.ranges):
         return {}
     nodes, ranges = _float_nodes(expected, editor.model.graph), large.ranges
@@ -111,7 +140,11 @@ def _run(given: PassInput) -> Changes:
     wide = dict.fromkeys(
         _behind_large_angles(nodes, ranges), "Its angle is too large for fp16, so its stretch runs in u16."
     )
-    if peak > FP16_MAX and large.rescale and (scaled := _rescale(editor, nodes, ranges)):
+    quiet = _quiet_spectra(nodes, ranges) if large.rescale else set()
+    if quiet and peak <= FP16_MAX:
+        why = reason("large-values", detail="Its small powers underflow fp16, so they are scaled up.")
+        done = dict.fromkeys(_rescale(editor, nodes, ranges, quiet), why)
+    elif _HEADROOM * peak > FP16_MAX and large.rescale and (scaled := _rescale(editor, nodes, ranges, quiet)):
         least = peak * _HEADROOM / FP16_MAX * _LEAST_NORMAL
         done = dict.fromkeys(
             scaled,
@@ -123,16 +156,23 @@ def _run(given: PassInput) -> Changes:
     elif peak > FP16_MAX:
         near = (node for node in nodes if any(_HEADROOM * _reach(value, ranges) > FP16_MAX for value in values[node]))
         wide |= dict.fromkeys(near, f"{cause} their stretch runs in u16, within twice the samples' range.")
-    planned = {node: Precision(U16) for node in nodes if node in wide and node not in done}
+    planned = {
+        node: Precision(U16) for node in nodes if node in wide and node not in done and not settings.stage.quantizing
+    }
     apply(editor, choose(planned, {name: Observed(each.widen(2)) for name, each in ranges.items()})[0])
     return done | {node: reason("large-values", detail=wide[node]) for node in planned}
 
 
-def _rescale(editor: Editor, nodes: Sequence[ir.Node], ranges: Mapping[str, Interval]) -> list[ir.Node]:
-    """Replace the ops around large values, and return them. If one has no such form, nothing changes."""
+def _rescale(
+    editor: Editor, nodes: Sequence[ir.Node], ranges: Mapping[str, Interval], quiet: Container[ir.Node | None]
+) -> list[ir.Node]:
+    """Replace the `quiet` ops and those around large values, and return them. It does all of them, or none."""
 
     def needed(value: ir.Value) -> int:
-        return math.ceil(math.log2(max(_HEADROOM * _reach(value, ranges) / FP16_MAX, 1)))
+        fullness = _reach(value, ranges) / FP16_MAX
+        if value.producer() in quiet and fullness and not made_by(value, "Log"):
+            return math.ceil(math.log2(_ROOM_FOR_LOUDER * fullness))
+        return math.ceil(math.log2(max(_HEADROOM * fullness, 1)))
 
     scaled, emitters, in_float = dict[ir.Value, Scaled](), list[Emitter](), set(nodes)
     plain = dict[ir.Value, ir.Value]()

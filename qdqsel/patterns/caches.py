@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from qdqsel.graph.values import attribute, behind, input_at, made_by, op_of, rank_of, static_shape
 
+_PASSING = {"Identity", "Cast"}  # an fp16 model may have float ports
+
 
 class Growing(NamedTuple):
     past: ir.Value
@@ -27,10 +29,17 @@ def growing_caches(graph: ir.Graph) -> list[Growing]:
 
 
 def _growing(present: ir.Value, graph: ir.Graph) -> Growing | None:
-    joint = made_by(behind(present, {"Identity"}), "Concat")
+    joint = made_by(behind(present, _PASSING), "Concat")
     if not (joint and len(joint.inputs) == 2 and (first := joint.inputs[0])):
         return None
-    return Growing(past, joint, present) if (past := behind(first, {"Identity"})) in graph.inputs else None
+    return Growing(past, joint, present) if (past := behind(first, _PASSING)) in graph.inputs else None
+
+
+def fused_caches(graph: ir.Graph) -> list[ir.Node]:
+    """The GroupQueryAttention nodes that take a past from the model's inputs, and hand back its present."""
+    nodes = (node for node in graph if op_of(node) == "com.microsoft.GroupQueryAttention" and len(node.outputs) > 2)
+    pairs = ((node, input_at(node, 3)) for node in nodes if node.outputs[1].uses() or node.outputs[1].is_graph_output())
+    return [node for node, past in pairs if past and behind(past, _PASSING) in graph.inputs]
 
 
 def cache_switch(graph: ir.Graph) -> ir.Node | None:

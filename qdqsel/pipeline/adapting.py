@@ -35,13 +35,20 @@ from qdqsel.verify.bench import Budget
 def with_cache(job: Job, slots: int) -> Job:
     """The job of a decoder's step, with the calls that its cache has room for."""
     assert job.calls is not None
-    step, contract, gate = read_decoder(job.users, slots, job.calls)
+    step, contract, gate = read_decoder(job.users, slots, job.calls, job.state)
     assert contract.cache is not None
     calls, notes = that_fit(contract.cache, job.calls), list(job.notes)
     if left_out := len(job.calls) - len(calls):
         notes.append(f"The cache is too short for {count(left_out, 'sample')}, which were left out.")
     return replace(
-        job, original=step, contract=contract, calls=calls, caches=contract.cache.state, notes=notes, checks=[gate]
+        job,
+        original=step,
+        contract=contract,
+        calls=calls,
+        caches=contract.cache.state,
+        notes=notes,
+        checks=[gate],
+        state={},
     )
 
 

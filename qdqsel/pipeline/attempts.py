@@ -26,6 +26,7 @@ from qdqsel.pipeline.narrowing import observer_for
 from qdqsel.pipeline.recovery import broken_node, has_strays, recover
 from qdqsel.pipeline.results import Made, Maker, report_on
 from qdqsel.pipeline.rewrite import Rewritten, rewrite
+from qdqsel.pipeline.sentinels import with_tamed_sentinels
 from qdqsel.pipeline.warnings import gate_warnings, large_value_warnings
 from qdqsel.policy.settings import FIRST_ATTEMPT, QUANTIZED, Attempt
 from qdqsel.progress import log
@@ -73,9 +74,12 @@ class Lowered:
 
 def lowering(backend: Backend | None, reproducer: StrPath | None = None, floats: FloatAnswers | None = None) -> Maker:
     """The maker of `lower`. Without a backend, nothing is verified."""
-    return lambda job: (
-        (lower_job(job, job.bench(backend, floats), reproducer) if backend else lower_unverified(job)).made
-    )
+
+    def make(job: Job) -> Made:
+        job = with_tamed_sentinels(job)
+        return (lower_job(job, job.bench(backend, floats), reproducer) if backend else lower_unverified(job)).made
+
+    return make
 
 
 def lower_unverified(job: Job, attempt: Attempt = FIRST_ATTEMPT) -> Lowered:

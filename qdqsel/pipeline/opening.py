@@ -20,7 +20,7 @@ from qdqsel.errors import QdqselError, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend import loading
 from qdqsel.frontend.cuts import cut
-from qdqsel.frontend.inputs import fix_shapes, freeze_inputs, set_shapes, shared_sizes
+from qdqsel.frontend.inputs import drop_defaults, fix_shapes, freeze_inputs, set_shapes, shared_sizes
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.frontend.opsets import WORKING
 from qdqsel.frontend.structure import normalize
@@ -71,6 +71,7 @@ def load_model(source: ModelSource | ir.Model, data_folder: StrPath | None = Non
 def _fix_and_cut(model: ir.Model, options: Options) -> ir.Model | None:
     """Apply --shape, --freeze, --from and --to. Returns the model from before the cut, if that has other inputs."""
     starts, ends = listed(options, "from_"), listed(options, "to")
+    drop_defaults(model, {*(options.get("shape") or ()), *(options.get("state") or ())})
 
     def fix(at_the_cut: bool) -> None:
         shapes, frozen = (options.get("shape") or {}).items(), (options.get("freeze") or {}).items()
@@ -148,10 +149,6 @@ def open_job(
     """Load a model or a folder, and apply the options. With buckets, the job is that of the largest size."""
     settings, budget, slots = read_settings(options), read_budget(options), read_cache_length(options)
     state, data, folder = options.get("state") or {}, options.get("data"), _open_folder(source, options, validation)
-    if slots and state:
-        raise QdqselError(
-            "--state is for a cache of one size, and --cache-length for one that grows. Give one of them."
-        )
     model = load_model(folder.largest if folder else source, data_folder)
     files = [
         source,

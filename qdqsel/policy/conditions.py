@@ -28,7 +28,7 @@ from qdqsel.graph.values import (
 from qdqsel.graph.windows import windows
 from qdqsel.htp import weights
 from qdqsel.htp.activations import PREFERRED, is_too_narrow_for_log, is_too_narrow_for_softmax
-from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK, MOST_COMPARISONS
+from qdqsel.htp.kernels import EXP_FLOOR, FP16_MAX, LACKED_TYPES, MAX_RANK, MOST_COMPARISONS, MOST_IN_MASK
 from qdqsel.htp.weights import is_rounded_again
 from qdqsel.patterns import formulas
 from qdqsel.patterns.chains import moved_on
@@ -57,6 +57,12 @@ def is_dilated(group: Group) -> bool:
 def is_grouped_or_uneven(group: Group) -> bool:
     uneven = (len(set(group.attribute(name, ()))) > 1 for name in ("strides", "pads"))
     return group.attribute("group", 1) > 1 or any(uneven)
+
+
+def adds_into_few_rows(group: Group) -> bool:
+    *updates, depth = group.shape(1)
+    is_sum = group.attribute("reduction") == "add" and is_float(group.value()) and not group.is_constant(1)
+    return is_sum and math.prod(updates) * math.prod(group.shape()[:depth]) <= MOST_IN_MASK
 
 
 def may_be_negative(group: Group) -> bool:

@@ -14,6 +14,7 @@ from qdqsel.patterns import angles, formulas
 from qdqsel.patterns.masks import mask_slots
 from qdqsel.policy import conditions
 from qdqsel.policy.decision import FAILS, FLOAT, INTEGER, WRONG
+from qdqsel.policy.reasons import FASTER
 from qdqsel.policy.rule import DEGRADE, DISSOLVE, LEAVE, REENCODE, Rule
 from qdqsel.policy.settings import QUANTIZED, UNQUANTIZED
 
@@ -94,6 +95,8 @@ RULES = (
     Rule("Equal", _FORM, lambda g: g.dtype() == _T.BOOL, detail="boolean input"),
     # Indexing
     Rule("ScatterND", _FORM, conditions.reduces("min", "max", "mean"), detail="a min, max or mean reduction"),
+    Rule("ScatterND", FASTER, conditions.adds_into_few_rows, FLOAT,
+         detail="it accumulates at run-time indices, which a product with a one-hot matrix does far sooner"),
     Rule("ScatterND", "float-kernel", lambda g: g.is_constant(1), FLOAT, scope=QUANTIZED, detail="constant indices"),
     Rule("ScatterND", "negative-indices", conditions.may_be_negative, WRONG, detail=_MAY_BE_NEGATIVE),
     Rule("ScatterND", "float-kernel", conditions.overwrites_few_rows, FLOAT, scope=QUANTIZED,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from qdqsel.graph.attention import sees_any
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.emitter import Emitter
-from qdqsel.graph.encodings import Interval
+from qdqsel.graph.encodings import Interval, clamp_bounds
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import MOVERS
 from qdqsel.graph.qdq import real_inputs
@@ -130,6 +131,14 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
     intervals |= {
         name: span.join(intervals[name]) for name, span in _masked_ranges(job, flat).items() if name in intervals
     }
+    for value in (value for value in flat.graph.inputs if value.name in intervals and value.uses()):
+        if all(
+            op_of(node) == "Clip" and clamp_bounds(node) for node in value.consumers()
+        ):  # the rest is cut off anyway
+            spans = (
+                intervals.get(node.outputs[0].name or "", intervals[value.name or ""]) for node in value.consumers()
+            )
+            intervals[value.name or ""] = functools.reduce(Interval.join, spans)
     for value in (value for value in flat.graph.inputs if value.name in job.caches):
         for joined in (node.outputs[0].name for node in value.consumers() if node.outputs[0].name in intervals):
             intervals[value.name or ""] = intervals[joined or ""]  # which holds the past and the new entry

@@ -44,4 +44,5 @@ OVERRUN_DB = 3  # by which tuning samples must fare worse than calibration's, to
 TRUSTED = 0.1  # of the noise that was ranked. The ranking is too rough for what is left below that
 LEFT_FOR_16_BITS = 0.5  # of the noise allowed, once floats are needed at all
 MOST_IN_FLOAT = 0.25  # of all units: past that, the model is no longer a quantized one
+FEW_IN_FLOAT = 12  # units, which any model may have: enough for an audio front end
 MOST_WITHDRAWALS = 16  # floats that are tried without, at a run of the simulation each

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.exam.standard import Standard
+from qdqsel.passes.large_values import LARGE_VALUES, for_spectra
 from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.latency import Cost, cost_of
@@ -50,6 +51,10 @@ class Evaluator:
         flat = flatten(job, verify=backend is not None)
         self._tuning, self._backend = Tuning(job, flat.model, standard, method), backend
         self.calibrated = Calibrated(job, flat, method, self._tuning.seen_truth, lead)
+        plain = self.calibrated.plain
+        if scaling := for_spectra(flat.nodes, {name: each.interval for name, each in plain.ranges.items()}):
+            flat = flatten(job, backend is not None, FIRST_ATTEMPT.with_setting(LARGE_VALUES.name, scaling))
+            self.calibrated = Calibrated(job, flat, method, self._tuning.seen_truth, lead)
         self._last_built: dict[Recipe, Built] = {}  # only one, since each holds a copy of the weights
         self._accuracies: dict[Recipe, Accuracy] = {}
 

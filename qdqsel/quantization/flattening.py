@@ -13,12 +13,15 @@ from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import bodies, is_float, op_of
 from qdqsel.htp.costs import work_of
 from qdqsel.patterns.indices import index_arithmetic
+from qdqsel.patterns.special_values import nodes_around, tested_values
 from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.findings import findings_for, node_list
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.results import Made
 from qdqsel.pipeline.rewrite import Rewritten
+from qdqsel.pipeline.sentinels import with_tamed_sentinels
 from qdqsel.policy.decision import FLOAT
+from qdqsel.policy.settings import FIRST_ATTEMPT, Attempt
 from qdqsel.quantization.calibration import mask_level, with_tamed_inputs
 from qdqsel.verify.bench import Bench
 
@@ -33,10 +36,16 @@ class Flat(NamedTuple):
     made: Made  # with the findings on the user's groups
 
 
-def flatten(job: Job, verify: bool) -> Flat:
+def flatten(job: Job, verify: bool, attempt: Attempt = FIRST_ATTEMPT) -> Flat:
     level = mask_level(job)
-    staged = with_tamed_inputs(job, level).staged(quantizing=True, completing=False, mask_level=level)
-    flat = lower_job(staged, _with_few_samples(staged.bench())) if verify else lower_unverified(staged)
+    staged = with_tamed_inputs(with_tamed_sentinels(job, for_integers=True), level)
+    staged = staged.staged(quantizing=True, completing=False, mask_level=level)
+    if verify:
+        flat = lower_job(staged, _with_few_samples(staged.bench()), attempt=attempt)
+    else:
+        flat = lower_unverified(staged, attempt)
+    for node in nodes_around(tested_values(flat.model.graph)):  # an integer holds neither NaN nor infinity
+        keep(node, lineage(node).kept or FLOAT)
     _keep_what_absorbed_the_kept(job.prepared, flat.model)
     as_given = findings_for(job.prepared, node_list(job.original), job.settings)
     groups = [

@@ -17,6 +17,7 @@ from qdqsel.htp.weights import INT4_WEIGHTS, INT8_WEIGHTS
 from qdqsel.options import ActivationType, WeightType
 from qdqsel.pipeline.findings import node_list
 from qdqsel.pipeline.job import Job
+from qdqsel.pipeline.sentinels import with_tamed_sentinels
 from qdqsel.policy.settings import ENCODED
 from qdqsel.quantization.calibration import Calibration, calibrate
 from qdqsel.quantization.flattening import Flat
@@ -147,7 +148,7 @@ def build(calibrated: Calibrated, recipe: Recipe) -> Built:
     """Make the model that a recipe describes."""
     job = calibrated.job
     if recipe.activations is None:
-        return Built(job)
+        return Built(with_tamed_sentinels(job))
     plan = calibrated.plan(recipe)
     encoded = plan.encoded()
     origins = {node.name: lineage(node).origin for node in walk(encoded.graph)}

@@ -102,7 +102,9 @@ class Search:
         allowed, integer, units = 10 ** (-margin_db / 10), self._integer_promotions(), self._simulation.units
         if self._fp16 and self._noise_with(integer) > allowed:
             left = (unit for unit in units if (integer | self._levels).get(unit) not in (IN_FLOAT, WIDE_WEIGHTS))
-            room = max(int(constants.MOST_IN_FLOAT * len(units)), 2) - list(self._levels.values()).count(IN_FLOAT)
+            room = max(int(constants.MOST_IN_FLOAT * len(units)), constants.FEW_IN_FLOAT) - list(
+                self._levels.values()
+            ).count(IN_FLOAT)
             offers = {unit: IN_FLOAT for unit in left if self.plan.fits_fp16(unit)}
             self._promote(offers, integer, allowed * constants.LEFT_FOR_16_BITS, room)
             self._withdraw_floats(integer, allowed * constants.LEFT_FOR_16_BITS)

@@ -22,7 +22,7 @@ from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.values import fed_inputs, walk
 from qdqsel.htp.costs import multiplications, work_of
 from qdqsel.options import Options
-from qdqsel.patterns.caches import growing_caches, has_open_cache
+from qdqsel.patterns.caches import cache_switch, fused_caches, growing_caches, has_open_cache
 from qdqsel.patterns.dynamism import causes, depends_on_data, inputs_to_freeze
 from qdqsel.pipeline.bucketing import halos_of
 from qdqsel.pipeline.cut_advice import Cut, best_cut
@@ -33,6 +33,7 @@ from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.foreign import infer_foreign
 from qdqsel.samples.batches import rows_are_independent
 from qdqsel.samples.checked import Samples
+from qdqsel.samples.for_cuts import keeping_fed_defaults
 
 _WORTH_A_CALL = 1_000_000  # multiplications. The CPU does fewer in less time than it takes to reach the NPU
 _WORTH_A_CUT = 0.1  # of the multiplications, at a short length after it. Real ones are longer
@@ -70,8 +71,8 @@ class Calls(NamedTuple):
 def plans(recorded: Recorded, given: Options) -> Iterator[Options]:
     """The options to try for a model, the best first. Raises `QdqselError` if it is not worth any."""
     calls = _read(recorded)
-    if has_open_cache(calls.model.graph):
-        yield from _for_a_decoder(calls, given.get("cache_length"))
+    if has_open_cache(calls.model.graph) or (fused_caches(calls.model.graph) and calls.varying(calls.axes)):
+        yield from _for_a_decoder(calls, given.get("cache_length"), recorded.state)
         return
     frozen = _settings(calls)
     prepared = _prepared(calls, frozen)
@@ -93,7 +94,7 @@ def plans(recorded: Recorded, given: Options) -> Iterator[Options]:
 
 def _read(recorded: Recorded) -> Calls:
     model, shapes, largest = load_model(recorded.model), list[Shapes](), Feed()
-    samples = Samples(recorded.folder, model, ragged=True)
+    samples = Samples(keeping_fed_defaults(recorded.folder, model), model, ragged=True)
     first = next(iter(samples))
     constants = {name: x for name, x in first.items() if 0 < x.size <= _FEW_NUMBERS}
     for feed in samples:
@@ -190,9 +191,17 @@ def _in_tiles(model: Path, feeds: Sequence[Feed], options: Options) -> Options |
     return next(map(tiled, filter(fits, choices)), None)
 
 
-def _for_a_decoder(calls: Calls, slots: int | None) -> Iterator[Options]:
+def _for_a_decoder(calls: Calls, slots: int | None, fed_back: Mapping[str, str]) -> Iterator[Options]:
     """A cache with room to spare, as far as the model has positions, and buckets for a source that varies."""
-    cache = growing_caches(unmerged(calls.model).decoder.graph)[0]
+    cache, *others = growing_caches(unmerged(calls.model).decoder.graph)
+    pasts, first = {each.past.name for each in (cache, *others)}, calls.shapes[0]
+    state = {
+        name: source
+        for name, source in fed_back.items()
+        if name not in pasts
+        and not cache_switch(calls.model.graph)
+        and all(each[name] == first[name] for each in calls.shapes)
+    }
     past = np.array(calls.lengths(Axis(cache.past.name or "", cache.axis)))
 
     def is_source(axis: Axis) -> bool:
@@ -204,7 +213,7 @@ def _for_a_decoder(calls: Calls, slots: int | None) -> Iterator[Options]:
     sources = calls.varying(list(filter(is_source, calls.axes)))
     roomy = max(2 ** math.ceil(math.log2(2 * past.max() + 2)), _LEAST_CACHE)
     for length in [slots] if slots else dict.fromkeys([roomy, max(int(past.max()), 2)]):
-        yield {"cache_length": length, "bucket": list(map(str, sources))}
+        yield {"cache_length": length, "bucket": list(map(str, sources)), "state": state}
 
 
 def as_flags(options: Options) -> str:

@@ -17,8 +17,18 @@ from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Unbuildable
 from qdqsel.graph.encodings import constant
 from qdqsel.graph.folding import bare_proto
-from qdqsel.graph.ops import QDQ
-from qdqsel.graph.values import attributes, is_constant, is_used, numpy_type, op_of, shape_of, size_of, static_shape
+from qdqsel.graph.ops import QDQ, RESHAPES
+from qdqsel.graph.values import (
+    attributes,
+    behind,
+    is_constant,
+    is_used,
+    numpy_type,
+    op_of,
+    shape_of,
+    size_of,
+    static_shape,
+)
 from qdqsel.runtime.comparator import SILENCE, difference
 from qdqsel.runtime.foreign import session_of
 
@@ -59,7 +69,12 @@ def _fault(
     if not pairs or any(static_shape(value) is None or size_of(value) > _LARGEST for value in operands):
         return ""
     rng = np.random.default_rng(0)
-    feed = {value: _drawn(rng, node, value) if (known := constant(value)) is None else known for value in operands}
+    feed, drawn = dict[ir.Value, np.ndarray](), dict[ir.Value, np.ndarray]()
+    for value in operands:
+        known, source = constant(value), behind(value, RESHAPES)  # an importer may read either side of a Reshape
+        feed[value] = (
+            drawn.setdefault(source, _drawn(rng, node, value)).reshape(shape_of(value)) if known is None else known
+        )
     try:
         expected = _run(theirs, feed, [old for old, _ in pairs], opsets)
     except Exception:  # ONNX Runtime's errors share no narrower base. It has no such kernel, or refuses the sample

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from qdqsel.errors import QdqselError, callers_code, unknown
 from qdqsel.frontend.inputs import fits
 from qdqsel.graph.values import fed_inputs, feed_type, rank_of, static_shape
+from qdqsel.patterns.special_values import tested_values
 from qdqsel.runtime.feeds import Feed, load_feed, save_feed
 from qdqsel.samples import files as sample_files
 from qdqsel.samples.arrays import Labelled, unstacked
@@ -44,6 +45,7 @@ class Samples:
     ) -> None:
         self._inputs = {value.name or "": value for value in fed_inputs(model.graph)}
         self._ignored = {*ignored, *model.graph.initializers}  # frozen inputs may still be in the files
+        self._tested = {value.name for value in tested_values(model.graph)}
         self._optional, self._ragged = state, ragged
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._unknown: set[str] = set()
@@ -166,8 +168,11 @@ class Samples:
             raise QdqselError(f"{subject} holds {array.dtype} values. Give {dtype}.")
         with np.errstate(all="ignore"):
             converted = np.asarray(array, dtype, order="C")
-        if not (np.isfinite(converted) | (array == -np.inf)).all():  # -inf is how masks hide a score
-            raise QdqselError(f"{subject} holds NaN, +inf or a value beyond {dtype}. Remove that sample.")
+        if not (np.isfinite(converted) | (array == -np.inf)).all() and name not in self._tested:  # masks hold -inf
+            raise QdqselError(
+                f"{subject} holds NaN, +inf or a value beyond {dtype}, which the model does not test for. "
+                "Remove that sample."
+            )
         if dtype.kind != "f" and not np.array_equal(converted, array):
             raise QdqselError(f"{subject} holds values that {dtype} cannot represent. Correct them.")
         return converted

@@ -6,17 +6,20 @@ import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from qdqsel import progress
 from qdqsel.errors import QdqselError
+from qdqsel.frontend.inputs import drop_defaults
 from qdqsel.graph.values import fed_inputs
 from qdqsel.htp.ports import Ports, usage_of
 from qdqsel.runtime.cpu import watch
 from qdqsel.runtime.feeds import Feed, State
 from qdqsel.runtime.ports import PortAdapter, channels_first
+from qdqsel.samples import files as sample_files
 from qdqsel.samples.batches import one_for_each_row
 from qdqsel.samples.checked import Samples, UnfitSample, as_feeds, from_caller
 from qdqsel.users_code import file_of, generated
@@ -33,6 +36,7 @@ class SampleReader:
 
     def read(self, source: Any) -> Samples:
         source = generated(os.fspath(source)) if file_of(source) else source
+        source = keeping_fed_defaults(source, self.whole or self.model)
         if self.whole is None:
             rows = one_for_each_row(source, self.model, self._for) if self.splits_batches else None
             return rows or self._for_part(source)
@@ -70,6 +74,19 @@ class SampleReader:
         if not any_fits:
             shapes = ", ".join(f"{name!r} {list(values[name].shape)}" for name in inputs)
             raise QdqselError(f"The samples give {shapes} at the cut, less than --shape asks for. Give longer ones.")
+
+
+def keeping_fed_defaults(source: Any, model: ir.Model) -> Any:
+    """Take the default from each input that the samples feed, so that it stays an input. Returns the samples."""
+    if not any(value.is_initializer() for value in model.graph.inputs):
+        return source
+    again, inputs = _rewindable(source), {value.name or "": value for value in fed_inputs(model.graph)}
+    if isinstance(source, str | os.PathLike):
+        first: object = next(iter(sample_files.read(Path(source), inputs)), ("", {}))[1]
+    else:
+        first = source if isinstance(source, Mapping) else next(again(), {})
+    drop_defaults(model, first if isinstance(first, Mapping) else ())
+    return again()
 
 
 def _rewindable(source: Any) -> Callable[[], Any]:

@@ -10,6 +10,7 @@ from qdqsel.graph.encodings import carried_encoding, encoding_of, interval_of
 from qdqsel.graph.ops import DEQUANTIZE, ORDERINGS, QDQ, QUANTIZE, names
 from qdqsel.graph.values import array_of, is_constant, is_float, made_by, op_of, operand, static_shape, walk
 from qdqsel.htp.kernels import FP16_MAX
+from qdqsel.patterns.indices import is_count
 from qdqsel.verify.outputs import is_computed
 
 _JUMPING = ORDERINGS | names("Floor Ceil Round Sign ArgMax ArgMin TopK Hardmax Cast ThresholdedRelu Shrink Mod")
@@ -94,7 +95,7 @@ def _jumping_inputs(model: ir.Model) -> list[tuple[ir.Node, int]]:
             continue
         slots = (0, 1) if node.op_type in ORDERINGS else (0,)
         slot = next((n for n in slots if is_float(node.inputs[n]) and is_computed(operand(node, n))), None)
-        if slot is not None and operand(node, slot).dtype == ir.DataType.FLOAT:
+        if slot is not None and operand(node, slot).dtype == ir.DataType.FLOAT and not is_count(operand(node, slot)):
             found.append((node, slot))
     return found
 

@@ -10,6 +10,7 @@ from qdqsel import limits
 from qdqsel.errors import gist
 from qdqsel.frontend.dialects import (  # noqa: F401
     attention,
+    bags,
     blocks,
     classical,
     dynamic,
@@ -17,6 +18,7 @@ from qdqsel.frontend.dialects import (  # noqa: F401
     fused,
     idioms,
     later,
+    linear_attention,
     masked_rows,
     qoperator,
 )

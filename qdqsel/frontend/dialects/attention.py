@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,7 +81,6 @@ def packed_attention(
 def multi_head_attention(e: Emitter, *inputs: Any, num_heads: int, **form: Any) -> list[Term]:
     q, k, v, bias, mask, added, past_k, past_v, past_length, indirection = padded(inputs, 10)
     refuse(packed_inputs=not (k and v), a_shared_buffer=past_length or indirection, its_scores=e.wants(3))
-    refuse(**{"a past and no present, for which the kernel reads the wrong keys": past_k and len(e.node.outputs) < 3})
     width = q.shape[2]
     biases = [bias.slice(0, *ends) if bias else 0 for ends in ((0, width), (width, 2 * width), (2 * width, 1 << 30))]
     q, k, v = (split_heads(x + b, num_heads) if x.rank == 3 else x for x, b in zip((q, k, v), biases))
@@ -89,8 +89,11 @@ def multi_head_attention(e: Emitter, *inputs: Any, num_heads: int, **form: Any) 
     return [_attended(q, k, v, mask, added, past=past_k.shape[2] if past_k else 0, **form), k, v]
 
 
-def _rotated(x: Term, positions: Term, cos: Term, sin: Term, interleaved: int) -> Term:
-    """x is [batch, heads, tokens, size], and `positions` [batch, tokens]. Each pair of elements turns by its angle."""
+def _rotated(x: Term, positions: Term, cos: Term, sin: Term, interleaved: int, streams: Any = None) -> Term:
+    """Turn each pair of elements by its angle. x is [batch, heads, tokens, size], and `positions` [batch, tokens].
+
+    With `streams`, there is a stack of such positions, and each pair takes its own from the one that that names.
+    """
     half, size = cos.shape[1], x.shape[3]
     first = np.arange(0, 2 * half, 2) if interleaved else np.arange(half)
     second = first + (1 if interleaved else half)
@@ -98,7 +101,15 @@ def _rotated(x: Term, positions: Term, cos: Term, sin: Term, interleaved: int) -
     partner[first], partner[second], cosines[:] = second, first, 1
     cosines[:, first] = cosines[:, second] = cos.array
     sines[:, first], sines[:, second] = -sin.array, sin.array
-    along, across = (x.e.const(table).take(positions).unsqueeze(1) for table in (cosines, sines))
+    owner = np.zeros(size, int)
+    owner[first] = owner[second] = 0 if streams is None else streams
+
+    def looked_up(table: np.ndarray) -> Term:
+        stacked = [positions] if streams is None else map(positions.at, range(positions.shape[0]))
+        parts = (x.e.const(table * (owner == number)).take(each) for number, each in enumerate(stacked))
+        return functools.reduce(operator.add, parts).unsqueeze(1)
+
+    along, across = looked_up(cosines), looked_up(sines)
     return x * along + x.take(partner, 3) * across
 
 
@@ -114,6 +125,23 @@ def rotary_embedding(
     if positions.rank < 2:  # only the first token's
         positions = positions.reshape(1, 1).cast(np.int32) + np.arange(heads.shape[2])
     turned = _rotated(heads, positions, cos, sin, interleaved)
+    return turned if x.rank == 4 else join_heads(turned)
+
+
+@_imports(*contrib("MRotaryEmbedding"))
+def multimodal_rotary_embedding(
+    _: Emitter, x: Term, positions: Term, cos: Term, sin: Term, *, mrope_section: Sequence[int], mrope_layout: int = 0,
+    interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0, scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Term:  # fmt: skip
+    """Each pair turns by its position in time, in height or in width."""
+    refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
+    refuse(a_cache_of_another_width=rotary_embedding_dim not in (0, 2 * cos.shape[1]))
+    pairs, streams = np.arange(cos.shape[1]), np.repeat(range(3), mrope_section)
+    if mrope_layout:
+        streams = np.where(pairs // 3 < np.array(mrope_section)[pairs % 3], pairs % 3, 0)
+    heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    turned = _rotated(heads, positions, cos, sin, interleaved, streams)
     return turned if x.rank == 4 else join_heads(turned)
 
 

@@ -48,3 +48,22 @@ def matmul_n_bits(
     zeros = _unpacked(zero_points.array, N, bits)[:, :blocks].T if zero_points else np.full((blocks, N), 1 << bits - 1)
     parts = (np.ascontiguousarray(each) for each in (integers.astype(dtype), steps, zeros.astype(dtype)))
     return a @ e.op(DEQUANTIZE, *map(e.const, parts), axis=0, block_size=block_size) + (bias or 0)
+
+
+@imports(Dialect.BLOCKS, *contrib("GatherBlockQuantized"))
+def gather_block_quantized(
+    e: Emitter, data: Term, indices: Term, scales: Term, zero_points: Term | None = None, *,
+    bits: int = 4, block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1,
+) -> Term:  # fmt: skip
+    """A lookup in the dequantized table. The HTP takes only one encoding for a table."""
+    refuse(a_float_type=not block_size or "int" not in data.dtype.name)
+    is_packed = data.dtype == np.uint8
+
+    def integers(x: Term) -> np.ndarray:
+        array = _unpacked(x.array, x.size // x.shape[-1], bits).reshape(*x.shape[:-1], -1) if is_packed else x.array
+        return array.astype(np.float32)
+
+    table = integers(data)
+    blocks = np.arange(table.shape[quantize_axis]) // block_size
+    zeros = integers(zero_points).take(blocks, quantize_axis) if zero_points else is_packed << (bits - 1)
+    return e.const((table - zeros) * scales.array.take(blocks, quantize_axis), np.float32).take(indices, gather_axis)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -31,21 +32,27 @@ def widen(editor: Editor) -> None:
         getattr(each, "dtype", None) in _HALVES for each in (*graph.inputs, *weights, *constants)
     ):
         return
-    ends = {value: value.dtype for value in (*graph.inputs, *graph.outputs) if value.dtype in _HALVES}
+    to_float32(editor, _HALVES)
+    DIALECTS.set(editor.model, frozenset({Dialect.HALF}))
+
+
+def to_float32(editor: Editor, types: Container[object]) -> None:
+    """Compute in float32 wherever the model has one of these types. Its inputs and outputs keep theirs."""
+    graph = editor.model.graph
+    ends = {value: value.dtype for value in (*graph.inputs, *graph.outputs) if value.dtype in types}
     for value in all_values(graph):
-        if value.const_value is not None and value.const_value.dtype in _HALVES:
+        if value.const_value is not None and value.const_value.dtype in types:
             value.const_value, value.dtype = _as_float32(value.const_value), ir.DataType.FLOAT
-        elif value.dtype in _HALVES:
+        elif value.dtype in types:
             value.type = ir.TensorType(ir.DataType.FLOAT)
     for node in walk(graph):
         for name, found in list(node.attributes.items()):
-            if name in _TYPE_ATTRIBUTES and found.value in _HALVES:
+            if name in _TYPE_ATTRIBUTES and found.value in types:
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-            elif found.type is ir.AttributeType.TENSOR and found.value.dtype in _HALVES:
+            elif found.type is ir.AttributeType.TENSOR and found.value.dtype in types:
                 node.attributes[name] = ir.AttrTensor(name, _as_float32(found.value))
     for value, dtype in ends.items():
         _keep_type(editor, value, dtype)
-    DIALECTS.set(editor.model, frozenset({Dialect.HALF}))
 
 
 def _as_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

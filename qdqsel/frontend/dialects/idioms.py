@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -122,3 +123,13 @@ def nan_guard(e: Emitter, *_: Term, matched: ir.Value) -> Term:
     finite = _finite(e.term(operand(softmax)))
     finite = finite.reshape(*[1] * (p.rank - finite.rank), *finite.shape)
     return e.where(sees_any(finite, attribute(softmax, "axis", -1)), p, 0)
+
+
+def _infinity(node: ir.Node) -> float | None:
+    number = scalar(node.inputs[1]) if is_float(node.inputs[0]) else None
+    return number if number is not None and math.isinf(number) else None
+
+
+@_imports("Equal", when=_infinity)
+def equals_infinity(_: Emitter, x: Term, __: Term, *, matched: float) -> Term:
+    return x.apply("IsInf", detect_negative=int(matched < 0), detect_positive=int(matched > 0))

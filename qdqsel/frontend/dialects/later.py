@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from qdqsel.frontend.dialects.registry import imports
 from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.definitions import function_body
@@ -49,6 +51,13 @@ def gemm_of_any_rank(
 
 
 _imports("GeGLU", "GroupedMatMul", "LogCumSumExp")(function_body)
+
+
+@_imports("SpaceToDepth", when=lambda node: "mode" in node.attributes)
+def space_to_depth(_: Emitter, x: Term, *, blocksize: int, mode: str) -> Term:
+    """The provider ignores the mode, so for CRD the channels are put in order afterwards."""
+    y = x.apply("SpaceToDepth", blocksize=blocksize)
+    return y.take(np.arange(y.shape[1]).reshape(-1, x.shape[1]).T.ravel(), 1) if mode == "CRD" else y
 
 
 def step_down(editor: Editor) -> None:
