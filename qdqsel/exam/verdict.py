@@ -21,7 +21,6 @@ from qdqsel.verify.quality import FLOOR_DB, Tally
 _UNDER_TARGET = 3  # decibels that other samples may well lose
 _LEAST_AGREEMENT, _GOOD_AGREEMENT = 0.8, 0.9
 _LEAST_AFTER_A_TAIL = 0.5  # of the rows. A small error changes which of two near ties a filter keeps
-_RARE_DECISIONS, _NOISE_OF_A_DECISION = 0.01, 2  # of a sample's rows. The second is for a 1 that moves to another class
 _HTP_LOSS = 6  # decibels, beyond which the CPU's score says nothing of the HTP's
 _UNDER_OWN_NOISE = 6  # decibels: twice the error of the file's own rounding
 
@@ -54,20 +53,9 @@ def _misses(tally: Tally) -> bool:
 def _on_section(scorer: Scorer, number: int, scores: Scores, standard: Standard, noun: str) -> Iterator[Remark]:
     section, tally = scorer.sections[number], scores.tallies[number]
     if tally.size.any():
-        numbers = _beside_decisions(scorer.outputs[section.output], tally) if standard.min_snr is None else tally
-        yield from _on_numbers(section, numbers, standard, f"{noun} {scores.numbers[int(numbers.sample_db.argmin())]}")
+        yield from _on_numbers(section, tally, standard, f"{noun} {scores.numbers[int(tally.sample_db.argmin())]}")
     if tally.choices.any() and standard.floor_for(section.output) is not None:
         yield from _on_choices(scorer, section, tally)
-
-
-def _beside_decisions(output: Output, tally: Tally) -> Tally:
-    """Judge a long Softmax by its decisions where nearly all agree, and by its SNR otherwise.
-
-    A recognizer that moves one letter by a frame reads the same text, and that one row is most of the sample's error.
-    """
-    changed = tally.choices - tally.agreeing
-    is_rare = output.is_softmax & (changed <= _RARE_DECISIONS * tally.choices)
-    return tally._replace(noise=np.maximum(tally.noise - _NOISE_OF_A_DECISION * changed * is_rare, 0))
 
 
 def _on_numbers(section: Section, tally: Tally, standard: Standard, worst: str) -> Iterator[Remark]:

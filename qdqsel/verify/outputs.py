@@ -73,7 +73,6 @@ class Output:
         self.kind, self.source = _kind(value)  # `source` is the real tensor behind labels or an image
         self.is_scores = self.kind is Kind.REAL and _looks_like_scores(value)
         self.encoding, self._squash = output_encoding(value), _squash(value)
-        self.is_softmax = self.is_scores and self._squash == "Softmax"  # over its last axis
         self.whole = Section(self.name, self.name, is_sigmoid=self._squash == "Sigmoid")
         self.pieces: list[ir.Value] = []  # the tensors that it joins
         self.joins: dict[ir.Node, range] = {}  # the nodes on the way, with the pieces that each holds

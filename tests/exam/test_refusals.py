@@ -25,19 +25,10 @@ FLAGS = "(float[1, 16] x) => (bool[1, 256] y) {a = Gemm(x, w)  y = Greater(a, le
 WHOLE = "(int32[1, 64] i) => (int32[1, 64] y) {y = Min(i, most)}"
 SUMS = """(float[1, 16] x, float[1, 16] sum) => (float[1, 16] y, float[1, 16] next) {s = Add(sum, x)  next = Min(s, most)
     y = Sqrt(next)}"""
-LETTERS = "(float[100, 16] x) => (float[100, 16] y) {big = Greater(x, c)  a = Where(big, zero, x)  y = Softmax(a)}"
 SMALL, WIDE = f32([100, 100, 100, 0.1]), np.where(np.arange(64) < 48, 100, 0.1).astype(f32)
 TAIL = {"w": W64, "flat": np.int64([64]), "level": f32(0.5), "k": f32(1)}
 COUNTS = [{"i": np.arange(64, dtype=np.int32)[None]}]
 LOUD = [{"x": 1 + abs(feed["x"])} for feed in ROWS]
-
-
-def letters(number):
-    """Clear logits for 100 frames. In the last sample, so many frames have a larger one, which a low `c` cuts away."""
-    feeds = [{"x": f32(20 * np.eye(16))[np.random.default_rng(seed).integers(0, 16, 100)]} for seed in range(8)]
-    feeds[-1]["x"][:number, 0] = 40
-    return feeds
-
 
 # The model, its constants, those that spoil it, the samples, and what the refusal says.
 REFUSALS = {
@@ -45,7 +36,6 @@ REFUSALS = {
     "a small column": (SCALED, {"w": W4, "k": SMALL, "c": f32(0)}, {"k": SMALL // 1}, ROWS, r"feature 'y\[:, 3\]'"),
     "small channels": (SCALED, {"w": W64, "k": WIDE, "c": f32(0)}, {"k": WIDE // 1}, ROWS, "and 15 like it"),
     "an offset": (SCALED, {"w": W4, "k": f32(1), "c": f32(50)}, {"k": f32(0.3)}, ROWS, "how much it varies"),
-    "decisions": (LETTERS, {"c": f32(99), "zero": f32(0)}, {"c": f32(30)}, letters(2), "under the floor of 20"),
     "labels": (LABEL, {"w": W64, "c": f32(0)}, {"c": f32(rng.normal(size=64))}, ROWS, "of the 40 choices"),
     "a rare flag": (FLAGS, {"w": W256, "level": f32(2.3)}, {"level": f32(99)}, ROWS, "class True is lost"),
     "a false alarm": (FLAGS, {"w": W256, "level": f32(9)}, {"level": f32(2.3)}, ROWS, "of it is false"),
@@ -160,11 +150,3 @@ def test_boxes_counts_the_objects_and_nothing_else(layout):
 def test_boxes_refuses_a_layout_without_a_score_after_the_box():
     with pytest.raises(qdqsel.QdqselError, match="no score in the column after the box"):
         same_boxes(*[[np.array([[0, 10, 10, 20, 20, 3, 0.9]])]] * 2)
-
-
-def test_one_changed_decision_in_a_hundred_is_reported_and_passes_the_default_floor(tmp_path):
-    case = (tmp_path, *REFUSALS["decisions"][:3], letters(1))
-    (row,) = compared(*case).result.accuracy
-    assert (row["agreement"], round(row["worst_snr_db"])) == (799 / 800, 17)
-    with pytest.raises(qdqsel.GateError, match="under the floor"):
-        compared(*case, min_snr=20)
