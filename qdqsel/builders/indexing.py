@@ -19,9 +19,9 @@ _MOST_SLICES = 4  # past this, the ops of slicing and joining outnumber what a G
 
 
 def wrapped(indices: Term, sizes: Any) -> Term:
-    """The final Max changes no valid index. It lets policy see that none is negative."""
+    """Indices that count from the end, as ones that count from the start."""
     indices = indices.cast(np.int32)
-    return indices.e.where(indices < 0, indices + np.asarray(sizes), indices).apply("Max", 0)
+    return indices.e.where(indices < 0, indices + np.asarray(sizes), indices)
 
 
 def _row_numbers(indices: Term, sizes: tuple[int, ...]) -> Term:

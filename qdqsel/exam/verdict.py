@@ -15,7 +15,7 @@ from qdqsel.exam.standard import WARN_DB, Standard
 from qdqsel.report.wording import count
 from qdqsel.verify.classes import is_beyond_chance
 from qdqsel.verify.details import needed_db
-from qdqsel.verify.outputs import Kind, Output, Section
+from qdqsel.verify.outputs import Kind, Section
 from qdqsel.verify.quality import FLOOR_DB, Tally
 
 _UNDER_TARGET = 3  # decibels that other samples may well lose

@@ -130,6 +130,14 @@ def spelled_out_norm(node: ir.Node) -> Norm | None:
     return Norm(quotient[0], mean[1], epsilon, centred=False)
 
 
+def _wraps_around(where: ir.Node) -> bool:
+    """Whether it is `x + size if x < 0 else x`, which leaves no valid index negative."""
+    test, raised, x = made_by(where.inputs[0], "Less"), made_by(where.inputs[1], "Add"), where.inputs[2]
+    if not (test and raised and test.inputs[0] is raised.inputs[0] is x and scalar(test.inputs[1]) == 0):
+        return False
+    return (sizes := constant(raised.inputs[1])) is not None and bool((sizes > 0).all())
+
+
 def is_non_negative(value: ir.Value | None) -> bool:
     """Whether the graph alone shows that these indices are never negative."""
     while value is not None and not is_constant(value) and (node := value.producer()) is not None:
@@ -139,6 +147,8 @@ def is_non_negative(value: ir.Value | None) -> bool:
         if op in ("Clip", "Max"):
             low = scalar(input_at(node, 1))
             return low is not None and low >= 0
+        if op == "Where":
+            return _wraps_around(node)
         if op in ("Add", "Mul", "Concat"):
             return all(map(is_non_negative, node.inputs))
         if op not in MOVERS and op not in ("Cast", QUANTIZE, DEQUANTIZE):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from qdqsel.errors import GateError
 from qdqsel.files import StrPath
+from qdqsel.graph.excerpts import excerpt
+from qdqsel.graph.lineage import lineage
 from qdqsel.htp.activations import with_finer_inputs
 from qdqsel.htp.costs import work_of
 from qdqsel.passes import REWRITES
@@ -34,6 +36,7 @@ from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import Backend
 from qdqsel.verify import gates
 from qdqsel.verify.bench import MANY_SAMPLES, Bench, FloatAnswers, OutOfTime
+from qdqsel.verify.diagnose import groups_of, with_conversions
 
 _MENDS = 2  # tries at a fault that only a stress sample shows
 _MENDING_WORK = 60  # a model that took more to pass gets the warning instead
@@ -134,13 +137,15 @@ def _as_the_estimate_prefers(
 ) -> tuple[Attempt, Rewritten]:
     """Turn off each pass for speed that makes the model slower."""
 
-    def cost(each: Rewritten) -> Cost:
-        return Cost(each.model, job.settings.target, job.provider_options, backend)
+    def cost(model: ir.Model, origins: Container[str]) -> Cost:
+        """Of the part that the pass changes, since the whole of a large model takes minutes to compile."""
+        groups = [group for group in groups_of(model) if lineage(group.node).origin in origins]
+        return Cost(excerpt(model, with_conversions(groups)), job.settings.target, job.provider_options, backend)
 
     for name in (each.name for each in REWRITES if each.is_for_speed and not attempt.passes.get(each.name)):
         if name in rewritten.changed_by:
             plainer = rewrite(job.prepared, job.settings, attempt.with_setting(name, OFF), observer_for(job))
-            with_it, without = cost(rewritten), cost(plainer)
+            with_it, without = (cost(each.model, rewritten.changed_by[name]) for each in (rewritten, plainer))
             if without.uncharged_us < with_it.uncharged_us and without.rank < with_it.rank:
                 attempt, rewritten = attempt.with_setting(name, OFF), plainer
             else:

@@ -9,7 +9,9 @@ from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.simplify import simplify
 from qdqsel.htp.kernels import FP16_MAX
+from qdqsel.htp.pinning import PINNED, pin
 from qdqsel.pipeline.job import Job
+from qdqsel.report.wording import some
 from qdqsel.runtime.comparator import poorest_db
 from qdqsel.runtime.cpu import CpuError, run_on_cpu, watch
 from qdqsel.runtime.feeds import peak
@@ -19,25 +21,35 @@ _DOUBLE = ir.DataType.DOUBLE
 _SAME_DB, _USABLE_DB = 80, 30  # of the answers in float32, and in fp16
 
 
-def in_float64(graph: ir.Graph) -> list[ir.Node]:
-    """The nodes that read or make a float64 value."""
-    return [node for node in graph if any(value and value.dtype == _DOUBLE for value in (*node.inputs, *node.outputs))]
-
-
-def with_narrowed_doubles(job: Job) -> Job:
-    """The job in float32, if its float64 values fit the HTP's floats and its answers stay the same."""
-    nodes = [node for node in in_float64(job.prepared.graph) if node.op_type != "Cast"]
-    if not nodes:
+def without_doubles(job: Job) -> Job:
+    """The job with its float64 arithmetic in float32, or else pinned to the CPU, since the provider fails on it."""
+    if all(node.op_type == "Cast" for node in _in_float64(job.prepared.graph)):
         return job
     to_float32(editor := Editor(job.prepared.clone()), [_DOUBLE])
     simplify(editor)
-    feeds, names = job.feeds(), [value.name or "" for node in nodes for value in node.outputs if value.dtype == _DOUBLE]
+    notes = list(job.notes)
+    if not _answers_alike(job, editor.model):
+        editor = Editor(job.prepared.clone())
+        pin(editor, nodes := _in_float64(editor.model.graph))
+        notes.append(f"Kept on the CPU, since they need float64: {some([node.name or '' for node in nodes])}.")
+    DIALECTS.set(editor.model, DIALECTS.get(job.prepared))  # a clone has no notes
+    return job.varied(editor.model, notes=notes)
+
+
+def _in_float64(graph: ir.Graph) -> list[ir.Node]:
+    nodes = (node for node in graph if PINNED not in node.metadata_props)
+    return [node for node in nodes if any(value and value.dtype == _DOUBLE for value in (*node.inputs, *node.outputs))]
+
+
+def _answers_alike(job: Job, narrowed: ir.Model) -> bool:
+    """Whether the float64 values fit the HTP's floats, and the answers stay the same."""
+    made = (value for node in job.prepared.graph for value in node.outputs)
+    feeds, names = job.feeds(), [value.name or "" for value in made if value.dtype == _DOUBLE]
     try:
         seen = list(watch(job.prepared, names, feeds, job.state))
-        answers = [run_on_cpu(each, feeds, job.state) for each in (job.prepared, editor.model, in_fp16(editor.model))]
+        answers = [run_on_cpu(each, feeds, job.state) for each in (job.prepared, narrowed, in_fp16(narrowed))]
     except CpuError:  # the gates will say why
-        return job
+        return False
     in_float32, in_halves = (min(map(poorest_db, answers[0], each)) for each in answers[1:])
     fits = all(peak({name: values[name] for name in names}) < FP16_MAX for values in seen)
-    DIALECTS.set(editor.model, DIALECTS.get(job.prepared))  # a clone has no notes
-    return job.varied(editor.model) if fits and in_float32 > _SAME_DB and in_halves > _USABLE_DB else job
+    return fits and in_float32 > _SAME_DB and in_halves > _USABLE_DB

@@ -15,7 +15,6 @@ from qdqsel.graph.ops import INDEX_SLOTS, QDQ, RESHAPES
 from qdqsel.graph.values import fed_inputs, is_constant, is_float, made_by, only_consumer, reads
 from qdqsel.htp.costs import work_of
 from qdqsel.htp.kernels import FP16_MAX
-from qdqsel.pipeline.doubles import in_float64
 from qdqsel.pipeline.job import Job
 from qdqsel.policy.decision import CPU
 from qdqsel.report.wording import some
@@ -145,14 +144,7 @@ def _offset(samples: Sequence[np.ndarray]) -> float:
     return float(np.max(reach / np.where(spread > 1e-7 * mean, spread, np.inf), initial=0))
 
 
-def _doubles(job: Job) -> Iterator[ir.Node]:
-    """Arithmetic in float64, with its Casts, which the provider would take and then fail to load."""
-    nodes = in_float64(job.prepared.graph)
-    yield from nodes if any(node.op_type != "Cast" for node in nodes) else ()
-
-
 _KINDS = {
-    "they need float64": _doubles,
     "they compute with integers that can pass the HTP's 32 bits": _wide_integers,
     "they hold a state that keeps growing": _growing_state,
     "their values lie too far from zero for the HTP to show how they vary": _offsets,

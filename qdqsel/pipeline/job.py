@@ -99,7 +99,7 @@ class Job:
     def bench(self, backend: Backend | None = None, floats: FloatAnswers | None = None) -> Bench:
         return Bench(
             self.reference, self.prepared, self.settings, backend, self.samples, self.state, self.budget, floats,
-            self.context, self.provider_options, self.ports,
+            self.context, self.provider_options, self.ports, self.caches,
         )  # fmt: skip
 
     @property

@@ -41,7 +41,7 @@ class Cost:
         is_float = not any(op_of(node) == DEQUANTIZE for node in walk(model.graph))
         self.weight_bytes = io.weight_bytes(model) // (2 if is_float else 1)  # the HTP holds floats in fp16
         self._estimate = backend.estimate(model, target, options, _patience(model))
-        self._target, self._backend = target, backend
+        self._target, self._backend, self.compiling = target, backend, work_of(model).compiling
         self._model = [model]  # only until its uncosted ops are known, since it holds a copy of the weights
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from qdqsel.errors import GateError
 from qdqsel.graph.excerpts import excerpt
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.htp.ports import PortChanges
-from qdqsel.pipeline.doubles import with_narrowed_doubles
+from qdqsel.pipeline.doubles import without_doubles
 from qdqsel.pipeline.exact_nodes import with_exact_nodes
 from qdqsel.pipeline.findings import findings_for, in_users_terms, node_list
 from qdqsel.pipeline.job import Job
@@ -35,7 +35,7 @@ JOINED = "joined to its tail"
 
 
 def make_whole(job: Job, make: Maker, backend: Backend | None) -> Made:
-    job, make = with_exact_nodes(with_narrowed_doubles(job)), functools.partial(_with_limits, make)
+    job, make = with_exact_nodes(without_doubles(job)), functools.partial(_with_limits, make)
     tail = set() if job.state else tail_of(job.prepared.graph)
     made = _with_tail(job, tail, make, backend) if tail else make(job)
     groups = in_users_terms(job.prepared, made.groups, not job.state)

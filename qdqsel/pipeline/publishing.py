@@ -35,7 +35,7 @@ from qdqsel.writing import check_clashes, check_companion, check_output, staged_
 
 Writer = Callable[[Job, Path], Made]  # makes a job's static model, and writes it to this file
 
-_NARROW_DB = 3  # by which other samples often fare worse
+_NARROW_DB = 6  # twice the error that the floor allows
 _LEAST_SAVING = 0.1  # of the next larger bucket's time, for one of our choice to be kept
 LOWERED = Standard(fix="Nothing was written. `qdqsel audit` with --data shows where the error grows, for --keep-cpu.")
 

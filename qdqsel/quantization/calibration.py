@@ -21,9 +21,9 @@ from qdqsel.graph.values import is_constant, is_float, made_by, only_consumer, o
 from qdqsel.htp.bounds import Observed
 from qdqsel.patterns.masks import ABSORBING, MASK_LEVEL, mask_slots, softmaxes_masked_by
 from qdqsel.pipeline.job import Job
-from qdqsel.quantization.unsampled import ranges_beyond_samples
+from qdqsel.quantization.unsampled import late_in_a_stream, ranges_beyond_samples
 from qdqsel.runtime.cpu import watch
-from qdqsel.samples.observe import observe, values_of
+from qdqsel.samples.observe import MOST_HEADROOM, observe, values_of
 
 METHODS = {"minmax": 0.0, "percentile": 1e-4}  # the share of values that may be cut off at either end
 _STATE_HEADROOM = 1.5  # on top of any other, since state drifts
@@ -125,6 +125,9 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
     for name, each in ranges_beyond_samples(job, flat, values, found):
         intervals[name] = each.interval().join(intervals.get(name, each.interval()))
         whole -= set() if each.whole else {name}
+    for name, each in late_in_a_stream(job, flat, values).items():
+        if name in intervals and each.seen and each.interval().reach < MOST_HEADROOM * intervals[name].reach:
+            intervals[name] = intervals[name].join(each.interval())  # what grows further is cut off, or is on the CPU
     unseen = [value for value in values if value.name in found and value.name not in intervals]
     for name in _selecting_from(unseen):
         intervals.pop(name, None)

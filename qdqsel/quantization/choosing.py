@@ -35,20 +35,23 @@ class Chooser:
     backend: Backend | None
     method: str = "minmax"
     raced: dict[str, Callable[[], Made]] = field(default_factory=dict)  # what makes each candidate again, by name
+    barred: Sequence[Recipe] = ()  # that the exam has refused
+    chosen: list[Recipe] = field(default_factory=list)  # for each size
     _lead: Calibrated | None = None
 
     def __call__(self, job: Job) -> Made:
         evaluator = Evaluator(job, self.standard, self.backend, self.method, self._lead)
-        winner = (race := Race(self.starts, evaluator)).winner()
+        winner = (race := Race(self.starts, evaluator, self.barred)).winner()
         if (
             winner.made
             and not race.was_interrupted
             and (heard := with_missed_silence(job, winner.made.model, self.standard))
         ):
             evaluator = Evaluator(heard, self.standard, self.backend, self.method, self._lead)
-            winner = (race := Race(self.starts, evaluator)).winner()
+            winner = (race := Race(self.starts, evaluator, self.barred)).winner()
         made, recipe = winner.made, winner.recipe
         assert made is not None
+        self.chosen.append(recipe.arithmetic)
         made = replace(made, warnings=[*made.warnings, *self._warnings(race, winner)])
         if len(self.starts) > 1:
             assert made.choice is not None
@@ -78,13 +81,15 @@ class Chooser:
 
 def choose_and_publish(job: Job, path: Path, chooser: Chooser) -> tuple[Report, Chooser]:
     """Write the chosen model. If the exam refuses it narrowly, search once more, for more accuracy."""
-    standard, backend, again = chooser.standard, chooser.backend, replace(chooser)
+    standard, backend, starts = chooser.standard, chooser.backend, chooser.starts
     try:
         return publish(job, model_writer(chooser, backend), path, standard, backend, timed=True), chooser
     except NarrowMiss as miss:
         if INTERRUPTED in miss.report.warnings:
             raise
-        again.standard = standard._replace(extra_db=miss.decibels + constants.SPARE + constants.RAISE_MARGIN)
+        higher = standard._replace(extra_db=miss.decibels + constants.SPARE + constants.RAISE_MARGIN)
+        as_fine = [each for each in starts if each.activations != "u8" or chooser.chosen[0].activations == "u8"]
+        again = Chooser(as_fine, higher, backend, chooser.method, barred=chooser.chosen[:1])
         notice = (
             f"A first result missed the exam's floor by {miss.decibels:.1f} dB, so the search ran again and aimed "
             f"{again.standard.extra_db:.1f} dB higher. Check the result on new samples, with `qdqsel compare`."

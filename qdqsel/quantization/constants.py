@@ -6,11 +6,13 @@ IMPROVEMENTS = 10  # before each proof: edits, a few widenings and a few rounds 
 # Promotions cost time. So a candidate that is this many decibels short, once its weights are edited, is only searched
 # while it takes this share of the others' time.
 LEAST_WIN = {18: 0.5, 12: 0.8, 0: 0.95}
+HOPELESS_IN_8_BITS = 18  # decibels. Nearly all of it would become u16, which is a candidate already
 WORTH_TWICE_THE_SPEED = 300  # of work in a search. A cheaper one need only promise that much less
 TRIALS = 100  # runs of the simulation in a search, as a rule
 LONG_SEARCH = 60  # of work. Before such a one, a candidate that needs none is proven, so that there is a result
 FAR_SLOWER = 5  # times the fastest, at which a candidate is only a last resort
 GAIN_OF_EDITS = 6  # decibels that better rounding of the weights gives, as a rule
+LONG_COMPILING = 20  # of work, beyond which the other mode's gain is not worth finding out
 OTHER_MODE = 0.8  # of the time, at best, in the compiler's other finalization mode
 
 # Goals

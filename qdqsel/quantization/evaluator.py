@@ -51,8 +51,7 @@ class Evaluator:
         flat = flatten(job, verify=backend is not None)
         self._tuning, self._backend = Tuning(job, flat.model, standard, method), backend
         self.calibrated = Calibrated(job, flat, method, self._tuning.seen_truth, lead)
-        plain = self.calibrated.plain
-        if scaling := for_spectra(flat.nodes, {name: each.interval for name, each in plain.ranges.items()}):
+        if scaling := for_spectra(flat.nodes, self.calibrated.plain.reaches()):
             flat = flatten(job, backend is not None, FIRST_ATTEMPT.with_setting(LARGE_VALUES.name, scaling))
             self.calibrated = Calibrated(job, flat, method, self._tuning.seen_truth, lead)
         self._last_built: dict[Recipe, Built] = {}  # only one, since each holds a copy of the weights

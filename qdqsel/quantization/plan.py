@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -190,12 +191,18 @@ class Plan:
         moved = {value for value in held if is_constant(value) == (unit.kind == WEIGHTS)}
         return sums + sum(map(size_of, moved)) + _LEAST_COST  # a Gather too is charged for its whole table
 
+    def reaches(self) -> dict[str, Interval]:
+        """The range that each value must have room for. An input's tail is left to the check of its limits."""
+        tails = {**self.tails, **{value.name or "": 1 for value in self.flat.graph.inputs}}
+        return {name: each.interval.widen(max(HEADROOM, tails.get(name, 1))) for name, each in self.ranges.items()}
+
+    @functools.cached_property
+    def _beyond_fp16(self) -> set[str | None]:
+        return {name for name, each in self.reaches().items() if each.reach >= FP16_MAX}
+
     def fits_fp16(self, unit: Unit) -> bool:
         values = (value for node in self.touching[unit] for value in (*node.inputs, *node.outputs) if value)
-        names = (value.name or "" for value in values if value.name in self.ranges)
-        return all(
-            self.ranges[name].interval.reach * max(HEADROOM, self.tails.get(name, 1)) < FP16_MAX for name in names
-        )
+        return self._beyond_fp16.isdisjoint(value.name for value in values)
 
 
 def _around_final_sigmoids(model: ir.Model) -> Iterator[tuple[str, Interval]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Container, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from qdqsel.quantization.tuning import Accuracy
 from qdqsel.report.result import CandidateRow
 
 CHOSEN, SHORT, SLOWER, REFUSED = "chosen", "under the target", "slower", "refused on the HTP"
+FAILED_EXAM = "failed the exam"
 
 
 class Candidate(NamedTuple):
@@ -53,7 +54,9 @@ def _left_for_a_search(candidate: Candidate) -> float:
 class Race:
     """Finds the fastest model that grows from some recipes and meets its goals on the HTP."""
 
-    def __init__(self, starts: Sequence[Recipe], evaluator: Evaluator) -> None:
+    def __init__(self, starts: Sequence[Recipe], evaluator: Evaluator, barred: Container[Recipe] = ()) -> None:
+        """`barred` are recipes that the exam has refused."""
+        self._barred = barred
         self._starts, self._evaluator, self._is_contested = starts, evaluator, len(starts) > 1
         self._costs: dict[Recipe, Cost] = {}  # by structure, since other weights take the same time
         self.candidates = {start.name: Candidate(start) for start in starts}  # the last of each name
@@ -71,6 +74,8 @@ class Race:
         time *= 1 if candidate.in_best_mode else constants.OTHER_MODE
         if (missing := _left_for_a_search(candidate)) <= 0:
             return on_cpu, time
+        if candidate.recipe.activations == "u8" and missing > constants.HOPELESS_IN_8_BITS:
+            return on_cpu, math.inf
         least_win = next(share for short, share in constants.LEAST_WIN.items() if missing > short)
         return on_cpu, time / least_win * (1 + self._search_work / constants.WORTH_TWICE_THE_SPEED)
 
@@ -158,6 +163,9 @@ class Race:
             if (secured := evaluator.improver.secured(recipe)) != recipe:
                 yield Candidate(recipe, SHORT, accuracy)
                 yield Candidate(recipe := secured)
+            if recipe.arithmetic in self._barred:
+                yield Candidate(recipe, FAILED_EXAM, error=GateError("The search ended at the same model again."))
+                return
             recipe = self._fastest_form(recipe) if self._is_contested else recipe
             try:
                 made, accuracy, learnt = evaluator.prove(recipe, learnt)
@@ -184,7 +192,7 @@ class Race:
         return recipe
 
     def _in_fastest_mode(self, recipe: Recipe) -> Recipe:
-        if self.cost(recipe).run.lacks_estimate:
+        if self.cost(recipe).run.lacks_estimate or self.cost(recipe).compiling > constants.LONG_COMPILING:
             return recipe
         return replace(recipe, mode=fastest_mode(lambda mode: self.cost(replace(recipe, mode=mode))))
 

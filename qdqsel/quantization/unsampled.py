@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -11,13 +12,16 @@ from qdqsel.graph.editing import Editor
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.values import fed_inputs
 from qdqsel.pipeline.job import Job
-from qdqsel.runtime.feeds import Feed
+from qdqsel.runtime.cpu import open_on_cpu
+from qdqsel.runtime.feeds import Feed, Fresh, stream
 from qdqsel.samples.observe import Statistics, observe
 from qdqsel.samples.seeded import integer_range, real_range
+from qdqsel.samples.streams import long_stream
 from qdqsel.samples.stress import Stress, answered, is_mask
 
 _SAMPLES, _MOST_BRANCHES = 16, 8
 _MOST_GROWTH = 64  # times what the samples gave. More comes of an input that the branch was there to keep out
+_STRETCH, _REPEATS, _LATE_FRAMES = 8, 24, 127  # the last are watched
 
 
 def ranges_beyond_samples(
@@ -78,3 +82,18 @@ def _with_branches_taken(
             editor.model,
             [feed | {name: np.full_like(feed[name], wanted[name]) for name in wanted.keys() & feed} for feed in feeds],
         )
+
+
+def late_in_a_stream(job: Job, flat: ir.Model, values: Sequence[ir.Value]) -> dict[str, Statistics]:
+    """What the values reach while short stretches of the samples repeat, which builds a state up further."""
+    if not job.state:
+        return {}
+    (feeds, once), state = long_stream(job.for_ranges, job.prepared), job.state
+    repeated = (feeds[start : start + _STRETCH] * _REPEATS for start in range(0, once, _STRETCH))
+    feeds = [*feeds[:once], *itertools.islice(itertools.chain.from_iterable(repeated), len(feeds))]
+    every, late = -(-len(feeds) // _LATE_FRAMES), list[Feed]()
+    with open_on_cpu(job.prepared) as run:
+        for number, answer in enumerate(stream(run, feeds[:-1], state), 1):
+            if number % every == 0:
+                late.append(Fresh(feeds[number] | {name: answer[source] for name, source in state.items()}))
+    return observe(flat, values, late, len(late), state)

@@ -18,6 +18,7 @@ from qdqsel.runtime.feeds import Feed, joined
 from qdqsel.samples.seeded import integer_range, readers, real_range
 
 LADDER = (10, 100, 1000)  # pixels, box sides and time steps all come in these sizes
+MASKED_ROW = "a row that is masked throughout"
 SILENCE = "an input of zeros"
 _NEAR_ZERO = 0.05  # of a range
 _QUIET = 1 / 8  # of an encoding: three of its bits are never used
@@ -97,7 +98,7 @@ def stress_samples(model: ir.Model, usual: Sequence[Feed], ladder: bool, seed: i
         found[0] = found[0]._replace(is_ordinary=True)
     plain_masks = (name for name in masks if not _is_encoded(inputs[name]))  # of the others, no level is known to hide
     if rows := [name for name in plain_masks if base[name].ndim > 1 and min(base[name].shape[-2:]) > 1]:
-        masked = varied("a row that is masked throughout", rows, lambda name, _: _masked(base[name]), True)
+        masked = varied(MASKED_ROW, rows, lambda name, _: _masked(base[name]), True)
         found.append(masked._replace(is_ordinary=True))
     whole = (name for name, value in inputs.items() if base[name].dtype.kind in "iu" and name not in masks)
     growing = unbounded + [name for name in whole if integer_range(inputs[name]) is None]

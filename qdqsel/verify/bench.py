@@ -85,6 +85,7 @@ class Bench:
     context: Path | None = None  # where the HTP gate compiles the model to, alone in a folder
     provider_options: Mapping[str, str] = field(default_factory=dict)
     ports: PortChanges = field(default_factory=PortChanges)
+    caches: State = field(default_factory=dict)  # if the model is a decoder's step
 
     @property
     def sample_count(self) -> int:

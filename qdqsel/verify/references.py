@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.editing import Editor, remove_dead
-from qdqsel.graph.encodings import carried_encoding, encoding_of, interval_of
+from qdqsel.graph.encodings import carried_encoding, encoding_of, interval_of, scalar
 from qdqsel.graph.ops import DEQUANTIZE, ORDERINGS, QDQ, QUANTIZE, names
 from qdqsel.graph.values import array_of, is_constant, is_float, made_by, op_of, operand, static_shape, walk
 from qdqsel.htp.kernels import FP16_MAX
@@ -92,6 +92,8 @@ def _jumping_inputs(model: ir.Model) -> list[tuple[ir.Node, int]]:
     found = []
     for node in walk(model.graph):
         if op_of(node) not in _JUMPING or (node.op_type == "Cast" and is_float(node.outputs[0])):
+            continue
+        if any(scalar(value) in (np.inf, -np.inf) for value in node.inputs):  # nothing is near an infinity
             continue
         slots = (0, 1) if node.op_type in ORDERINGS else (0,)
         slot = next((n for n in slots if is_float(node.inputs[n]) and is_computed(operand(node, n))), None)

@@ -20,6 +20,7 @@ class StressTest:
         """A streaming model gets none, since its state would run on into them."""
         model = bench.prepared
         made = [] if bench.state else stress.stress_samples(model, usual.feeds, ladder=bench.samples is None)
+        made = [each for each in made if not (bench.caches and each.name == stress.MASKED_ROW)]  # a token sees itself
         if bench.floats and bench.floats.model:  # quantizing turns a NaN into a number that means no more
             made = [sample for sample, _ in stress.answered(bench.floats.model, made)]
         answered = list(stress.answered(bench.original, made))

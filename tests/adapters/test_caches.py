@@ -10,11 +10,12 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
-from support import ROOT, cli, in_plain_runtime, on_htp, parse, plain_session
+from support import ROOT, cli, in_plain_runtime, on_cpu, on_htp, parse, plain_session
 
 import qdqsel
 from qdqsel.adapters import stepping
-from qdqsel.pipeline.opening import open_job
+from qdqsel.adapters.merged import without_what_is_only_measured
+from qdqsel.pipeline.opening import load_model, open_job
 from qdqsel.runtime.comparator import snr_db
 from qdqsel.sweeps.cases import Draw
 
@@ -246,7 +247,7 @@ def test_the_gate_sees_a_step_that_does_not_mask(tmp_path, monkeypatch):
     [
         (decoder(), {"cache_length": 12}, "does not run with a past of 12"),
         (decoder(), {"cache_length": 1}, "whole number from 2"),
-        (decoder(), {"cache_length": 4, "state": {"a": "a_next"}}, "Give one of them"),
+        (decoder(), {"cache_length": 4, "state": {"a": "a_next"}}, "'a' is a cache that grows"),
         (decoder(), {"data": recorded(decoder())}, "a cache that grows"),
         (parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), {"cache_length": 4}, "The model has none"),
     ],
@@ -292,3 +293,62 @@ def test_held_out_steps_calibrate_nothing():
     job = open_job(decoder(), {"data": data, "cache_length": 11}, validation=None)
     held, used = ({feed["ids"].item() for feed in each} for each in (job.exam, [*job.samples, *job.tuning]))
     assert (len(held), held & used, len(used)) == (2, set(), 8)
+
+
+def test_a_cache_behind_casts(tmp_path):
+    joined = "a_next = Concat <axis = 1> (a, k)"
+    halves = (
+        "h = Cast <to = 10> (a)  kh = Cast <to = 10> (k)  j = Concat <axis = 1> (h, kh)  a_next = Cast <to = 1> (j)"
+    )
+    model = built(f"g {PORTS.format(more='', also='')} {{ {STEP.format(**USUAL).replace(joined, halves)} }}")
+    assert qdqsel.lower(model, tmp_path / "o", cache_length=8, data=recorded(model)).result.cpu_nodes == 0
+    assert_decodes_alike(model, tmp_path / "o", prompt=2, steps=7)
+
+
+@pytest.mark.parametrize("declared", ["int64[b, t]", "int64[1, 1]"])
+def test_positions_are_found_when_only_the_keys_read_them_and_the_values_grow_first(declared):
+    text = f"""g (int64[b, t] ids, {declared} at, float[b, p, 8] a, float[b, p, 8] c) => (float[b, n, 8] a_next, float[b, n, 8] c_next) {{
+        v = Gather(words, ids)  c_next = Concat <axis = 1> (c, v)  place = Gather(places, at)  k = Add(v, place)  a_next = Concat <axis = 1> (a, k)}}"""
+    steps = [{"ids": np.int64([[3]]), "at": np.int64([[n]]), **dict.fromkeys("ac", d(1, n, 8))} for n in (1, 2)]
+    job = open_job(built(text), {"cache_length": 8, "data": steps})
+    assert {(feed["cache_position"].item(), feed["at"].item()) for feed in job.samples} == {(n, n) for n in range(1, 9)}
+
+
+def test_a_state_of_one_size_beside_the_cache(tmp_path):
+    text = """g (int64[b, t] ids, float[b, p, 8] a, float[b, 1, 8] sum) => (float[b, t, 8] y, float[b, n, 8] a_next, float[b, 1, 8] next) {
+        k = Gather(words, ids)  a_next = Concat <axis = 1> (a, k)  run = CumSum(k, one)  y = Add(run, sum)  next = Slice(y, last, far, second)}"""
+    model, prompt = built(text), {"ids": np.int64([[3, 4, 5]]), "a": d(1, 1, 8), "sum": d(1, 1, 8)}
+    qdqsel.lower(model, tmp_path / "o", cache_length=8, data=[prompt], state={"sum": "next"})
+    right, got = (each.run(None, prompt) for each in (plain_session(model), qdqsel.InferenceSession(tmp_path / "o")))
+    assert min(map(snr_db, right, got)) > 45
+
+
+@pytest.mark.parametrize("form", ["do_rotary = 1", "local_window_size = 3, softcap = 2.0"])
+def test_a_cache_inside_group_query_attention(form, tmp_path):
+    text = f"""g (int64[b, t] ids, int64[b, all] mask, float[b, 1, p, 16] a, float[b, 1, p, 16] c)
+        => (float[b, t, 32] y, float[b, 1, n, 16] a_next, float[b, 1, n, 16] c_next) {{
+        sum = ReduceSum <keepdims = 0> (mask, second)  less = Sub(sum, one)  used = Cast <to = 6> (less)
+        shape = Shape(mask)  length = Gather(shape, one)  total = Cast <to = 6> (length)  x = Gather(table, ids)
+        y, a_next, c_next = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1, {form}> (x, "", "", a, c, used, total, cos, sin)}}"""
+    model, angles = built(text), np.outer(range(12), 0.5 ** np.arange(8)).astype("f")
+    constants = {"table": d(20, 64) / 2, "cos": np.cos(angles), "sin": np.sin(angles)}
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in constants.items())
+
+    def call(past, tokens):
+        ids, mask = np.arange(tokens)[None] + past, np.ones((1, past + tokens), np.int64)
+        return {"ids": ids, "mask": mask, "a": d(1, 1, past, 16), "c": d(1, 1, past, 16)}
+
+    assert qdqsel.lower(model, tmp_path / "o", cache_length=8, data=[call(2, 1)]).result.cpu_nodes == 0
+    session = qdqsel.InferenceSession(tmp_path / "o")
+    for feed in (call(0, 3), call(8, 1)):
+        assert min(map(snr_db, plain_session(model).run(None, feed), session.run(None, feed))) > 40
+    with pytest.raises(qdqsel.QdqselError, match="must be all ones"):
+        session.run(None, call(2, 1) | {"mask": np.int64([[0, 1, 1]])})
+
+
+def test_a_first_step_keeps_no_weight_that_it_only_measures():
+    text = """g (int64[b, t] ids, float[b, s, 8] source) => (float[b, s, 2, 4] y) {word = Gather(words, ids)  shape = Shape(word)
+        batch = Gather(shape, first)  rest = Constant <value = int64[3] {-1, 2, 4}> ()  to = Concat <axis = 0> (batch, rest)  y = Reshape(source, to)}"""
+    feeds = [{"ids": np.ones((1, n), np.int64), "source": d(1, 5, 8)} for n in (1, 2)]
+    first = without_what_is_only_measured(load_model(built(text)), feeds)
+    assert ("words" in first.graph.initializers, on_cpu(first, feeds)[0]["y"].shape) == (False, (1, 5, 2, 4))

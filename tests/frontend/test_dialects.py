@@ -539,7 +539,72 @@ def test_an_import_that_the_kernel_contradicts_is_not_made(d, op, monkeypatch):
     assert (row.after, "kernel answers otherwise" in row.reasons[0].message) == ("cpu", True)
 
 
-def test_a_past_without_a_present_stays(d):
+def test_a_past_without_a_present_is_attended_to(d):
     operands = d(1, 2, 8), d(1, 3, 8), d(1, 3, 8), None, None, None, d(1, 1, 2, 8), d(1, 1, 2, 8)
-    (row,) = qdqsel.audit(node_model("MultiHeadAttention", *operands, num_heads=1).model, static=True).groups
-    assert "a past and no present" in row.reasons[0].message
+    (model, feeds), whole = (
+        node_model("MultiHeadAttention", *operands, num_heads=1, **more) for more in ({}, {"outputs": [True] * 3})
+    )
+    right = ort.InferenceSession(whole.model.SerializeToString()).run(None, feeds[0])[0]
+    prepared = open_job(model, {}).prepared
+    assert "MultiHeadAttention" not in ops(prepared)
+    np.testing.assert_allclose(*on_cpu(prepared, feeds)[0].values(), right, atol=1e-5)
+
+
+@few
+@given(draws, st.sampled_from([2, 4, 8]), flags)
+def test_a_lookup_in_quantized_blocks(d, bits, has_zero_points):
+    def packed(count):
+        return Fixed(d.rng.integers(0, 256, (10, count * bits // 8), np.uint8))
+
+    zero_points = [packed(4)] * has_zero_points
+    operands = packed(64), d.rng.integers(-10, 10, (2, 3)), d.weight(10, 4), *zero_points
+    assert_imported(node_model("GatherBlockQuantized", *operands, bits=bits, block_size=16))
+
+
+@few
+@given(draws, st.integers(1, 4), st.integers(1, 2), flags, st.sampled_from(["none", "silu"]))
+def test_a_causal_conv(d, tokens, dilation, has_past, activation):
+    operands = d(2, 4, tokens), d.weight(4, 1, 3), d.weight(4), *[d(2, 4, 2 * dilation)] * has_past
+    form = {"activation": activation, "dilation": dilation}
+    assert_imported(node_model("CausalConvWithState", *operands, outputs=[True] * 2, **form))
+
+
+@settings(max_examples=24)
+@given(
+    draws,
+    st.sampled_from(["linear", "gated", "delta", "gated_delta"]),
+    st.sampled_from([(2, 2, 2), (4, 2, 2), (2, 2, 4)]),
+    st.integers(1, 3),
+    st.tuples(flags, flags),
+)
+def test_linear_attention(d, rule, heads, tokens, forms):
+    (queries, keys, values), (has_past, by_key) = heads, forms
+    q, k, v = (d(2, tokens, count * size) / 2 for count, size in ((queries, 4), (keys, 4), (values, 3)))
+    decay = -abs(d(2, tokens, values * (4 if by_key else 1))) if "gated" in rule else None
+    rate = abs(d(2, tokens, values)) / 2 if "delta" in rule else None
+    operands, form = (q, k, v, d(2, values, 4, 3) if has_past else None, decay, rate), {"update_rule": rule}
+    example = node_model(
+        "LinearAttention", *operands, outputs=[True] * 2, q_num_heads=queries, kv_num_heads=values, **form
+    )
+    assert_imported(example)
+
+
+@pytest.mark.parametrize("activation", ["silu", "sigmoid"])
+def test_the_gates_around_linear_attention(d, activation):
+    assert_imported(node_model("GatedRMSNorm", d(2, 3, 8), d.weight(4), d(2, 3, 8), activation=activation))
+    operands = d(2, 3, 4), d.weight(4), d.weight(4), d(2, 3, 4)
+    assert_imported(node_model("LinearAttentionGate", *operands, outputs=[True] * 2))
+
+
+@few
+@given(draws, bits, bits, st.sampled_from([12, 16]))
+def test_a_multimodal_rotary_embedding(d, layout, interleaved, size):
+    operands = d(2, 3, 2 * size), d.rng.integers(0, 9, (3, 2, 3)), d.weight(9, 6), d.weight(9, 6)
+    form = {"mrope_section": [3, 2, 1], "mrope_layout": layout, "interleaved": interleaved}
+    assert_imported(node_model("MRotaryEmbedding", *operands, num_heads=2, rotary_embedding_dim=12, **form))
+
+
+def test_a_fused_op_after_a_reshape_is_imported(d):
+    text = """g (float[1, 4, 4] x) => (float[1, 2, 8] y) <int64[3] shape = {1, 2, 8}> {
+        q = Reshape(x, shape)  y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, q, q)}"""
+    assert_imported(Example(parse(text), [{"x": d(1, 4, 4)}]))

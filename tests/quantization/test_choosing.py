@@ -123,7 +123,7 @@ def test_nodes_on_the_cpu_outrank_any_estimate():
 
 @pytest.mark.parametrize(
     ("us", "decibels", "searched"),
-    [(480, 25, False), (470, 25, True), (405, 15, False), (395, 15, True), (255, 10, False), (245, 10, True)],
+    [(480, 25, False), (470, 25, True), (405, 15, False), (395, 15, True), (100, 10, False)],
 )
 def test_promotions_are_only_searched_for_a_candidate_that_can_win_clearly(us, decibels, searched):
     recipe, _, table = race(Facts(900), Facts(500), Facts(us, on_cpu=decibels), u8_mixed=Facts(490))

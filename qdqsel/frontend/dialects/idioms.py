@@ -15,13 +15,14 @@ from qdqsel.graph.attention import sees_any
 from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import scalar
-from qdqsel.graph.ops import BROADCASTING, DEQUANTIZE, PRODUCTS, QDQ, RESHAPES, UNARY
+from qdqsel.graph.ops import BROADCASTING, DEQUANTIZE, MOVERS, PRODUCTS, QDQ, RESHAPES, UNARY
 from qdqsel.graph.qdq import real_inputs
 from qdqsel.graph.values import attribute, attributes, behind, is_constant, is_float, made_by, op_of, operand
 from qdqsel.patterns.formulas import with_number
 
 _imports = functools.partial(imports, Dialect.IDIOM)
 _ELEMENTWISE = UNARY | BROADCASTING | QDQ | {"Cast"}
+_HAIR = 1e-3  # by which a weighted sum of equal bytes can fall short of them
 
 
 def _fixed_length(node: ir.Node) -> int | None:
@@ -125,11 +126,51 @@ def nan_guard(e: Emitter, *_: Term, matched: ir.Value) -> Term:
     return e.where(sees_any(finite, attribute(softmax, "axis", -1)), p, 0)
 
 
-def _infinity(node: ir.Node) -> float | None:
-    number = scalar(node.inputs[1]) if is_float(node.inputs[0]) else None
-    return number if number is not None and math.isinf(number) else None
+def _zero_behind(value: ir.Value | None, sign: float) -> ir.Value | None:
+    """x, if the value is a function of x that has an infinity of this sign just where x is zero."""
+    node = made_by(value, "Pow", "Div", "Reciprocal", "Log")
+    if node is None or (node.op_type == "Log") != (sign < 0):
+        return None
+    if node.op_type == "Div":
+        return operand(node, 1) if (scalar(node.inputs[0]) or 0) > 0 else None
+    return operand(node) if node.op_type != "Pow" or (scalar(node.inputs[1]) or 0) < 0 else None
 
 
-@_imports("Equal", when=_infinity)
-def equals_infinity(_: Emitter, x: Term, __: Term, *, matched: float) -> Term:
-    return x.apply("IsInf", detect_negative=int(matched < 0), detect_positive=int(matched > 0))
+def _tested_zero(node: ir.Node) -> ir.Value | None:
+    if node.op_type == "IsInf":
+        signs = [sign for sign, name in ((1, "positive"), (-1, "negative")) if attribute(node, f"detect_{name}", 1)]
+    else:
+        signs = [each for each in [scalar(node.inputs[1])] if each in (math.inf, -math.inf)]  # type: ignore[misc]
+    return next(filter(None, (_zero_behind(node.inputs[0], sign) for sign in signs)), None)
+
+
+@_imports("IsInf", "Equal", when=_tested_zero)
+def division_by_zero(e: Emitter, *_: Term, matched: ir.Value, **__: Any) -> Term:
+    """A test for the infinity of 1 / x is a test of x. The HTP gives a finite number there."""
+    return e.term(matched).equals(0).reshape(*e.result.shape)
+
+
+def _byte_stages(cast: ir.Node) -> list[ir.Node]:
+    """The ops from an input of bytes to this Cast to float, if they resize or pad it."""
+    stages, value = list[ir.Node](), operand(cast)
+    while value.dtype == ir.DataType.UINT8 and (node := made_by(value, "Resize", *MOVERS)) and len(node.outputs) == 1:
+        stages.insert(0, node)
+        value = operand(node)
+    is_wanted = attribute(cast, "to") == ir.DataType.FLOAT and value.is_graph_input()
+    return stages if is_wanted and any(node.op_type in ("Resize", "Pad") for node in stages) else []
+
+
+@_imports("Cast", when=_byte_stages)
+def bytes_as_floats_first(e: Emitter, _: Term, *, matched: list[ir.Node], **__: Any) -> Term:
+    """Resize and pad an image as floats, since the HTP does neither to plain bytes."""
+    x = e.term(operand(matched[0])).cast(np.float32)
+    for node in matched:
+        others = (
+            each and (each.cast(np.float32) if each.dtype == np.uint8 else each) for each in e.terms(node.inputs[1:])
+        )
+        x = x.apply(node.op_type, *others, **attributes(node))
+        if node.op_type == "Resize" and attribute(node, "mode", "nearest") != "nearest":
+            x = (
+                (x + (0.5 if attribute(node, "antialias") else _HAIR)).apply("Floor").clip(0, 255)
+            )  # as ONNX Runtime rounds
+    return x
