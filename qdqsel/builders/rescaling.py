@@ -20,6 +20,7 @@ _EVEN = MOVERS | CHOOSERS | CLAMPS | names(
     "Add Sub Sum Mean Neg Abs LeakyRelu Resize AveragePool GlobalAveragePool ReduceSum ReduceMean CumSum"
 )  # fmt: skip
 _STANDARDIZING = NORMS - {"BatchNormalization"}
+_LEAST_FP16 = 2.0**-24
 _EPSILON = 1e-5  # the default of each of them
 
 
@@ -66,7 +67,9 @@ def rescaled(e: Emitter, operands: Mapping[int, Scaled], least: int) -> list[Sca
         return again({0: base}, base // 2 if op == "Sqrt" else 2 * base)
     if op == "Log":
         y, floor = x.term.apply("Log") + x.exponent * math.log(2), bound_from_graph(operand(e.node)).low
-        return [Scaled(y.apply("Max", math.log(floor)) if floor > 0 else y)]  # a floor itself would underflow
+        if 0 < floor < math.ldexp(_LEAST_FP16, x.exponent):  # it underflows, and the HTP's log of 0 is -7.6
+            y = e.where(x.term > _LEAST_FP16, y, math.log(floor))
+        return [Scaled(y.apply("Max", math.log(floor)) if floor > 0 else y)]
     if op in _STANDARDIZING and not least and not any(map(e.wants, (1, 2))):
         return again({0: x.exponent}, 0, epsilon=attribute(e.node, "epsilon", _EPSILON) / 4**x.exponent)
     if op in ORDERINGS | {"ArgMax", "ArgMin", "Equal"}:

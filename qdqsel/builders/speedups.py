@@ -14,7 +14,7 @@ from qdqsel.graph.annotations import CARRIED_ENCODING
 from qdqsel.graph.emitter import Emitter, Term
 from qdqsel.graph.encodings import carried_encoding, constant
 from qdqsel.graph.ops import RESHAPES
-from qdqsel.graph.values import attributes, input_at, operand, shape_of
+from qdqsel.graph.values import attribute, attributes, input_at, operand, shape_of
 from qdqsel.graph.windows import Windows
 from qdqsel.patterns.attention import QueryRows
 from qdqsel.patterns.chains import Link, is_rounded
@@ -68,6 +68,14 @@ def matched_operand(e: Emitter, *_: Term, matched: ir.Value) -> Term:
 @builds("one_transpose")
 def one_transpose(e: Emitter, *_: Term, matched: Shuffle, **__: object) -> Term:
     return e.term(matched.source).transpose(*matched.order).reshape(*e.result.shape)
+
+
+@builds("part_then_transpose")
+def part_then_transpose(e: Emitter, _: Term, index: Term, *, matched: ir.Node, **__: object) -> Term:
+    (axis, *order), x = attribute(matched, "perm"), e.term(operand(matched))
+    size, start = math.prod(x.shape[axis + 1 :]), index.array.item() % x.shape[axis]
+    part = x.reshape(-1, x.shape[axis] * size).slice(1, start * size, (start + 1) * size)
+    return part.reshape(*x.shape[:axis], *x.shape[axis + 1 :]).transpose(*(each - (each > axis) for each in order))
 
 
 @builds("hard_swish")

@@ -20,4 +20,4 @@ class Correction(NamedTuple):
         return self.call_us + estimated_us * (self.integer if is_quantized else self.fp16)
 
 
-CORRECTIONS = {"v73": Correction(250, 0.62, 0.9, 1.5), "v81": Correction(150, 0.62, 0.9, 1.5)}
+CORRECTIONS = {"v73": Correction(303, 0.607, 0.822, 1.27), "v81": Correction(159, 0.697, 0.617, 1.32)}

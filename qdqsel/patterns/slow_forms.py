@@ -153,6 +153,16 @@ def cancelling_transposes(node: ir.Node) -> Shuffle | None:
     return Shuffle(source, [*(axis for axis, size in enumerate(sizes) if size == 1), *order])
 
 
+def part_of_a_transpose(node: ir.Node) -> ir.Node | None:
+    """The Transpose of rank 5 from whose first axis a Gather takes one part, such as the queries of packed heads."""
+    transpose = made_by(node.inputs[0], "Transpose")
+    if transpose is None or rank_of(operand(node)) != 5 or attribute(transpose, "perm") is None:
+        return None
+    readers = operand(node).consumers()
+    only_parts = all(each.op_type == "Gather" and not attribute(each, "axis", 0) for each in readers)
+    return transpose if only_parts and rank_of(operand(node, 1)) == 0 and scalar(node.inputs[1]) is not None else None
+
+
 def hard_swish_input(node: ir.Node) -> ir.Value | None:
     """x, in x · clip(x + 3, 0, 6) / 6 or x · HardSigmoid(x), with the factors in any order."""
     factors, scale = _factors(node)

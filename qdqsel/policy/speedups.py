@@ -22,6 +22,8 @@ SPEEDUPS = (
          detail="its constant is folded into the weights and bias before it"),
     Rule("Transpose", FASTER, lambda g: slow_forms.cancelling_transposes(g.node), builder="one_transpose",
          detail="it is merged with the transposes before it"),
+    Rule("Gather", FASTER, lambda g: slow_forms.part_of_a_transpose(g.node), builder="part_then_transpose",
+         scope=UNQUANTIZED, detail="its part is cut out before it is transposed, which is then at rank 4"),
     Rule("MatMul", FASTER, lambda g: attention.attention_of_few_heads(g.node), builder="queries_in_rows",
          scope=UNQUANTIZED, detail="its attention has few heads, so the queries are put in rows to fill the tiles"),
     Rule("Conv", FASTER, lambda g: long_kernels.long_kernel(g.node), builder="short_kernel",

@@ -48,6 +48,7 @@ SLOW = {
     "after a conv": ("v = Conv(x, k)  a = Mul(v, s)  y = Add(a, s)", {"k": Draw(1, 1).weight(3, 5, 2), "s": Draw(2, 1).weight(3, 1)}, "Conv"),
     "after a norm": ("n = LayerNormalization(x, b)  a = Mul(n, c)  y = Add(a, half)", {}, "LayerNormalization"),
     "a mask of zeros": ("t = Tanh(x)  y = Add(t, zero)", {}, "Tanh"),
+    "packed heads": ("t = Transpose <perm = [2, 0, 3, 1, 4]> (k)  y = Gather(t, i)", {"k": Draw(1, 1)(2, 5, 3, 2, 4), "i": Fixed(np.int64(-2))}, "Slice Transpose"),
     "hard swish": ("a = Add(x, three)  k = Clip(a, zero, six)  m = Mul(x, k)  y = Div(m, six)", {}, "HardSwish"),
     "hard swish, the other way": ("a = Add(x, three)  k = Clip(a, zero, six)  m = Div(k, six)  y = Mul(m, x)", {}, "HardSwish"),
     "gate by HardSigmoid": ("g = HardSigmoid <alpha = 0.16666667> (x)  y = Mul(x, g)", {}, "HardSwish"),
