@@ -14,6 +14,8 @@ og.register_execution_provider_library("QNNExecutionProvider", qnn.get_library_p
 config = og.Config(sys.argv[1])
 if sys.platform == "linux":  # the DSP finds its libraries only beside an absolute path
     config.set_provider_option("QNN", "backend_path", qnn.get_qnn_htp_path())
+else:
+    config.set_provider_option("QNN", "backend_type", "htp")
 model = og.Model(config)
 tokenizer, generator = og.Tokenizer(model), og.Generator(model, og.GeneratorParams(model))
 

@@ -50,7 +50,6 @@ VARIANTS = {
     "smollm3_window": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5}),
     "phi3": ("phi3", {"sliding_window": 7}),
     "phi4_short": ("phi3", PHI4 | {"original_max_position_embeddings": 64}),
-    "phi4_long": ("phi3", PHI4 | {"original_max_position_embeddings": 16}),
     "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 50.0}),
     "gemma3_scaled": (
         "gemma3_text",

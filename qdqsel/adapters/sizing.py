@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
 from qdqsel.adapters.buckets import Axis, Buckets, Sizes, bucket_name, shapes_of
 from qdqsel.adapters.contract import NodeArg
@@ -16,6 +17,8 @@ from qdqsel.frontend.inputs import set_shapes
 from qdqsel.graph.values import fed_inputs, shape_of
 from qdqsel.report.wording import count
 from qdqsel.runtime.feeds import Feed
+
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
 
 
 def at_largest_size(model: ir.Model, buckets: Buckets, feeds: Iterable[Feed]) -> tuple[ir.Model, Buckets]:
@@ -84,6 +87,15 @@ def with_sizes(model: ir.Model, buckets: Buckets, sizes: Sizes | None) -> ir.Mod
     copy, lengths = model.clone(), sizes or [None] * len(buckets.dimensions)
     set_shapes(copy, {v.name or "": buckets.shape(v.name or "", shape_of(v), lengths) for v in fed_inputs(copy.graph)})
     return copy
+
+
+def empties_a_pool(model: ir.Model, buckets: Buckets, sizes: Sizes) -> bool:
+    """Whether a pool's window does not fit at these sizes. ONNX Runtime may crash on its empty result."""
+    if not any(node.op_type in _POOLS for node in model.graph):
+        return False
+    sized = ShapeInferencePass(strict_mode=False)(with_sizes(model, buckets, sizes)).model
+    shapes = (node.outputs[0].shape or () for node in sized.graph if node.op_type in _POOLS)
+    return any(isinstance(size, int) and size < 1 for shape in shapes for size in shape)
 
 
 def ports_of(graph: ir.Graph, buckets: Buckets) -> tuple[list[NodeArg], list[NodeArg]]:

@@ -92,7 +92,7 @@ CHIPS = (
         97: "8 Gen 5, SM8845",
     }),
     *_chips("v81", False, {95: "SAR2230P", 96: "SW6100"}),
-    *_chips("v85", True, {103: "SM8975"}),
+    *_chips("v85", True, {103: "8 Elite Gen 6, SM8975", 113: "8 Elite Gen 6 (113)"}),
 )
 # fmt: on
 # A laptop's part number gives its speed too.

@@ -13,22 +13,45 @@ class Agreement(NamedTuple):
     top1: float
     kl: float
     tokens: int
+    perplexity: float
+    float_perplexity: float
 
 
-def slice_summary(truth: np.ndarray, got: np.ndarray) -> np.ndarray:
-    """Seven figures for each token of a row, which are all that `agreement` needs of one slice's logits."""
+class Floor(NamedTuple):
+    """The least agreement with which a bundle is written."""
+
+    top1: float
+    kl: float
+
+    def is_met(self, found: Agreement) -> bool:
+        """Where the KL is far under its limit, a different choice is one between near ties."""
+        return found.kl <= self.kl and (found.top1 >= self.top1 or found.kl <= self.kl * _NEAR_TIES)
+
+
+FLOORS = {"int8": Floor(0.9, 0.05), "int4": Floor(0.7, 0.3)}
+_NEAR_TIES = 0.1
+
+
+def slice_summary(truth: np.ndarray, got: np.ndarray, next_columns: np.ndarray) -> np.ndarray:
+    """Nine figures for each token of a row, which are all that `agreement` needs of one slice's logits.
+
+    `next_columns` says where the text's next tokens are. Those of another slice lie outside this one.
+    """
     both = np.array([truth, got])
     peaks = both.max(2)
     shares = np.exp(both - peaks[..., None])
     masses = shares.sum(2)
     gap = (shares[0] * (both[0] - both[1])).sum(1) / masses[0]
-    return np.vstack([both.argmax(2), peaks, peaks + np.log(masses), gap])
+    columns = next_columns.clip(0, truth.shape[1] - 1)
+    next_logits = both[:, np.arange(len(truth)), columns] * (columns == next_columns)
+    return np.vstack([both.argmax(2), peaks, peaks + np.log(masses), next_logits, gap])
 
 
 def agreement(summaries: np.ndarray) -> Agreement:
-    choices, peaks, log_masses, (gaps,) = np.split(summaries.swapaxes(0, 1), [2, 4, 6])
+    choices, peaks, log_masses, next_logits, (gaps,) = np.split(summaries.swapaxes(0, 1), [2, 4, 6, 8])
     best, totals = peaks.argmax(1, keepdims=True), np.logaddexp.reduce(log_masses, 1)
     choices = np.take_along_axis(choices, best, 1)
     same = (best[0] == best[1]) & (choices[0] == choices[1])
     divergence = (np.exp(log_masses[0] - totals[0]) * gaps).sum(0) - totals[0] + totals[1]
-    return Agreement(float(same.mean()), float(divergence.mean()), same.size)
+    in_float, quantized = np.exp((totals - next_logits.sum(1)).mean(1)).tolist()
+    return Agreement(float(same.mean()), float(divergence.mean()), same.size, quantized, in_float)

@@ -8,22 +8,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from qdqsel import progress
-from qdqsel.errors import QdqselError, public, unknown
+from qdqsel.errors import GateError, QdqselError, public, unknown
 from qdqsel.files import StrPath, link_or_copy, make_folder, sha256
 from qdqsel.llm import bundle as files
 from qdqsel.llm import unfinished
-from qdqsel.llm.agreement import Agreement, agreement
-from qdqsel.llm.blocks import Rotated
+from qdqsel.llm.agreement import FLOORS, Agreement, agreement
+from qdqsel.llm.blocks import Rotated, block_weights
 from qdqsel.llm.bundle import DECODE, Bundle
 from qdqsel.llm.checkpoint import Checkpoint
 from qdqsel.llm.chunks import advice, lengths_to_estimate
 from qdqsel.llm.config import Config
+from qdqsel.llm.first_tokens import first_tokens
 from qdqsel.llm.forecast import forecast
-from qdqsel.llm.memory import Footprint, check_fit, planned_parts, read_size
+from qdqsel.llm.memory import check_fit, memory_warnings, planned_parts, read_size
 from qdqsel.llm.parts import PartWriter
 from qdqsel.llm.passages import read_passages, token_rows
 from qdqsel.llm.quantizing import CACHE_TYPES, Carried, Quantizer
@@ -43,7 +45,41 @@ from qdqsel.writing import check_output_folder, staged_folder
 _CHUNK, _LONGEST_CONTEXT = 32, 32768
 _ROW = 256  # tokens that are calibrated together
 _NEVER_RELOADED = "The shared binary has not been loaded back from its file, since the emulator cannot do that."
-_POOR = {"int8": Agreement(0.9, 0.05, 0), "int4": Agreement(0.7, 0.3, 0)}
+_IN_8_BITS, _MORE_IN_8_BITS = 0.12, 0.5  # the most of the layers' weights, under --weights int4
+
+
+class _Precision(NamedTuple):
+    weights: WeightType
+    kv_cache: str
+    in_8_bits: float
+
+    def raised(self) -> _Precision:
+        """The precision to try when this one is not accurate enough."""
+        return _Precision(self.weights, "u16", _MORE_IN_8_BITS if self.weights == "int4" else self.in_8_bits)
+
+    def __str__(self) -> str:
+        promoted = f" and up to {self.in_8_bits:.0%} of the weights in 8 bits" if self.weights == "int4" else ""
+        return f"a {self.kv_cache} cache{promoted}"
+
+
+class _Order(NamedTuple):
+    """What a build is asked for, but for its precision."""
+
+    source: Checkpoint
+    words: Text
+    passages: list[str]
+    bundle: Bundle
+    options: Options
+    part_bytes: int
+    verify: bool
+    cpu_graphs: bool
+
+
+class _Built(NamedTuple):
+    work: Path
+    done: Done
+    carried: Carried
+    agreement: Agreement
 
 
 @public
@@ -73,7 +109,7 @@ def build(
         output: The bundle's folder.
         context: How many tokens the model sees.
         chunk: How many tokens of a prompt go into one call. The default is 32.
-        kv_cache: The type of the cache.
+        kv_cache: The type of the cache. If the model loses too much with "u8", it gets "u16".
         weights: The type of the weights. With "int4", those that it harms most keep 8 bits.
         max_part_size: No binary is larger. Bytes, or text such as "500MB".
         text: A file to calibrate on, instead of the built-in passages.
@@ -86,10 +122,10 @@ def build(
 
     Raises:
         QdqselError: The checkpoint is of an unknown family or does not fit, or an option is wrong.
-        GateError: A part could not be shown right. Nothing is written.
+        GateError: A part could not be shown right, or the model loses too much accuracy. Nothing is written.
     """
     options, chunk = Options(arch=arch, soc=soc), min(_CHUNK, context // 2) if chunk is None else chunk
-    target = read_settings(options).target
+    read_settings(options)
     host.require_backend()
     for kind, name, known in (("cache type", kv_cache, CACHE_TYPES), ("weight type", weights, WEIGHT_FORMATS)):
         if name not in known:
@@ -103,18 +139,49 @@ def build(
     def check(config: Config) -> None:
         if context > config.positions:
             raise QdqselError(f"The checkpoint attends to at most {config.positions} positions. Lower --context.")
-        check_fit(config, Footprint(weights, share_weights or one_graph, kv_cache, context), part_bytes)
+        check_fit(config, weights, part_bytes)
 
     source = Checkpoint(checkpoint, context, check)
     check_output_folder(folder, source.folder, earlier := files.bundle_files(folder), files.is_bundle_file)
     words = Text(read_tokenizer(source), chat_settings(source))
     bundle = replace(_described(source, words, context, chunk), shared_weights=share_weights, one_graph=one_graph)
-    inputs = [VERSION, provider.versions(), target, bundle, weights, kv_cache, part_bytes, verify, cpu_graphs, passages]
-    work = unfinished.working_folder(folder.resolve(), [*inputs, *map(sha256, source.files())])
+    order = _Order(source, words, passages, bundle, options, part_bytes, verify, cpu_graphs)
+    precision, built, warnings = _accurate_parts(order, _Precision(weights, kv_cache, _IN_8_BITS), folder.resolve())
+    with _kept_if_resumable(built.work), staged_folder(folder, earlier) as draft:
+        _assemble(draft, built.work, replace(bundle, parts=built.done.parts), words, built.carried.first_cache)
+    unfinished.remove_working_folders(folder.resolve())
+    _conclude(built, bundle, [*warnings, *memory_warnings(bundle, weights, precision.kv_cache)])
+    return built.done.reports
+
+
+def _accurate_parts(order: _Order, asked: _Precision, output: Path) -> tuple[_Precision, _Built, list[str]]:
+    """Build the parts, and again with more bits if they agree too little with the float model."""
+    floor, warnings = FLOORS[asked.weights], list[str]()
+    for precision in dict.fromkeys([asked, asked.raised()]):
+        built = _parts(order, precision, output)
+        if floor.is_met(found := built.agreement):
+            return precision, built, warnings
+        miss = (
+            f"With {precision}, the model picked the float model's token {found.top1:.0%} of the time, with a KL of "
+            f"{found.kl:.2f}. The limits are {floor.top1:.0%} and {floor.kl}."
+        )
+        progress.note(miss)
+        warnings = [f"{miss} So it has {asked.raised()}."]
+    unfinished.remove_working_folders(output)
+    fix = "--weights int8, or " if asked.weights == "int4" else ""
+    raise GateError(f"{miss} Try {fix}--text with pages like those that the model will see.")
+
+
+def _parts(order: _Order, precision: _Precision, output: Path) -> _Built:
+    """Quantize and compile every part into a working folder, or go on with those that it has."""
+    source, _, passages, bundle, options, part_bytes, verify, cpu_graphs = order
+    target, weights = read_settings(options).target, precision.weights
+    inputs = [VERSION, provider.versions(), target, bundle, precision, part_bytes, verify, cpu_graphs, passages]
+    work = unfinished.working_folder(output, [*inputs, *map(sha256, source.files())])
     with _kept_if_resumable(work), Backend() as backend:
         rotated, resumed = Rotated(source), unfinished.resume(work)
-        done, carried = resumed or (Done(), _start(rotated, bundle, words, passages, make_folder(work)))
-        quantizer = Quantizer(rotated, context, carried, weights, kv_cache, options)
+        done, carried = resumed or (Done(), _start(rotated, order, precision, make_folder(work)))
+        quantizer = Quantizer(rotated, bundle.context, carried, weights, precision.kv_cache, options)
         writer = PartWriter(work, bundle, options, part_bytes, verify, backend, done)
         left = [part for part in planned_parts(source.config, weights, part_bytes) if part.start >= done.blocks]
         if resumed:
@@ -125,23 +192,21 @@ def build(
             for file in () if cpu_graphs else work.glob("*.qdq.onnx*"):
                 file.unlink()
             unfinished.save(work, done, carried)
-        with staged_folder(folder, earlier) as draft:
-            _assemble(draft, work, replace(bundle, parts=done.parts), words, carried.first_cache)
-    unfinished.remove_working_folders(folder.resolve())
-    _conclude(done, carried, bundle, weights, source.architecture.caveat)
-    return done.reports
+    return _Built(work, done, carried, agreement(np.array(carried.summaries)))
 
 
 def _described(source: Checkpoint, words: Text, context: int, chunk: int) -> Bundle:
+    first, *others = first_tokens(source, words)
     return Bundle(
         source.config,
         context,
         chunk,
-        _first_token(source, words),
+        first,
         _stop_tokens(source, words),
         words.settings,
         sampling=checkpoints_sampling(source.optional("generation_config.json")),
         tokenizer_class=source.optional("tokenizer_config.json").get("tokenizer_class"),
+        other_first_tokens=others,
     )
 
 
@@ -164,12 +229,12 @@ def _kept_if_resumable(work: Path) -> Iterator[None]:
             shutil.rmtree(work, ignore_errors=True)
 
 
-def _start(source: Rotated, bundle: Bundle, words: Text, passages: Sequence[str], folder: Path) -> Carried:
+def _start(source: Rotated, order: _Order, precision: _Precision, folder: Path) -> Carried:
     """Embed the calibration text. The table goes into the folder."""
-    length, table = min(_ROW, bundle.config.positions - 1), source.embeddings()
+    config, first, table = source.config, order.bundle.first_tokens, source.embeddings()
     np.save(folder / files.EMBEDDINGS, table)
-    seen, held = token_rows(words, passages, bundle.config, bundle.first_token, length)
-    return Carried.at_start(bundle.config, table[np.full(length, bundle.first_token)], table[seen], table[held])
+    seen, held = token_rows(order.words, order.passages, config, first, min(_ROW, config.positions - 1))
+    return Carried.at_start(table, first, seen, held, precision.in_8_bits * sum(block_weights(config)[: config.layers]))
 
 
 def _written(parts: Sequence[range], quantizer: Quantizer, writer: PartWriter) -> Iterator[range]:
@@ -189,30 +254,12 @@ def _written(parts: Sequence[range], quantizer: Quantizer, writer: PartWriter) -
             yield part
 
 
-def _conclude(done: Done, carried: Carried, bundle: Bundle, weights: str, caveat: str) -> None:
+def _conclude(built: _Built, bundle: Bundle, warnings: Sequence[str]) -> None:
     """Add what holds for the whole bundle to the report of its first decode part."""
-    report, found, poor = done.reports[DECODE], agreement(np.array(carried.summaries)), _POOR[weights]
-    result = report.result
-    result.agreement, result.in_8_bits = found._asdict(), carried.in_8_bits
-    result.chunks, result.advice = done.chunks, list(advice(done.chunks, bundle))
-    report.warnings += filter(None, [caveat, _NEVER_RELOADED if bundle.shared_weights else ""])
-    if found.top1 < poor.top1 or found.kl > poor.kl:
-        fix = "--weights int8" if weights == "int4" else "--kv-cache u16"
-        report.warnings.append(
-            f"The quantized model picks the float model's token only {found.top1:.0%} of the time, with a KL of "
-            f"{found.kl:.2f}. Try {fix}, or --text with pages like those that the model will see."
-        )
-
-
-def _first_token(source: Checkpoint, words: Text) -> int:
-    """What prompts begin with anyway, if they all begin alike."""
-    one, other = words.prompt("a"), words.prompt("Z")
-    candidates = (
-        one[:1] if one[:1] == other[:1] else source.token_ids("bos_token_id") + source.token_ids("eos_token_id")
-    )
-    if not candidates:
-        raise QdqselError("The checkpoint has no token to begin a sequence with. Set bos_token_id in its config.json.")
-    return candidates[0]
+    report, chunks = built.done.reports[DECODE], built.done.chunks
+    report.result.agreement, report.result.in_8_bits = built.agreement._asdict(), built.carried.in_8_bits
+    report.result.chunks, report.result.advice = chunks, list(advice(chunks, bundle))
+    report.warnings += [*warnings, _NEVER_RELOADED] if bundle.shared_weights else warnings
 
 
 def _stop_tokens(source: Checkpoint, words: Text) -> list[int]:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from qdqsel.errors import QdqselError
 from qdqsel.llm.config import Config
 from qdqsel.runtime import manifests
+from qdqsel.runtime.feeds import Feed, load_feed
 
 FORMAT_VERSION, _FIRST_SEALED = 4, 4
 _FORMAT = manifests.Format("qdqsel-bundle", FORMAT_VERSION, "Build or copy the bundle again.")
@@ -65,7 +67,7 @@ class Bundle:
     config: Config
     context: int
     chunk: int
-    first_token: int  # every sequence starts with it, and its keys and values were computed in float
+    first_token: int  # it goes before a prompt that starts with none of `first_tokens`
     stop_tokens: list[int]
     chat: dict[str, Any]
     shared_weights: bool = False
@@ -74,7 +76,19 @@ class Bundle:
     sampling: dict[str, Any] | None = None  # the checkpoint's own settings
     one_graph: bool = False  # the decode graph takes a chunk, and also reads prompts
     tokenizer_class: str | None = None  # as transformers names it
+    other_first_tokens: list[int] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+
+    @property
+    def first_tokens(self) -> list[int]:
+        """Every sequence starts with one of these, whose keys and values were computed in float."""
+        return [self.first_token, *self.other_first_tokens]
+
+    def first_caches(self, folder: Path) -> dict[int, Feed]:
+        """The keys and values of each first token."""
+        tokens = self.first_tokens
+        rows = {name: np.split(array, len(tokens)) for name, array in load_feed(folder / FIRST_TOKEN).items()}
+        return {token: {name: each[n] for name, each in rows.items()} for n, token in enumerate(tokens)}
 
     @property
     def lengths(self) -> dict[str, int]:

@@ -71,7 +71,6 @@ class Architecture(NamedTuple):
     family: Family
     factors: Factors
     rope_gain: float
-    caveat: str
 
 
 def _layer_types(raw: Raw, family: Family, layers: int) -> list[str]:
@@ -113,6 +112,6 @@ def read_architecture(given: Raw, context: int) -> Architecture:
             windowed_frequencies=windowed.frequencies,
             layers_without_rope=[n for n in range(layers) if not family.has_rope(raw, n)],
         )
-        return Architecture(config, family, family.factors(raw), full.gain, full.caveat)
+        return Architecture(config, family, family.factors(raw), full.gain)
     except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise QdqselError(f"The checkpoint's config.json lacks a valid {error}. Download it again.") from None

@@ -29,6 +29,7 @@ class Family(NamedTuple):
     input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")  # of attention, and of the MLP
     output_norms: tuple[str, ...] = ()
     fused: Mapping[str, str] = MappingProxyType({})  # matrices that are stored in one tensor, in this order
+    keeps_tokenizer_file: bool = False  # transformers runs tokenizer.json as it is, whichever class is named
 
 
 def _always(raw: Raw, layer: int) -> bool:
@@ -52,10 +53,14 @@ def _granite_factors(raw: Raw) -> Factors:
 _QWEN = {"sliding_window": 4096, "max_position_embeddings": 32768}
 FAMILIES = {
     "llama": Family(),
-    "mistral": Family({"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}, _always),
+    "mistral": Family(
+        {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+        _always,
+        keeps_tokenizer_file=True,
+    ),
     "qwen2": Family(_QWEN, _qwen_window),
     "qwen3": Family(_QWEN | {"head_dim": 128}, _qwen_window, qk_norm=True),
-    "granite": Family(factors=_granite_factors),
+    "granite": Family(factors=_granite_factors, keeps_tokenizer_file=True),
     "smollm3": Family(
         {"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": True, "max_position_embeddings": 32768},
         has_window=lambda raw, layer: bool(raw.get("use_sliding_window")) and not _smol_rope(raw, layer),
@@ -65,6 +70,7 @@ FAMILIES = {
         {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
         has_window=_always,
         fused={"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"},
+        keeps_tokenizer_file=True,
     ),
     "gemma3_text": Family(
         {

@@ -24,7 +24,6 @@ from qdqsel.llm.sampling import Sampler, Sampling, sampler
 from qdqsel.llm.sessions import Graphs, Place, open_graphs
 from qdqsel.llm.text import Message, Text
 from qdqsel.runtime import host, provider
-from qdqsel.runtime.feeds import load_feed
 
 _CACHES: dict[int, type[Cache]] = {1: Format1Cache, 2: Format2Cache, 3: KVCache, 4: KVCache}
 
@@ -85,7 +84,7 @@ class Model:
         self._bundle = Bundle.read(self._folder)
         self._bundle.check(self._folder, with_quantized=on == "cpu")
         self._text = Text(read_json(self._folder / files.TOKENIZER, "tokenizer"), self._bundle.chat)
-        self._first = load_feed(self._folder / files.FIRST_TOKEN)
+        self._first_caches, self._kept = self._bundle.first_caches(self._folder), dict[int, _Memory]()
         self.runs_on = "CPU" if on == "cpu" else "device" if host.has_npu() else "emulator"
         if self._bundle.shared_weights and self.runs_on == "emulator":
             raise QdqselError(
@@ -97,12 +96,13 @@ class Model:
         self._bundle.check(self._folder, with_quantized=self._on == "cpu")  # it may have been built again since
         return open_graphs(self._folder, self._bundle, self._on, self._speed)
 
-    def _new_cache(self) -> Cache:
-        return _CACHES[self._bundle.format_version](self._first, self._bundle.config, self._bundle.context)
-
-    def _after_first(self, ids: Sequence[int]) -> list[int]:
+    def _new_memory(self, first: int) -> _Memory:
         bundle = self._bundle
-        rest = list(ids[1:] if len(ids) and ids[0] == bundle.first_token else ids)
+        return _Memory(_CACHES[bundle.format_version](self._first_caches[first], bundle.config, bundle.context), [])
+
+    def _first_and_rest(self, ids: Sequence[int]) -> tuple[int, list[int]]:
+        bundle = self._bundle
+        first, *rest = ids if len(ids) and ids[0] in bundle.first_tokens else [bundle.first_token, *ids]
         if not rest:
             raise QdqselError("The prompt is empty. Give some text.")
         if len(rest) >= bundle.context:
@@ -114,17 +114,17 @@ class Model:
             raise QdqselError(
                 f"The prompt has a token outside the vocabulary of {bundle.config.vocabulary}. Remove it."
             )
-        return rest
+        return first, rest
 
     @public
     def logits(self, ids: Sequence[int]) -> np.ndarray:
-        """The logits after each of `ids`. The bundle's first token is put in front if it is missing, and has no row.
+        """The logits after each of `ids`. A first token is put in front if there is none, and has no row.
 
         Raises:
             QdqselError: There are no tokens or too many, or one is outside the vocabulary.
         """
-        rest, (prefill, decode) = self._after_first(ids), self._graphs
-        return np.vstack(list(process_prompt(prefill, decode, self._new_cache(), rest)))
+        (first, rest), (prefill, decode) = self._first_and_rest(ids), self._graphs
+        return np.vstack(list(process_prompt(prefill, decode, self._new_memory(first).cache, rest)))
 
     @public
     def generate(
@@ -172,19 +172,17 @@ class Model:
         settings = Sampling(**(self._bundle.sampling or {}) if sample else {})
         settings = settings._replace(**{name: value for name, value in given.items() if value is not None})
         is_empty = not (prompt.strip() if isinstance(prompt, str) else prompt)
-        ids = self._after_first([] if is_empty else self._text.prompt(prompt, chat, system, template_args))
-        draw = sampler(settings, seed, [self._bundle.first_token, *ids])
+        first, ids = self._first_and_rest([] if is_empty else self._text.prompt(prompt, chat, system, template_args))
+        draw = sampler(settings, seed, [first, *ids])
         stops = {*self._bundle.stop_tokens, *stop_tokens}
-        steps = self._steps(self._graphs, self._kept if keep_cache else _Memory(self._new_cache(), []), ids, draw)
+        if keep_cache and first not in self._kept:
+            self._kept = {first: self._new_memory(first)}
+        steps = self._steps(self._graphs, self._kept[first] if keep_cache else self._new_memory(first), ids, draw)
         return _guarded(self._stream(steps, max_tokens, stops, logits))
 
     def fits(self, messages: Sequence[Message], template_args: Mapping[str, Any] | None = None) -> bool:
         """Whether the context holds this conversation."""
         return len(self._text.prompt(messages, arguments=template_args)) < self._bundle.context
-
-    @functools.cached_property
-    def _kept(self) -> _Memory:
-        return _Memory(self._new_cache(), [])
 
     @staticmethod
     def _steps(graphs: Graphs, memory: _Memory, ids: list[int], draw: Sampler) -> Iterator[tuple[int, np.ndarray]]:

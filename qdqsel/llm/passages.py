@@ -27,17 +27,17 @@ def read_passages(path: StrPath | None) -> list[str]:
 
 
 def token_rows(
-    words: Text, passages: Sequence[str], config: Config, first: int, length: int
+    words: Text, passages: Sequence[str], config: Config, first: Sequence[int], length: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows of tokens for calibration, and held-out ones. A text of too few passages is judged on the built-in one's."""
     seen = [each for n, each in enumerate(passages, 1) if n % _ONE_IN]
     held = passages[_ONE_IN - 1 :: _ONE_IN] or read_passages(None)[_ONE_IN - 1 :: _ONE_IN]
 
     def rows(chosen: Sequence[str], most: int) -> np.ndarray:
-        ids = [each for each in _tokens(words, chosen) if each < config.vocabulary] or [first]
+        ids = [each for each in _tokens(words, chosen) if each < config.vocabulary] or first[:1]
         made = np.resize(ids, (max(min(len(ids), most) // length, 1), length))
-        # Straight after itself, the first token is as large again, and would set every range.
-        return np.array([np.roll(row, -np.argmax(row != first)) for row in made])
+        # Straight after itself, a first token is as large again, and would set every range.
+        return np.array([np.roll(row, -np.argmin(np.isin(row, first))) for row in made])
 
     return rows(seen, _CALIBRATION_TOKENS), rows(held, _HELD_OUT_TOKENS)
 

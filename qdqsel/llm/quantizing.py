@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,9 +19,8 @@ from qdqsel.graph.values import operand, size_of
 from qdqsel.htp.bounds import Observed
 from qdqsel.htp.ports import PortChanges, as_shipped, usage_of
 from qdqsel.llm.agreement import slice_summary
-from qdqsel.llm.blocks import Block, Rotated, block_weights
+from qdqsel.llm.blocks import Block, Rotated, head_slices
 from qdqsel.llm.cache import KVCache
-from qdqsel.llm.config import Config
 from qdqsel.llm.graphs import Role, block_graph, new_names, past_names
 from qdqsel.options import Options, WeightType
 from qdqsel.pipeline.opening import open_job
@@ -40,7 +40,6 @@ CACHE_TYPES = list(_CACHE)
 _FROM_HOST = {"cos": _CACHE["u16"], "sin": _CACHE["u16"], "mask": Encoding.of(1 / 65535, 0, U16)}
 _MASK_MARGIN = 20  # exp(-20) is below any 16-bit step
 _WORTH_8_BITS = 0.01  # a matrix's noise in its layer's output, over its share of the layer's weights
-_MOST_IN_8_BITS = 0.12  # of the layers' weights, under --weights int4
 
 
 class QuantizedBlock(NamedTuple):
@@ -50,22 +49,24 @@ class QuantizedBlock(NamedTuple):
 
 @dataclass
 class Carried:
-    """What one block hands to the next. Each row of tokens follows the first token, from somewhere in the context."""
+    """What one block hands to the next. Each row of tokens follows a first token, from somewhere in the context."""
 
-    first: np.ndarray  # a row of the first token
+    first: np.ndarray  # the first tokens
     seen: np.ndarray  # the calibration rows
     truth: np.ndarray  # the held-out rows, in the float model
     got: np.ndarray  # the same, in the quantized one
+    next_tokens: np.ndarray  # for each held-out token, the one that follows it in the text
     spare: float  # how many more weights may be promoted to 8 bits
     entry: Encoding | None = None  # of the next block's input
-    first_cache: Feed = field(default_factory=dict)  # the first token's keys and values
+    first_cache: Feed = field(default_factory=dict)  # the first tokens' keys and values
     in_8_bits: list[str] = field(default_factory=list)
     summaries: list[np.ndarray] = field(default_factory=list)  # of the logits, for each slice of the head
 
     @staticmethod
-    def at_start(config: Config, first: np.ndarray, seen: np.ndarray, held: np.ndarray) -> Carried:
-        first, seen, held = (each.astype(np.float32) for each in (first, seen, held))
-        return Carried(first, seen, held, held, _MOST_IN_8_BITS * sum(block_weights(config)[: config.layers]))
+    def at_start(table: np.ndarray, first: Sequence[int], seen: np.ndarray, held: np.ndarray, spare: float) -> Carried:
+        """Embed the first tokens and the rows of tokens."""
+        starts, rows, truth = (table[np.array(each)].astype(np.float32) for each in (first, seen, held))
+        return Carried(starts, rows, truth, truth, np.roll(held, -1).ravel(), spare)
 
 
 class Quantizer:
@@ -75,14 +76,14 @@ class Quantizer:
         self, source: Rotated, context: int, carried: Carried, weights: WeightType, kv_cache: str, options: Options
     ) -> None:
         self._source, self._config, self._context, self._options = source, source.config, context, options
-        self._weights, self._cache, self._length = weights, _CACHE[kv_cache], len(carried.first)
+        self._weights, self._cache, self._length = weights, _CACHE[kv_cache], carried.seen.shape[1]
         self._carried = carried
 
     def block(self, number: int, lengths: Iterable[int]) -> QuantizedBlock:
         """Quantize a block, as a graph for each of these numbers of tokens."""
         carried, layers = self._carried, self._config.layers
         if number < layers:
-            block = self._source.layer(number, np.vstack([carried.first[:1], *carried.seen]))
+            block = self._source.layer(number, np.vstack([carried.first, *carried.seen]))
         else:
             block = self._source.head(number - layers)
         with progress.unlogged():
@@ -90,15 +91,18 @@ class Quantizer:
         gc.collect()  # graphs are cyclic, so their floats would wait long to be freed
         return made
 
-    def _feeds(self, block: Block, rows: np.ndarray, first: Feed) -> list[Feed]:
+    def _feeds(self, block: Block, rows: np.ndarray, first: Sequence[Feed]) -> list[Feed]:
         starts = np.linspace(1, max(self._context - self._length, 1), len(rows)).astype(int)
-        cache = KVCache(first, self._config, 1, self._length + 1)
-        return [{block.reads: x, **cache.feed(self._length, start)} for x, start in zip(rows, starts)]
+        caches = [KVCache(each, self._config, 1, self._length + 1) for each in first]
+        return [
+            {block.reads: x, **cache.feed(self._length, start)}
+            for x, start, cache in zip(rows, starts, itertools.cycle(caches))
+        ]
 
     def _quantized(self, block: Block, lengths: Iterable[int]) -> QuantizedBlock:
         carried, floats = self._carried, block_graph(block, self._config, self._length, 1)
         with open_on_cpu(floats.model, many_runs=True) as run:
-            first, next_first = self._first_token(block, run)
+            first, next_first = zip(*(self._first_token(block, run, x) for x in carried.first))
             feeds = self._feeds(block, carried.seen, first)
             results = [run(feed) for feed in feeds[: 1 if block.layer is None else None]]
             truth = np.array([run(feed)[block.writes] for feed in self._feeds(block, carried.truth, first)])
@@ -115,14 +119,19 @@ class Quantizer:
         for tokens in lengths:
             made.models[tokens] = as_shipped(encoded(tokens, self._context), PortChanges(integer=True), {}, {})
             ports = usage_of(made.models[tokens].metadata_props).io
-            sample = PortAdapter(ports).entered(self._sample(block, first, results[0], tokens))
+            sample = PortAdapter(ports).entered(self._sample(block, first[0], results[0], tokens))
             made.samples[tokens] = {each: array for each, array in sample.items() if each in ports}
         if block.layer is None:
-            carried.summaries.append(np.hstack(list(map(slice_summary, truth, got))))
+            columns = (
+                carried.next_tokens.reshape(len(truth), -1) - head_slices(self._config)[len(carried.summaries)].start
+            )
+            carried.summaries.append(np.hstack(list(map(slice_summary, truth, got, columns))))
         else:
-            carried.first, carried.seen = next_first, np.array([each[block.writes] for each in results])
+            carried.first, carried.seen = np.array(next_first), np.array([each[block.writes] for each in results])
             carried.truth, carried.got, carried.entry = truth, got, encoding_of_port(ports[block.writes])
-            carried.first_cache |= {name: self._cache.quantize(array) for name, array in first.items()}
+            carried.first_cache |= {
+                name: self._cache.quantize(np.vstack([each[name] for each in first])) for name in first[0]
+            }
         return made
 
     def _fixed_encodings(self, block: Block) -> dict[str, Encoding]:
@@ -132,20 +141,20 @@ class Quantizer:
             fixed |= dict.fromkeys((*new_names(block.layer), *past_names(block.layer)), self._cache)
         return fixed | ({block.reads: self._carried.entry} if self._carried.entry else {})
 
-    def _first_token(self, block: Block, run: CpuSession) -> tuple[Feed, np.ndarray]:
-        """Run the first token in float.
+    def _first_token(self, block: Block, run: CpuSession, x: np.ndarray) -> tuple[Feed, np.ndarray]:
+        """Run a first token in float, and return its keys and values, and its output.
 
         Its activations are far larger than any other's, so it never enters a quantized graph.
         """
         if block.layer is None:
-            return {}, self._carried.first
+            return {}, x
         empty = dict.fromkeys(
             new_names(block.layer), np.zeros((1, self._config.kv_heads, self._config.head_dim), np.float32)
         )
         feed = KVCache(empty, self._config, 1, self._length + 1).feed(self._length, 0)
         feed[f"mask{self._config.view(block.layer).suffix}"][:, 0] = 1
-        results = run(feed | {block.reads: self._carried.first})
-        return {name: results[name][:1] for name in empty}, results[block.writes]
+        results = run(feed | {block.reads: np.tile(x, (self._length, 1))})
+        return {name: results[name][:1] for name in empty}, results[block.writes][0]
 
     def _sample(self, block: Block, first: Feed, results: Feed, tokens: int) -> Feed:
         """A sample for the gates: the first row, with what came before it in the cache.

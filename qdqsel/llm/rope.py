@@ -17,7 +17,6 @@ FULL, WINDOWED = "full_attention", "sliding_attention"
 class Rope(NamedTuple):
     frequencies: list[float]  # in radians a token, for each pair of channels. Those that do not turn have 0
     gain: float  # on the channels that turn
-    caveat: str = ""
 
 
 def unsupported(setting: str, value: object, supported: object) -> QdqselError:
@@ -32,17 +31,16 @@ def _llama3(rope: Raw, frequencies: np.ndarray, context: int) -> Rope:
 
 
 def _longrope(rope: Raw, frequencies: np.ndarray, context: int) -> Rope:
-    """One set of factors serves the whole context, since a change would void all cached keys."""
+    """Only the short factors are supported: the change to the long ones, in mid-text, would void all cached keys."""
     trained = rope["original_max_position_embeddings"]
+    if context > trained:
+        raise QdqselError(
+            f"This model changes its rotary positions once a text has over {trained:,} tokens, which a compiled graph "
+            f"cannot follow. Use --context {trained} or less."
+        )
     stretch = max(rope.get("factor") or rope["max_position_embeddings"] / trained, 1)
     gain = rope.get("attention_factor") or math.sqrt(1 + math.log(stretch) / math.log(trained))
-    if context <= trained:
-        return Rope(list(frequencies / rope["short_factor"]), gain)
-    caveat = (
-        f"With a context over {trained:,}, RoPE has its long factors at every position. transformers takes them only "
-        f"for a text of over {trained:,} tokens, so its answers to a shorter one differ."
-    )
-    return Rope(list(frequencies / rope["long_factor"]), gain, caveat)
+    return Rope(list(frequencies / rope["short_factor"]), gain)
 
 
 _KINDS: dict[str, Callable[[Raw, np.ndarray, int], Rope]] = {

@@ -37,11 +37,13 @@ def chat_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 def read_tokenizer(checkpoint: Checkpoint) -> dict[str, Any]:
     """The checkpoint's tokenizer, as transformers would run it.
 
-    Llama 2's file puts a space after every special token. transformers puts one only where the text begins.
+    Llama 2's file puts a space after every special token. For most families, transformers puts one only where the
+    text begins.
     """
     tokenizer = read_json(checkpoint.folder / "tokenizer.json", "tokenizer")
     given, steps = checkpoint.optional("tokenizer_config.json"), (tokenizer.get("normalizer") or {}).get("normalizers")
-    if not str(given.get("tokenizer_class")).startswith("LlamaTokenizer") or _SPACE_IN_FRONT not in (steps or ()):
+    is_llamas = str(given.get("tokenizer_class")).startswith("LlamaTokenizer") and _SPACE_IN_FRONT in (steps or ())
+    if not is_llamas or checkpoint.architecture.family.keeps_tokenizer_file:
         return tokenizer
     scheme = "never" if given.get("add_prefix_space") is False else "always" if given.get("legacy") else "first"
     spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}

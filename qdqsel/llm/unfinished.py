@@ -20,9 +20,9 @@ from qdqsel.report.result import ChunkRow
 from qdqsel.runtime import manifests
 from qdqsel.runtime.feeds import load_feed, save_feed
 
-_FORMAT = manifests.Format("qdqsel-unfinished-build", 2, "")
+_FORMAT = manifests.Format("qdqsel-unfinished-build", 3, "")
 _INDEX, _MARK = "unfinished.json", ".qdqsel-unfinished-"
-_ROWS = ("first", "seen", "truth", "got")
+_ROWS = ("first", "seen", "truth", "got", "next_tokens")
 
 
 @dataclass
@@ -85,6 +85,8 @@ def resume(folder: Path) -> tuple[Done, Carried] | None:
     for path in (path for path in folder.iterdir() if path.name not in (*manifest.files, _INDEX)):
         (shutil.rmtree if path.is_dir() else Path.unlink)(path)
     arrays = load_feed(folder / f"carried-{record.done.blocks}.npz")
-    first, seen, truth, got, summaries = map(arrays.pop, (*_ROWS, "summaries"))
+    first, seen, truth, got, next_tokens, summaries = map(arrays.pop, (*_ROWS, "summaries"))
     entry = Encoding.of(*record.entry, U16)
-    return record.done, Carried(first, seen, truth, got, record.spare, entry, arrays, record.in_8_bits, list(summaries))
+    return record.done, Carried(
+        first, seen, truth, got, next_tokens, record.spare, entry, arrays, record.in_8_bits, list(summaries)
+    )

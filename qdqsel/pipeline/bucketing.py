@@ -19,7 +19,7 @@ from qdqsel.adapters.contract import Contract
 from qdqsel.adapters.lengths import Lengths
 from qdqsel.adapters.masking import Masked, with_masks
 from qdqsel.adapters.reading import Probed, counts_as_reals, watched
-from qdqsel.adapters.sizing import coverage, ports_of, with_sizes
+from qdqsel.adapters.sizing import coverage, empties_a_pool, ports_of, with_sizes
 from qdqsel.graph.excerpts import showing
 from qdqsel.graph.values import operand, static_shape
 from qdqsel.pipeline.job import Job
@@ -50,7 +50,7 @@ def with_padding_known(job: Job, buckets: Buckets, verify: bool) -> Job:
     plain, step = job.original, progress.step("Checking that padding changes nothing")
     with step, _at_any_size(job, buckets) as run, _lengths_within(job, buckets) as inner:
         buckets = _with_crops_and_halos(job, buckets, run, inner)
-        job = _with_every_length(job, buckets, run)
+        job = _with_every_length(job, buckets, functools.partial(_run_unless_too_short, plain, buckets, run))
         short = [feed for feed in _unpadded(job) if _is_short(feed, buckets)]
         masked = _with_masks(plain, buckets, inner, run, short[-_TRIED_WITH_MASKS:])
         buckets, checks = masked.buckets, []
@@ -130,6 +130,12 @@ def _unpadded(job: Job) -> Iterator[Feed]:
     """Every sample of the job's model, as the user gave it."""
     sets = (job.samples, job.tuning, job.exam if job.contract.has_own_ports else None)
     return itertools.chain(*dict.fromkeys(filter(None, sets)))
+
+
+def _run_unless_too_short(model: ir.Model, buckets: Buckets, run: Run, feed: Feed) -> Feed:
+    if empties_a_pool(model, buckets, buckets.lengths(feed)):
+        raise CpuError("The input is shorter than a pool's window.")
+    return run(feed)
 
 
 def _with_every_length(job: Job, buckets: Buckets, run: Run) -> Job:

@@ -217,7 +217,8 @@ def render_bundle(reports: Mapping[str, ReportData], folder: object) -> Iterator
     found = reports["decode"].result["agreement"]
     yield plain(
         f"On {found['tokens']:,} held-out tokens, on the CPU, it picks the float model's token {found['top1']:.1%} of "
-        f"the time, with a KL of {found['kl']:.3f}."
+        f"the time, with a KL of {found['kl']:.3f}. Its perplexity is {found['perplexity']:,.2f}, and the float "
+        f"model's is {found['float_perplexity']:,.2f}."
     )
     yield from map(plain, reports["decode"].result.advice or ())
     for name, report in reports.items():

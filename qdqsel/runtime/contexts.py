@@ -90,10 +90,14 @@ def check_to_run(model: Path, arch: str | None, soc: str | int | None) -> Contex
     context = check(model)
     target = context.target
     wanted = host.target(arch, soc) if arch or soc or host.has_npu() else target
-    if wanted.arch != target.arch or (soc and wanted.soc_model != target.soc_model):
+    # An arch also runs what was compiled for an older one.
+    if wanted.arch != target.arch and ("emulator" in (wanted.arch, target.arch) or wanted.arch < target.arch):
         raise _wrong_chip(model, target, wanted, "")
-    if host.has_npu() and not wanted.fp16 and (target.fp16 if context.floats is None else context.floats):
-        raise _wrong_chip(model, target, wanted, ", which has no floats")
+    if soc or host.has_npu():
+        if not wanted.fp16 and (target.fp16 if context.floats is None else context.floats):
+            raise _wrong_chip(model, target, wanted, ", which has no floats")
+        if wanted.vtcm_mb < target.vtcm_mb:
+            raise _wrong_chip(model, target, wanted, f", which has {wanted.vtcm_mb} MB of VTCM, not {target.vtcm_mb}")
     return context
 
 

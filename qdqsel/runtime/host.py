@@ -38,10 +38,10 @@ def has_npu() -> bool:
 
 
 def emulation_advice() -> str:
-    """What to do if this is a Snapdragon whose Python is for x86-64, and so can reach only the emulator."""
-    if provider.is_arm_build() or not re.search("snapdragon|qualcomm", description(), re.IGNORECASE):
+    """What to do if this is a Snapdragon whose Python can reach only the emulator."""
+    if provider.loads_npu_libraries() or not re.search("snapdragon|qualcomm", description(), re.IGNORECASE):
         return ""
-    return "This Snapdragon has a Python for x86-64, which runs the emulator. For the NPU, install ARM64 Python."
+    return "This Snapdragon's Python has loaded the emulator. For the NPU, install ARM64 Python."
 
 
 def target(arch: str | None, soc: str | int | None) -> Target:
@@ -53,7 +53,7 @@ def obstacle() -> str | None:
     if not provider.is_installed():
         fix = "It has no macOS build" if sys.platform == "darwin" else "Run `pip install onnxruntime-qnn`"
         return f"The QNN provider is not installed. {fix}."
-    if provider.is_arm_build() and not has_npu():
+    if provider.loads_npu_libraries() and not has_npu():
         return "The QNN provider finds no NPU here, and its emulator is for x86-64 alone."
     return None
 

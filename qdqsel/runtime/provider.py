@@ -9,6 +9,7 @@ import sysconfig
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
@@ -67,14 +68,23 @@ def devices() -> list[Any]:
     return [device for device in found if device.device.type == _NPU] or found
 
 
-def is_arm_build() -> bool:
-    """Whether this Python is for ARM64. One for x86-64 loads the emulator, also on a Snapdragon."""
-    return sysconfig.get_platform().endswith(("arm64", "aarch64"))
+def loads_npu_libraries() -> bool:
+    """Whether the provider's libraries are the NPU's, and not the emulator.
+
+    On a Snapdragon laptop, Python 3.12 or later for x86-64 loads the wheel's ARM64EC libraries, which drive the NPU.
+    """
+    is_arm = sysconfig.get_platform().endswith(("arm64", "aarch64"))
+    return is_arm or (is_installed() and Path(library()).parent.name == "arm64ec")
 
 
 def has_npu() -> bool:
     """Whether the backend is a real NPU. That one is listed does not settle it, since a PC may list a virtual one."""
-    return is_arm_build() and is_installed() and any(each.device.type == _NPU for each in devices())
+    return loads_npu_libraries() and is_installed() and any(each.device.type == _NPU for each in devices())
+
+
+def shared_memory_options() -> dict[str, str]:
+    """The option with which an app's buffers can lie in memory that the NPU reads. The emulator fails on it."""
+    return {"enable_htp_shared_memory_allocator": "1"} if has_npu() else {}
 
 
 def plain_options(soc_model: int | None, extra: Mapping[str, str] | None = None) -> dict[str, str]:

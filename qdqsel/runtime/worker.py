@@ -66,6 +66,11 @@ def _near(context: str) -> str:
     return str(_COMPILED / Path(context).name)
 
 
+def _named_after(model: Path, context: str) -> Path:
+    """A copy of the model. A graph's name follows its model's path, and no two shared graphs may have the same."""
+    return shutil.copyfile(model, Path(f"source-{Path(context).name}"))
+
+
 def _deliver_context(destination: Path) -> None:
     """Copy a context into place. On Windows a moved file keeps the temporary folder's owner-only rights."""
     for stale in destination.iterdir():
@@ -88,11 +93,12 @@ def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
     numbers = itertools.count(job["samples"])
     for model, context, samples in job["sharing"]:
         config |= {"ep.share_ep_contexts": "1"}
-        session = _open(Path(model), job, {}, config | {"ep.context_file_path": _near(context)})
+        session = _open(_named_after(Path(model), context), job, {}, config | {"ep.context_file_path": _near(context)})
         for n in itertools.islice(numbers, samples):
             save_feed(folder / f"out-{n}.npz", _run(session, load_feed(folder / f"in-{n}.npz")))
     if job["sharing"]:
-        config |= {"ep.stop_share_ep_contexts": "1"}
+        last = config | {"ep.stop_share_ep_contexts": "1"}
+        return _open(_named_after(Path("model.onnx"), job["context"]), job, extra, last)
     return _open(Path("model.onnx"), job, extra, config)
 
 

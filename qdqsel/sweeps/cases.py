@@ -116,6 +116,17 @@ IN_FLOAT: dict[str, Callable[[Draw], Example]] = {
     "Mod": lambda d: single_op("Mod", np.rint(d() * 8) / 4, Fixed(np.float32(-0.75)), fmod=1),
     "Cast": lambda d: single_op("Cast", d() * 50, to=7),
 }
+# The provider skips its own tests of these on some chips, so only a device can show how far off they are.
+DOUBTED: dict[str, tuple[str, str, Callable[[Draw], Example]]] = {
+    "hardswish": ("HardSwish", "float", _unary("HardSwish", -4, 4)),
+    "reducesum": ("ReduceSum", "u8", _reduction("ReduceSum")),
+    "reducemean": ("ReduceMean", "u8", _reduction("ReduceMean")),
+    "gemm-transposed": (
+        "Gemm",
+        "u8",
+        lambda d: single_op("Gemm", d(8 * d.n, 6), d.weight(5, 8 * d.n), transA=1, transB=1),
+    ),
+}
 _RECURRENT: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     "gru": ("GRU", {"linear_before_reset": 1}, (NATIVE, REWRITTEN, DEGRADED)),
     "gru-bidirectional": ("GRU", {"direction": "bidirectional"}, (REWRITTEN, DEGRADED)),
@@ -149,6 +160,8 @@ class Case(NamedTuple):
         def drawn(d: Draw) -> Example:
             if self.form in (FOLDED, UNFOLDED):
                 return _signal(d)
+            if self.form in DOUBTED:
+                return DOUBTED[self.form][2](d)
             if self.op in PATCHED or self.op in IN_FLOAT:
                 return (PATCHED | IN_FLOAT)[self.op](d)
             return recurrent(self.op, d, **_RECURRENT.get(self.form, _RECURRENT["gru"])[1])
@@ -166,6 +179,8 @@ def built_in_cases() -> Iterator[Case]:
             yield Case(form, op, kind, path, size, seed)
     yield Case(WIDE_WEIGHTS, "GRU", "u16", NATIVE, "small", 0)
     yield from (Case(form, "Conv", "u16", NATIVE, "large", 0) for form in (FOLDED, UNFOLDED))
+    for form, (op, kind, _) in DOUBTED.items():
+        yield from (Case(form, op, kind, NATIVE, size, seed) for seed, size in enumerate(SIZES))
     for op in (*PATCHED, *IN_FLOAT):
         for kind, (seed, size) in itertools.product(
             [*_TYPES, "float"] if op in PATCHED else ["float"], enumerate(SIZES)

@@ -25,7 +25,7 @@ from qdqsel.runtime import host
 from qdqsel.runtime.backend import Question, ask, estimate
 from qdqsel.runtime.feeds import Feed, contents
 from qdqsel.runtime.htp_run import HtpRun
-from qdqsel.sweeps.cases import UNFOLDED, WIDE_WEIGHTS, Case
+from qdqsel.sweeps.cases import DOUBTED, UNFOLDED, WIDE_WEIGHTS, Case
 from qdqsel.sweeps.runners import runner_for
 from qdqsel.verify import gates
 from qdqsel.verify.accuracy import Judge
@@ -85,10 +85,9 @@ def _job(task: Task) -> tuple[Job, list[Feed]]:
         return replace(job, settings=settings, kept=case.kept), case.feeds
     model, feeds = case.example()
     # The path is forced: what is being measured must not be ruled out by an earlier measurement.
-    forced = replace(settings, policy=_POLICY_FOR.get(case.path, "auto"), table={}, patch=frozenset({case.op}))
-    return replace(
-        open_job(model, {}), settings=replace(forced, patch=frozenset()) if case.op == "Conv" else forced
-    ), feeds
+    patch = frozenset() if case.op == "Conv" or case.form in DOUBTED else frozenset({case.op})
+    forced = replace(settings, policy=_POLICY_FOR.get(case.path, "auto"), table={}, patch=patch)
+    return replace(open_job(model, {}), settings=forced), feeds
 
 
 def _is_unfaithful(task: Task) -> bool:

@@ -121,6 +121,11 @@ def test_any_stack_is_exact_at_any_length(lines, lengths):
     assert_exact(model, bucketed(model, 96), lengths)
 
 
+def test_no_length_is_tried_that_leaves_a_pool_nothing():
+    model = stacked("OUT = AveragePool<kernel_shape = [2], count_include_pad = 1>(IN)", GLOBAL["norm"])
+    assert_exact(model, bucketed(model, 96), [2, 67])
+
+
 @settings(max_examples=80)
 @given(st.lists(layers(LOCAL), min_size=1, max_size=3), st.lists(small(129, 500), min_size=2, max_size=2))
 def test_tiles_of_any_local_stack_give_the_whole(lines, lengths):

@@ -146,7 +146,11 @@ def test_a_log_spectrum_of_quiet_and_of_16_bit_sound(reached, loudness, command)
         a = Mul(re, re)  b = Mul(im, im)  p = Add(a, b)  t = Transpose<perm = [0, 2, 1]>(p)  m = MatMul(t, bands)  c = Clip(m, floor)  y = Log(c)}"""
     waves = np.exp(2j * np.pi * np.arange(1, 17)[:, None, None] * np.arange(64) / 64) * np.hanning(64)
     model = graph(
-        text, cosines=f32(waves.real), sines=f32(waves.imag), bands=f32(np.eye(8).repeat(2, 0)), floor=f32(1e-5 * loudness**2)
+        text,
+        cosines=f32(waves.real),
+        sines=f32(waves.imag),
+        bands=f32(np.eye(8).repeat(2, 0)),
+        floor=f32(1e-5 * loudness**2),
     )
     feeds = [
         {"x": f32(loudness * np.geomspace(0.05 if loudness > 1 else 1, 1, 512)) * normal(1, 1, 512)} for _ in range(9)

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import load_file, save_file
 from support import ROOT, cli
 from tiny_llm import (
     IDS,
@@ -34,16 +35,18 @@ from qdqsel.llm.bundle import Bundle
 from qdqsel.llm.cache import KVCache
 from qdqsel.llm.checkpoint import Checkpoint
 from qdqsel.llm.chunks import advice
-from qdqsel.llm.config import Config
+from qdqsel.llm.config import Config, read_architecture
 from qdqsel.llm.decoding import Graph, GraphPart
 from qdqsel.llm.genai import checking, stages
 from qdqsel.llm.graphs import block_graph, new_names, past_names
+from qdqsel.llm.memory import check_fit, memory_warnings
 from qdqsel.llm.model import Model
 from qdqsel.llm.passages import read_passages, token_rows
 from qdqsel.llm.quantizing import Quantizer
 from qdqsel.llm.rope import rotation
 from qdqsel.llm.sampling import Sampling, sampler
 from qdqsel.llm.text import Text, chat_settings, read_tokenizer
+from qdqsel.runtime import provider
 from qdqsel.runtime.backend import Sharer
 from qdqsel.runtime.cpu import open_on_cpu
 
@@ -59,9 +62,9 @@ def words_of(folder, chat):
     return Text(json.loads((folder / "tokenizer.json").read_text("utf-8")), chat)
 
 
-def float_logits(folder, ids, tokens=CHUNK, context=64):
+def float_logits(folder, ids, tokens=CHUNK, context=64, first=START):
     """By the float blocks. The first token is run like any other, and its own slot stays hidden."""
-    source, ids = Rotated(Checkpoint(folder, context)), [START, *ids]
+    source, ids = Rotated(Checkpoint(folder, context)), [first, *ids]
     config, table = source.config, source.embeddings(np.float32)
     blocks = [*(source.layer(n, table[:9]) for n in range(config.layers)), source.head(0)]
     empty = {
@@ -236,18 +239,16 @@ def test_sampling_keeps_to_the_top_k_and_penalises_repeats():
     assert [draw(logits) for _ in range(3)] == [2, 3, 0]
 
 
-def test_4_bit_weights_are_smaller_and_warn_when_they_are_poor(tmp_path):
+def test_4_bit_weights_are_stored_as_such_and_the_checkpoints_sampling_is_kept(tmp_path):
     checkpoint = write_checkpoint(tmp_path / "in", "mistral")
     (checkpoint / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 9, "top_k": 1}))
-    (tmp_path / "text.txt").write_text("aaaa")  # which says nothing about other text
-    reports = qdqsel.llm.build(checkpoint, tmp_path / "out", context=16, weights="int4", text=tmp_path / "text.txt")
+    reports = qdqsel.llm.build(checkpoint, tmp_path / "out", context=16, weights="int4")
     stored = [
         each.data_type
         for each in onnx.load(tmp_path / "out" / "decode.qdq.onnx").graph.initializer
         if len(each.dims) == 2 and min(each.dims) > 8
     ]
     assert stored.count(onnx.TensorProto.INT4) == 14 - len(reports["decode"].result["in_8_bits"]) > 8
-    assert "picks the float model's token only" in reports["decode"].warnings[-1]
     model = Model(tmp_path / "out", on="cpu")
     greedy, own, wide = (
         [token.id for token in model.generate("hi", max_tokens=8, **options)]
@@ -259,9 +260,6 @@ def test_4_bit_weights_are_smaller_and_warn_when_they_are_poor(tmp_path):
 @pytest.mark.parametrize(
     ("layers", "options", "message"),
     [
-        (36, {}, "needs 8.1 GB .* fits with `share_weights` `weights` int4"),
-        (14, {}, "fits with `share_weights`, or with `weights` int4"),
-        (80, {}, "still needs 5.0 GB"),
         (2, {"max_part_size": "50MB"}, "takes 100.93 MB. Raise `max_part_size`"),
         (2, {"max_part_size": "big"}, "Cannot read `max_part_size`"),
     ],
@@ -279,6 +277,15 @@ def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(tmp_path, laye
         qdqsel.llm.build(tmp_path, tmp_path / "out", **options)
 
 
+def test_a_model_of_7b_is_not_refused_since_the_limit_is_for_each_part():
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "vocab_size": 32768}
+    config = read_architecture({"model_type": "mistral", "num_hidden_layers": 32, **sizes}, 512).config
+    check_fit(config, "int8", 10**9)
+    (warning,) = memory_warnings(Bundle(config, 512, 32, 1, [], {}), "int8", "u8")
+    assert "14.3 GB" in warning
+    assert "--share-weights" in warning
+
+
 def test_a_context_beyond_the_models_positions_is_refused(tmp_path):
     with pytest.raises(qdqsel.QdqselError, match="at most 16 positions"):
         qdqsel.llm.build(write_checkpoint(tmp_path, max_position_embeddings=16), tmp_path / "out", context=32)
@@ -290,18 +297,73 @@ def test_llama_2s_tokenizer_puts_spaces_where_transformers_does(tmp_path, name):
     assert Text(read_tokenizer(source), {}).encode(LLAMA2_TEXT) == np.load(LOGITS)[name].tolist()
 
 
-def test_longropes_long_factors_come_with_a_caveat(tmp_path):
-    family, changes = VARIANTS["phi4_long"]
-    folder = write_checkpoint(tmp_path, family, **changes)
-    assert [bool(Checkpoint(folder, context).architecture.caveat) for context in (16, 17)] == [False, True]
+@pytest.mark.parametrize("family", ["phi3", "mistral", "granite"])
+def test_transformers_leaves_some_families_tokenizers_alone(tmp_path, family):
+    source = Checkpoint(write_llama2_tokenizer(write_checkpoint(tmp_path, family)), CONTEXT)
+    assert Text(read_tokenizer(source), {}).encode(LLAMA2_TEXT) == [6, 3, 5, 2, 3, 5, 2, 3, 6]  # by transformers 5
+
+
+def test_a_context_that_would_need_longropes_long_factors_is_refused(tmp_path):
+    family, changes = VARIANTS["phi4_short"]
+    with pytest.raises(qdqsel.QdqselError, match="64 or less"):
+        qdqsel.llm.build(write_checkpoint(tmp_path, family, **changes), tmp_path / "out", context=65)
+
+
+def test_any_first_token_of_a_template_starts_a_sequence_in_the_runner_and_in_genai(tmp_path):
+    checkpoint = write_checkpoint(tmp_path / "in")
+    (checkpoint / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role[:1] + m.content }}{% endfor %}")
+    qdqsel.llm.build(checkpoint, tmp_path / "out", context=CONTEXT, chunk=CHUNK, verify=False)
+    user, system = words_of(checkpoint, {}).encode("us")
+    assert Bundle.read(tmp_path / "out").first_tokens[:2] == [user, system]
+    truth = float_logits(checkpoint, IDS[:3], first=system)
+    got = Model(tmp_path / "out", on="cpu").logits([system, *IDS[:3]])
+    assert np.linalg.norm(got - truth) < 0.06 * np.linalg.norm(truth)
+
+    pytest.importorskip("onnxruntime_genai")
+    qdqsel.llm.export(tmp_path / "out", tmp_path / "app", verify=False)
+    job = {"turns": [[system, *IDS[:3]]], "context": CONTEXT, "messages": [{"content": "a"}], "has_template": False}
+    found = checking._replayed(tmp_path / "app", job)
+    truth = float_logits(checkpoint, [*IDS[:3], *found["answers"]], first=system)[-2:]
+    assert np.linalg.norm(np.array(found["logits"])[:, :-1] - truth) < 0.06 * np.linalg.norm(truth)
 
 
 def test_the_agreement_over_slices_is_that_of_the_whole_vocabulary():
     truth, noise = np.random.default_rng(0).normal(0, 3, (2, 200, 30))
-    got = truth + noise / 2
-    found = agreement(np.array([slice_summary(truth[:, at], got[:, at]) for at in (np.s_[:15], np.s_[15:])]))
+    got, following = truth + noise / 2, np.arange(200) % 30
+    slices = [slice_summary(truth[:, n : n + 15], got[:, n : n + 15], following - n) for n in (0, 15)]
     p, q = (np.exp(each) / np.exp(each).sum(1, keepdims=True) for each in (truth, got))
-    assert found == pytest.approx((np.mean(truth.argmax(1) == got.argmax(1)), (p * np.log(p / q)).sum(1).mean(), 200))
+    perplexities = [np.exp(-np.log(each[range(200), following]).mean()) for each in (q, p)]
+    top1, kl = np.mean(truth.argmax(1) == got.argmax(1)), (p * np.log(p / q)).sum(1).mean()
+    assert agreement(np.array(slices)) == pytest.approx((top1, kl, 200, *perplexities))
+
+
+def test_a_bundle_under_the_floor_is_built_with_a_wider_cache_or_else_refused(tmp_path, monkeypatch):
+    checkpoint = write_checkpoint(tmp_path / "in", "qwen2", rope_theta=1e6)
+    weights = load_file(checkpoint / "model.safetensors")
+    weights["model.layers.0.self_attn.k_proj.bias"][7] = 2000
+    save_file(weights, checkpoint / "model.safetensors")
+    options = {"context": 8, "one_graph": True, "verify": False}
+    with monkeypatch.context() as patched:
+        patched.setitem(qdqsel.llm.quantizing._CACHE, "u16", qdqsel.llm.quantizing._CACHE["u8"])
+        with pytest.raises(qdqsel.GateError, match="picked the float model's token"):
+            qdqsel.llm.build(checkpoint, tmp_path / "out", **options)
+    assert [each.name for each in tmp_path.iterdir()] == ["in"]
+    report = qdqsel.llm.build(checkpoint, tmp_path / "out", **options)["decode"]
+    assert report.result.agreement["kl"] < 0.05
+    assert "So it has a u16 cache" in report.warnings[-1]
+
+
+def test_an_export_stops_at_the_checkpoints_stop_token(tmp_path):
+    qdqsel.llm.export(STORED / "bundle-4", tmp_path / "app", verify=False)
+    settings = json.loads((tmp_path / "app" / "genai_config.json").read_text("utf-8"))["model"]
+    assert settings["eos_token_id"] == words_of(STORED / "bundle-4", {}).encode("</s>")
+    assert "shared_memory" not in json.dumps(settings)
+
+
+def test_an_export_on_a_device_asks_for_shared_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(provider, "has_npu", lambda: True)
+    qdqsel.llm.export(STORED / "bundle-4", tmp_path / "app", verify=False)
+    assert '"enable_htp_shared_memory_allocator": "1"' in (tmp_path / "app" / "genai_config.json").read_text("utf-8")
 
 
 def test_an_interrupted_build_goes_on_from_its_last_part_and_ends_alike(tmp_path, monkeypatch):
@@ -473,6 +535,13 @@ def test_shared_weights_are_gated_but_the_emulator_refuses_to_load_them(tmp_path
         Model(tmp_path / "out")
 
 
+def test_the_shared_graphs_of_all_parts_have_different_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(qdqsel.llm.memory, "_MOST_PART_WEIGHTS", 1)
+    qdqsel.llm.build(write_checkpoint(tmp_path / "in"), tmp_path / "out", context=4, share_weights=True, verify=False)
+    nodes = [node for file in (tmp_path / "out").glob("*.onnx") for node in onnx.load(file).graph.node]
+    assert len({node.name for node in nodes if node.op_type == "EPContext"}) == 6
+
+
 def test_shared_weights_that_change_an_answer_are_refused(tmp_path, monkeypatch):
     def with_other_tokens(context, model, feeds):
         return Sharer(context, model, [feed | {"x_0": feed["x_0"][::-1]} for feed in feeds])
@@ -504,7 +573,7 @@ def test_no_row_of_calibration_repeats_the_first_token_straight_after_it(tmp_pat
     source = Checkpoint(write_checkpoint(tmp_path / "in", "llama"), CONTEXT)
     words = words_of(source.folder, chat_settings(source))
     first = words.encode("e")[-1]
-    rows = np.vstack(token_rows(words, read_passages(None), source.config, first, 8))
+    rows = np.vstack(token_rows(words, read_passages(None), source.config, [first], 8))
     assert first in rows[:, 1]
     assert first not in rows[:, 0]
 

@@ -274,6 +274,20 @@ def test_a_python_for_x86_on_a_snapdragon_is_the_emulator_and_is_told_so(monkeyp
         assert qdqsel.lower(QDQ_MODEL, tmp_path / "out.onnx").result.ran_on == "emulator"
 
 
+def test_a_python_for_x86_that_loaded_the_npus_libraries_has_the_npu(monkeypatch):
+    monkeypatch.setattr(host, "description", lambda: X2)
+    monkeypatch.setattr(provider, "_NPU", provider.devices()[0].device.type)
+    monkeypatch.setattr(provider, "library", lambda: "onnxruntime_qnn/libs/arm64ec/onnxruntime_providers_qnn.dll")
+    assert (host.target(None, None).arch, host.emulation_advice()) == ("v81", "")
+
+
+def test_a_context_runs_on_a_newer_arch_but_not_with_less_vtcm(tmp_path):
+    qdqsel.compile(QDQ_MODEL, path := tmp_path / "m.onnx", arch="v68", verify=False)
+    assert contexts.check_to_run(path, None, "8 Elite").target.arch == "v68"
+    with pytest.raises(qdqsel.QdqselError, match="has 2 MB of VTCM, not 4"):
+        contexts.check_to_run(path, None, "QCS6490")
+
+
 def test_only_a_context_with_floats_is_refused_on_a_chip_without_them(monkeypatch, tmp_path):
     for name, model in (("floats", FLOAT_MODEL), ("integers", QDQ_MODEL)):
         qdqsel.compile(model, tmp_path / f"{name}.onnx", verify=False)

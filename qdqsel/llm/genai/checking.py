@@ -15,7 +15,7 @@ import numpy as np
 
 from qdqsel.errors import GateError, gist
 from qdqsel.files import scratch
-from qdqsel.llm.bundle import FIRST_TOKEN, TOKENIZER, Bundle
+from qdqsel.llm.bundle import TOKENIZER, Bundle
 from qdqsel.llm.cache import KVCache
 from qdqsel.llm.checkpoint import read_json
 from qdqsel.llm.decoding import process_prompt
@@ -23,7 +23,6 @@ from qdqsel.llm.passages import read_passages
 from qdqsel.llm.sessions import open_graphs
 from qdqsel.llm.text import Text
 from qdqsel.runtime import provider
-from qdqsel.runtime.feeds import load_feed
 
 _MESSAGES = [
     {"role": "user", "content": "Où est  Paris?\n"},
@@ -58,7 +57,7 @@ def check_against(source: Path, bundle: Bundle, folder: Path) -> list[str]:
 
 def _logits(source: Path, bundle: Bundle, turns: Sequence[list[int]], answers: Sequence[int]) -> Iterator[np.ndarray]:
     prefill, decode = open_graphs(source, bundle, "htp", {})
-    cache = KVCache(load_feed(source / FIRST_TOKEN), bundle.config, bundle.context)
+    cache = KVCache(bundle.first_caches(source)[bundle.first_token], bundle.config, bundle.context)
     for turn, answer in zip(turns, answers):
         yield deque(process_prompt(prefill, decode, cache, turn), maxlen=1)[0][-1]
         yield decode(cache, [answer])[0]

@@ -39,6 +39,7 @@ def genai_config(bundle: Bundle, models: Mapping[str, ir.Model], target: Target)
     """The backend is left at its default, the HTP, so that an app may add the `backend_path` of its own machine."""
     config, sampling = bundle.config, Sampling(**bundle.sampling or {})
     options = provider.plain_options(target.soc_model, provider.performance_options("burst"))
+    options |= provider.shared_memory_options()
     decoder = {
         "session_options": {"provider_options": [{"QNN": options}]},
         "hidden_size": config.hidden,

@@ -81,18 +81,23 @@ def prepare(bundle: Bundle, ports: Ports, embeddings: np.ndarray, first: Feed) -
     flags, spare = (op.input(name, op.cache_type, *flag_shape) for name in past_names(config.layers))
     used = op("ReduceSum", op("Cast", flags, to=_INT64), keepdims=0)
     given = op("ReduceSum", op("Cast", op("Less", ids, pad_token(bundle)), to=_INT64), keepdims=0)
-    # The first token never runs: its keys and values are known.
-    skipped = op(
-        "Cast", op("And", op("Equal", used, 0), op("Equal", op("Gather", ids, 0), bundle.first_token)), to=_INT64
-    )
+    # A first token never runs: its keys and values are known. The spare layer remembers which one it was.
+    is_new = op("Cast", op("Equal", used, 0), to=_INT64)
+    matches = op("Mul", op("Cast", op("Equal", op("Gather", ids, 0), bundle.first_tokens), to=_INT64), is_new)
+    skipped = op("ReduceSum", matches, keepdims=0)
+    remembered = op("Mul", op("ReduceMax", op("Cast", spare, to=_INT64), keepdims=0), op("Sub", 1, is_new))
+    which = op("Add", op("ArgMax", matches), remembered)
     end = op("Add", start := op("Max", used, 1), op("Sub", given, skipped))
     rows = np.arange(bundle.chunk) if bundle.one_graph else op("Range", 0, op("Size", ids), 1)
     tokens = op("Gather", ids, op("Min", op("Add", rows, skipped), op("Sub", given, 1)))
     op.quantized_output("x_0", op("Gather", embeddings, tokens), "tokens", config.hidden)
     _add_views(op, start, op("Add", rows, start))
-    op.write_cache([0], first.__getitem__)
+    op.write_cache([0], lambda name: op("Gather", first[name], which))
     in_use = op("Less", np.arange(bundle.context).reshape(flag_shape), end)
-    presents: Sequence[ir.Value] = (op("CastLike", in_use, flags), op("Identity", spare))
+    presents: Sequence[ir.Value] = (
+        op("CastLike", in_use, flags),
+        op("Expand", op("CastLike", which, spare), flag_shape),
+    )
     for past, present in zip(past_names(config.layers), presents):
         op.output(past.replace("past", "present"), present, op.cache_type, *flag_shape)
     op.output("slots", op("Range", start, end, 1), np.int64, "count")
