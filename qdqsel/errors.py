@@ -32,7 +32,12 @@ class QdqselError(Exception):
         return super().__str__()
 
     def __str__(self) -> str:
-        return _FLAG.sub(_as_keyword, self.message) if self.in_python else self.message
+        return in_keywords(self.message) if self.in_python else self.message
+
+
+def in_keywords(text: str) -> str:
+    """A message for Python's users, with the keyword in place of each flag."""
+    return _FLAG.sub(_as_keyword, text)
 
 
 def _as_keyword(found: re.Match[str]) -> str:

@@ -35,6 +35,10 @@ def be_verbose() -> None:
     log.setLevel(logging.DEBUG)
 
 
+def is_verbose() -> bool:
+    return log.isEnabledFor(logging.DEBUG)
+
+
 @contextmanager
 def _setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
     token = variable.set(value)

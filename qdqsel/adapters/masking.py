@@ -122,7 +122,9 @@ def _instance_norm(m: Masker, x: ir.Value, axes: Axes) -> None:
     """
     merging = made_by(x, "Reshape")
     source, source_axes = operand(merging) if merging else x, axes
-    if merging and (varying := m.probed.lengths.varying(source.name)) and m.probed.shape(source) != m.probed.shape(x):
+    before, after = m.probed.shape(source), m.probed.shape(x)
+    merges = before != after and math.prod(before[2:]) <= math.prod(after[2:])  # and does not split them again
+    if merges and (varying := m.probed.lengths.varying(source.name)):
         source_axes = [axis for axis in varying if axis]  # a group norm, whose channels and places are one axis here
         mask = m.op("Reshape", m.op("Expand", m.mask(source, source_axes), m.op("Shape", source)), m.op("Shape", x))
     else:

@@ -60,7 +60,7 @@ def _show(report: qdqsel.Report, as_json: bool) -> None:
         return
     from qdqsel.report.terminal import render, show
 
-    show(render(report))
+    show(render(report, progress.is_verbose()))
 
 
 def _report(work: Callable[[], qdqsel.Report], as_json: bool) -> qdqsel.Report:

@@ -28,7 +28,7 @@ ANSWERING = {
     "top_p": Flag("Sampling", "P", "Sample from the likeliest tokens up to this mass.", float),
     "seed": Flag("Sampling", "N", "For sampling (default 0).", int),
 }
-_VERBOSE = Annotated[bool, typer.Option("-v", "--verbose", help="Also say what is tried, and why. For bug reports.")]
+_VERBOSE = Annotated[bool, typer.Option("-v", "--verbose", help="Also show each rewrite and check, and what is tried.")]
 
 
 def _json_or_text(text: str) -> Any:

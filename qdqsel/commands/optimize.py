@@ -14,7 +14,7 @@ from qdqsel.quantization.choosing import Chooser, choose_and_publish
 from qdqsel.quantization.recipe import plain_recipes
 from qdqsel.quantization.request import open_with_samples, standard_for
 from qdqsel.recordings.folders import is_recording
-from qdqsel.report.html import candidates_page
+from qdqsel.report.html import optimize_page, recording_page
 from qdqsel.report.printable import Report
 from qdqsel.runtime.backend import Backend
 from qdqsel.writing import check_output, write_text
@@ -38,7 +38,7 @@ def optimize(
         model: A path, bytes or a `ModelProto`, or a recording. It is never changed.
         output: The file to write, or the folder if there are buckets or several models.
         target_snr: The decibels that the outputs must have, in tuning. The default is 30, where no metric reads.
-        html: Also write the candidates as a page, to this file.
+        html: Also write the report as a page, to this file.
         keep_candidates: Also write every candidate, unverified, to this folder. With buckets, the largest size of each.
         **options: Those of `QuantizeOptions`. `data` is required.
 
@@ -47,12 +47,12 @@ def optimize(
         GateError: No candidate meets the target on the HTP. Nothing is written.
     """
     if is_recording(model):
-        return for_each_model(
-            optimize,
-            model,
-            output,
-            {**options, "target_snr": target_snr, "html": html, "keep_candidates": keep_candidates},
-        )
+        page = check_output(html) if html else None
+        given = {**options, "target_snr": target_snr, "keep_candidates": keep_candidates}
+        report = for_each_model(optimize, model, output, given)
+        if page:
+            write_text(page, recording_page(report))
+        return report
     job, path = open_with_samples(model, output, options)
     page = check_output(html, *job.sources, besides=path) if html else None
     standard = standard_for(job, options, None, target_snr)._replace(default_target=_TARGET_DB)
@@ -62,5 +62,5 @@ def optimize(
     if folder:
         write_candidates(folder, job, report.result["candidates"], chooser.raced)
     if page:
-        write_text(page, candidates_page(report, target_snr or (None if standard.metric else _TARGET_DB)))
+        write_text(page, optimize_page(report, target_snr or (None if standard.metric else _TARGET_DB)))
     return report

@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from qdqsel.graph.constant_folding import bare_proto
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
-from qdqsel.graph.folding import bare_proto
 from qdqsel.graph.inference import schema, type_proto
 
 

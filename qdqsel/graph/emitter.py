@@ -21,9 +21,9 @@ import onnx_ir as ir
 
 from qdqsel import limits
 from qdqsel.graph.annotations import STATED_BOUND
+from qdqsel.graph.constant_folding import fold
 from qdqsel.graph.editing import Editor, detach
 from qdqsel.graph.encodings import Encoding, Interval, carried_encoding, constant, scalar
-from qdqsel.graph.folding import fold
 from qdqsel.graph.inference import InvalidNode, infer
 from qdqsel.graph.lineage import Lineage, lineage, set_lineage
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, data_inputs

@@ -8,7 +8,7 @@ from typing import Any, cast
 import onnx
 import onnx_ir as ir
 
-from qdqsel.graph.folding import Inputs, Typed, bare_proto
+from qdqsel.graph.constant_folding import Inputs, Typed, bare_proto
 from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE, is_parameter
 from qdqsel.graph.values import array_of, input_at, operand
 

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from qdqsel import limits
 from qdqsel.errors import invalid_node
 from qdqsel.graph.annotations import INVALID
+from qdqsel.graph.constant_folding import Typed, fold
 from qdqsel.graph.editing import Editor, detach, remove_dead
 from qdqsel.graph.encodings import constant, encoding_of, scalar
-from qdqsel.graph.folding import Typed, fold
 from qdqsel.graph.inference import InvalidNode, check_schema, infer, schema
 from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import CONTROL_FLOW, DEQUANTIZE, QUANTIZE

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.graph.constant_folding import Inputs, fold
 from qdqsel.graph.encodings import scalar
-from qdqsel.graph.folding import Inputs, fold
 from qdqsel.graph.inference import InvalidNode, infer
 from qdqsel.graph.ops import CONTROL_FLOW
 from qdqsel.graph.values import attribute, constant_value, is_used, op_of, static_shape

@@ -17,19 +17,18 @@ class Agreement(NamedTuple):
     float_perplexity: float
 
 
-class Floor(NamedTuple):
-    """The least agreement with which a bundle is written."""
+class Limits(NamedTuple):
+    """The least share of equal choices, and the largest KL divergence."""
 
     top1: float
     kl: float
 
-    def is_met(self, found: Agreement) -> bool:
-        """Where the KL is far under its limit, a different choice is one between near ties."""
-        return found.kl <= self.kl and (found.top1 >= self.top1 or found.kl <= self.kl * _NEAR_TIES)
+    def hold_for(self, found: Agreement) -> bool:
+        return found.top1 >= self.top1 and found.kl <= self.kl
 
 
-FLOORS = {"int8": Floor(0.9, 0.05), "int4": Floor(0.7, 0.3)}
-_NEAR_TIES = 0.1
+GOALS = {"int8": Limits(0.9, 0.05), "int4": Limits(0.7, 0.3)}  # short of these, a build tries more bits
+FLOORS = {"int8": Limits(0.75, 0.2), "int4": Limits(0.6, 0.6)}  # short of these, it writes nothing
 
 
 def slice_summary(truth: np.ndarray, got: np.ndarray, next_columns: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from qdqsel.errors import GateError, QdqselError, public, unknown
 from qdqsel.files import StrPath, link_or_copy, make_folder, sha256
 from qdqsel.llm import bundle as files
 from qdqsel.llm import unfinished
-from qdqsel.llm.agreement import FLOORS, Agreement, agreement
+from qdqsel.llm.agreement import FLOORS, GOALS, Agreement, agreement
 from qdqsel.llm.blocks import Rotated, block_weights
 from qdqsel.llm.bundle import DECODE, Bundle
 from qdqsel.llm.checkpoint import Checkpoint
@@ -156,20 +156,27 @@ def build(
 
 def _accurate_parts(order: _Order, asked: _Precision, output: Path) -> tuple[_Precision, _Built, list[str]]:
     """Build the parts, and again with more bits if they agree too little with the float model."""
-    floor, warnings = FLOORS[asked.weights], list[str]()
-    for precision in dict.fromkeys([asked, asked.raised()]):
-        built = _parts(order, precision, output)
-        if floor.is_met(found := built.agreement):
-            return precision, built, warnings
-        miss = (
-            f"With {precision}, the model picked the float model's token {found.top1:.0%} of the time, with a KL of "
-            f"{found.kl:.2f}. The limits are {floor.top1:.0%} and {floor.kl}."
-        )
-        progress.note(miss)
-        warnings = [f"{miss} So it has {asked.raised()}."]
-    unfinished.remove_working_folders(output)
+    goal, floor, raised = GOALS[asked.weights], FLOORS[asked.weights], asked.raised()
+    precision, built, warnings = asked, _parts(order, asked, output), []
+    if not goal.hold_for(built.agreement) and raised != asked:
+        warnings.append(f"{_agreement_in_words(asked, built.agreement)} So it is built with {raised}.")
+        progress.note(warnings[0])
+        precision, built = raised, _parts(order, raised, output)
+    if goal.hold_for(built.agreement):
+        return precision, built, warnings
     fix = "--weights int8, or " if asked.weights == "int4" else ""
-    raise GateError(f"{miss} Try {fix}--text with pages like those that the model will see.")
+    miss = f"{_agreement_in_words(precision, built.agreement)} Try {fix}--text with pages like those that it will see."
+    if not floor.hold_for(built.agreement):
+        unfinished.remove_working_folders(output)
+        raise GateError(f"The model loses too much accuracy to be written. {miss}")
+    return precision, built, [*warnings, miss]
+
+
+def _agreement_in_words(precision: _Precision, found: Agreement) -> str:
+    return (
+        f"With {precision}, the model picks the float model's token only {found.top1:.0%} of the time, with a KL of "
+        f"{found.kl:.2f}."
+    )
 
 
 def _parts(order: _Order, precision: _Precision, output: Path) -> _Built:

@@ -18,8 +18,8 @@ from qdqsel.llm import bundle as files
 from qdqsel.llm.bundle import Bundle
 from qdqsel.llm.cache import KVCache
 from qdqsel.llm.checkpoint import read_json
-from qdqsel.llm.decoding import Cache, generate_tokens, process_prompt
 from qdqsel.llm.earlier_caches import Format1Cache, Format2Cache
+from qdqsel.llm.runner import Cache, generate_tokens, process_prompt
 from qdqsel.llm.sampling import Sampler, Sampling, sampler
 from qdqsel.llm.sessions import Graphs, Place, open_graphs
 from qdqsel.llm.text import Message, Text

@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from qdqsel.htp.ports import usage_of
 from qdqsel.llm.bundle import EMBEDDINGS, Bundle, compiled_file, quantized_file
-from qdqsel.llm.decoding import Graph, GraphPart
+from qdqsel.llm.runner import Graph, GraphPart
 from qdqsel.runtime.feeds import Feed
 from qdqsel.runtime.ports import encoding_of_port
 from qdqsel.session import InferenceSession

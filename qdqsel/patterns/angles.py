@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qdqsel.graph.constant_folding import evaluated
 from qdqsel.graph.encodings import constant
-from qdqsel.graph.folding import evaluated
 from qdqsel.graph.ops import PLAIN_MOVERS, names
 from qdqsel.graph.values import is_constant, is_float, op_of, operand, shape_of, size_of, static_shape
 

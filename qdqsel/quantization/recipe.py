@@ -157,9 +157,10 @@ def build(calibrated: Calibrated, recipe: Recipe) -> Built:
         IMPORTED_FROM.set(node, None)
     DIALECTS.set(encoded, None)
     settings = replace(job.settings, stage=ENCODED, opset=encoded.opset_imports[""])
-    owners = ((plan.owner(each.unit), each) for each in recipe.promotions if each.unit in plan.promoted)
+    owners = [(plan.owner(each.unit), each) for each in recipe.promotions if each.unit in plan.promoted]
+    whole = max(sum(each.share for _, each in owners), 1)  # shares that were measured one by one can overlap
     return Built(
         job.varied(encoded, original=encoded, settings=settings, notes=()),
         origins,
-        [Promotion(lineage(node).origin, node.op_type, each.level, each.share) for node, each in owners],
+        [Promotion(lineage(node).origin, node.op_type, each.level, each.share / whole) for node, each in owners],
     )

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import itertools
 import math
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
-from qdqsel.report import speed
+from qdqsel.report import overview, speed
 from qdqsel.report.findings import Finding, ReportData
-from qdqsel.report.result import AccuracyRow
 from qdqsel.report.wording import count, metric_figures, sweep_verdict, tally, topics, verdict
 
 Strip = tuple[str, str, list[dict[str, Any]]]  # a name, a caption and coloured blocks
 _MOST_PLOTTED_DB = 80
 _DECADES = 6  # the charts run from 0.0001% to 100%
+
+
+class Section(NamedTuple):
+    """A heading, and under it any of warnings, named facts and a table."""
+
+    title: str
+    warnings: Sequence[str] = ()
+    facts: Sequence[tuple[str, str]] = ()
+    table: Sequence[Mapping[str, str]] = ()
 
 
 def _page(judgement: tuple[str, bool], table: Sequence[Mapping[str, object]], **content: Any) -> str:
@@ -146,7 +155,37 @@ def _round_ticks(largest: float) -> range:
     return range(0, max(math.ceil(largest / step), 1) * step + 1, step)
 
 
-def candidates_page(report: ReportData, target_db: float | None) -> str:
+def _result_sections(result: Mapping[str, Any], warnings: Sequence[str]) -> list[Section]:
+    sections = (
+        Section("To act on", warnings),
+        Section("Accuracy and latency", facts=list(overview.main_figures(result))),
+        Section("Each output", table=list(map(overview.accuracy_cells, result.get("accuracy") or ()))),
+        Section("Buckets", table=list(map(speed.bucket_cells, result.get("buckets") or ()))),
+        Section("To run it", facts=list(overview.how_to_run(result))),
+    )
+    return [each for each in sections if each.warnings or each.facts or each.table]
+
+
+def recording_page(report: ReportData) -> str:
+    """The page of `optimize` on a recording, with a section for each model."""
+    rows, sections = report.result.models or [], []
+    for row in rows:
+        own = row["report"] or {"result": {}, "warnings": []}
+        result, place = (own["result"], "NPU") if row["result"] else ({}, "CPU")
+        facts = [("runs on", f"the {place}"), ("verdict", row["summary"]), *overview.main_figures(result)]
+        outputs = list(map(overview.accuracy_cells, result.get("accuracy") or ()))
+        sections.append(Section(row["name"], own["warnings"], [*facts, ("by hand", row["command"])], outputs))
+    placed = sum(bool(row["result"]) for row in rows)
+    return _page(
+        (f"{placed} of {count(len(rows), 'model')} will run on the NPU.", placed == len(rows)),
+        [],
+        title=f"{report.model} on {report.arch}",
+        subtitle=f"To use them: qdqsel run {shlex.quote(report.result.path or '')} -- YOUR COMMAND",
+        sections=sections,
+    )
+
+
+def optimize_page(report: ReportData, target_db: float | None) -> str:
     rows = report.result["candidates"]
     shown = [row for row in rows if row["snr_db"] is not None and row["charged_us"] is not None]
     ticks = _round_ticks(1.15 * max((row["charged_us"] for row in shown), default=1))
@@ -171,10 +210,17 @@ def candidates_page(report: ReportData, target_db: float | None) -> str:
         "columns": [(round(100 * tick / ticks[-1], 2), f"{tick:,} µs") for tick in ticks],
     }
     subtitle = (
-        f"{speed.latency_heading(report.result, report.arch)}. SNR is of the worst output, on the tuning samples."
+        f"{speed.latency_heading(report.result, report.arch)}. A candidate's SNR is of the worst output, in tuning."
     )
     table = list(map(speed.candidate_cells, rows))
-    return _page(verdict(report), table, title=f"{report.model} on {report.arch}", subtitle=subtitle, scatter=scatter)
+    return _page(
+        verdict(report),
+        table,
+        title=f"{report.model} on {report.arch}",
+        subtitle=subtitle,
+        scatter=scatter,
+        sections=_result_sections(report.result, report.warnings),
+    )
 
 
 def profile_page(report: ReportData) -> str:
@@ -192,23 +238,10 @@ def profile_page(report: ReportData) -> str:
 
 
 def exam_page(report: ReportData) -> str:
-    def cells(row: AccuracyRow) -> dict[str, object]:
-        forms = {
-            "snr_db": ("all samples", "{:.1f} dB"),
-            "median_snr_db": ("median", "{:.1f} dB"),
-            "worst_snr_db": ("worst", "{:.1f} dB"),
-            "feature_snr_db": ("worst feature", "{:.1f} dB"),
-            "worst_sample": ("worst sample", "{}"),
-            "cosine": ("cosine", "{:.4f}"),
-            "agreement": ("agree", "{:.1%}"),
-        }
-        figures = {
-            title: "" if row.get(key) is None else form.format(row.get(key)) for key, (title, form) in forms.items()
-        }
-        return {"output": row["part"], **figures}
-
     result = report.result
     notes = [f"{result.metric['name']}: {metric_figures(result.metric)}."] if result.metric else []
     subtitle = " ".join([f"Against {result.reference}, on {result.measured_on}.", *notes, *report.warnings])
     title = f"{result.compared} against {report.model}, on {report.arch}"
-    return _page(verdict(report), list(map(cells, result.accuracy or ())), title=title, subtitle=subtitle)
+    return _page(
+        verdict(report), list(map(overview.accuracy_cells, result.accuracy or ())), title=title, subtitle=subtitle
+    )

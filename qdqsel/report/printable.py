@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from qdqsel.errors import in_keywords
 from qdqsel.report.findings import ReportData
 
 
@@ -11,4 +14,4 @@ class Report(ReportData):
     def __str__(self) -> str:
         from qdqsel.report.terminal import as_text, render
 
-        return as_text(render(self))
+        return as_text(render(replace(self, warnings=list(map(in_keywords, self.warnings)))))

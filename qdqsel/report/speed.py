@@ -18,11 +18,11 @@ def micros(time: int | None, uncosted: int = 0, cpu_nodes: int = 0) -> str:
 
 
 def latency(row: Row) -> str:
-    """The figure that decides, and the charge in it for any ops that the compiler does not cost."""
+    """The latency, and how much of it is assumed for ops that the compiler has no estimate for."""
     if not (row["uncosted_ops"] and row["estimated_us"] and (row.get("charged_us") or 0) > row["estimated_us"]):
         return micros(row["estimated_us"], row["uncosted_ops"], row.get("cpu_nodes", 0))
     ops = some([f"{number} {op}" for op, number in row["uncosted"].items()]) or count(row["uncosted_ops"], "op")
-    charge = f"{row['charged_us'] - row['estimated_us']:,} charged for {ops}"
+    charge = f"{row['charged_us'] - row['estimated_us']:,} µs assumed for {ops}"
     return f"{micros(row['charged_us'], 0, row.get('cpu_nodes', 0))} ({charge})"
 
 
@@ -31,7 +31,7 @@ def megabytes(size: int) -> str:
 
 
 def latency_rows(result: Row) -> list[tuple[str, str]]:
-    stages = {"before": result["before"], "in fp16": result.get("fp16"), "after": result}
+    stages = {"your file": result["before"], "in fp16": result.get("fp16"), "the result": result}
     return [(name, latency(each)) for name, each in stages.items() if each]
 
 
@@ -61,9 +61,8 @@ def latency_heading(result: Row, arch: str) -> str:
 
 def candidate_cells(row: Row) -> dict[str, str]:
     return {
-        "candidate": row["name"] + ", by head" * row["by_head"],
-        "estimate": latency(row),
-        "mode": row["mode"],
+        "candidate": row["name"] + ", attention split by head" * row["by_head"],
+        "latency": latency(row),
         "weights": megabytes(row["bytes"]),
         "SNR": "" if row["snr_db"] is None else f"{row['snr_db']:.1f} dB, on the {row['measured_on']}",
         "": row["status"],
@@ -115,7 +114,7 @@ def bucket_cells(bucket: Mapping[str, Any]) -> dict[str, str]:
     forms = {
         "partitions": ("partitions", "{}"),
         "snr_db": ("SNR", "{:.1f} dB"),
-        "estimated_us": ("estimate", "{:,} µs"),
+        "estimated_us": ("latency", "{:,} µs"),
     }
     return {"model": bucket["model"]} | {
         title: form.format(bucket[key]) if bucket[key] is not None else "-" for key, (title, form) in forms.items()

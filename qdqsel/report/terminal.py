@@ -1,10 +1,11 @@
-"""A report in the terminal: the verdict, then findings by reason. Names from the model are never read as markup."""
+"""A report in the terminal: the verdict, what to act on, the figures, and how to run the result.
+
+Names from the model are never read as markup.
+"""
 
 from __future__ import annotations
 
 import io
-import json
-import math
 import shlex
 import sys
 from collections import Counter
@@ -18,14 +19,22 @@ from rich.text import Text
 
 from qdqsel.errors import printable
 from qdqsel.policy.reasons import MEASURED, SEEN, asks_for_action
-from qdqsel.report import speed
-from qdqsel.report.findings import ReportData
-from qdqsel.report.result import Result
-from qdqsel.report.wording import Topic, count, figures, metric_figures, some, sweep_verdict, tally, topics, verdict
+from qdqsel.report import overview, speed
+from qdqsel.report.findings import Gate, ReportData
+from qdqsel.report.wording import (
+    Topic,
+    count,
+    figures,
+    move,
+    some,
+    sweep_verdict,
+    tally,
+    topics,
+    verdict,
+)
 
 _TOPICS, _ROWS = 12, 30  # what fits a screen or two; --json has all
 _WIDTH = 110  # when the output is not a terminal
-_INT32_MAX = 2**31 - 1  # the limit of every int64 input, which is not worth a line
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -41,16 +50,20 @@ def _columns(*rows: tuple[object, ...], styles: tuple[str, ...] = ("dim",)) -> P
     return Padding.indent(table, 2)
 
 
+def _needs_action(topic: Topic, report: ReportData) -> bool:
+    return not report.result or asks_for_action(topic.reason, quantized=report.result.weight_edits is not None)
+
+
 def _topic(topic: Topic, report: ReportData) -> Iterator[RenderableType]:
     rows, result = topic.groups, report.result
-    moves = Counter(f"{row.stock} → {row.plan} ({row.after})" for row in rows)
-    heading = plain(topic.reason.code, "bold") + plain(f"  {count(len(rows), 'group')}  {', '.join(moves)}", "cyan")
+    moves = Counter(move(row, is_done=bool(result)) for row in rows)
+    heading = plain(topic.reason.code, "bold") + plain(f"  {count(len(rows), 'group')}  {'; '.join(moves)}", "cyan")
     alarm = plain("  WRONG ON STOCK", "bold red") if report.compared else plain("  can be wrong on stock", "yellow")
     yield heading + alarm if topic.silently_wrong else heading
     lines = [("why", topic.reason.message), ("nodes", some([row.node for row in rows]))]
     if topic.silently_wrong and topic.reason.evidence == MEASURED:
         lines.insert(1, ("seen", SEEN))
-    if not result or asks_for_action(topic.reason, quantized=result.weight_edits is not None):
+    if _needs_action(topic, report):
         lines.append(("fix", topic.reason.remedy))
     yield _columns(*lines)
 
@@ -70,69 +83,80 @@ def _errors(report: ReportData) -> Iterator[RenderableType]:
     yield _columns(*((row.node, row.op, f"{row.error:.3%}", marks[row.diverges]) for row in shown), styles=())
 
 
-def _outcome(report: ReportData) -> Iterator[RenderableType]:
-    if report.promotions:
-        yield Text()
-        yield plain(f"{count(len(report.promotions), 'promotion')}", "bold")
-        rows = [(each.node, each.op, each.to, f"{each.share:.1%} of the error") for each in report.promotions]
-        yield _columns(*rows[:_ROWS], styles=())
-    if edits := report.result.get("weight_edits"):
-        yield from (Text(), plain(f"The weights gained by: {', '.join(edits)}."))
-    if report.gates:
-        marks = {True: plain("pass", "green"), False: plain("FAIL", "bold red")}
-        yield Text()
-        yield plain("Gates", "bold")
-        yield _columns(*((marks[gate.passed], gate.name, gate.detail) for gate in report.gates), styles=())
-    result = report.result
-    if result.get("accuracy"):
-        yield Text()
-        yield plain(f"Exam against {result.reference}, on {result.measured_on}", "bold")
-        yield _columns(*((each["part"], figures(each)) for each in result["accuracy"][:_ROWS]), styles=())
-    if result.same_shapes is not None:
-        yield _columns(("shapes", f"equal on {result.same_shapes:.0%} of the samples"), styles=())
-    if result.metric:
-        yield _columns((result.metric["name"], metric_figures(result.metric)), styles=())
+def _section(title: str, body: RenderableType) -> tuple[RenderableType, ...]:
+    return Text(), plain(title, "bold"), body
+
+
+def _topics(found: Sequence[Topic], report: ReportData) -> Iterator[RenderableType]:
+    for topic in found[:_TOPICS]:
+        yield from (Text(), *_topic(topic, report))
+    if len(found) > _TOPICS:
+        yield from (Text(), plain(f"{count(len(found) - _TOPICS, 'more reason')}; --json has all.", "dim"))
+
+
+def _gates(gates: Sequence[Gate]) -> Iterator[RenderableType]:
+    marks = {True: plain("pass", "green"), False: plain("FAIL", "bold red")}
+    if rows := [(marks[gate.passed], gate.name, gate.detail) for gate in gates]:
+        yield from _section("Checks", _columns(*rows, styles=()))
+
+
+def _placement(report: ReportData) -> Padding:
+    summary, result = report.summary, report.result
+    lines = [
+        ("model", f"{report.model} on {report.arch}"),
+        ("stock", f"{tally(summary['stock'])} (from {report.evidence})"),
+        ("now" if result and not report.refused else "plan", tally(summary["after"])),
+    ]
+    if result.compared:
+        lines[1:] = [("result", result.compared)]
+    if not result and not report.gates:
+        lines.append(("values", f"compared on {report.compared}" if report.compared else "not compared"))
+    return _columns(*lines)
+
+
+def _audit(report: ReportData) -> Iterator[RenderableType]:
+    """What the stock provider does with a model, or why no result was made."""
+    yield _placement(report)
+    yield from _gates([gate for gate in report.gates if not gate.passed])
+    yield from _topics(topics(report), report)
+    yield from _errors(report)
     if report.compared:
-        yield from (Text(), plain(f"The stock provider's answers, on {report.compared}", "bold"))
-        outputs = [(each["name"], f"{figures(each)}, error {each['error']:.2%}") for each in report.outputs]
-        yield _columns(*outputs[:_ROWS], styles=())
-    yield from _speed(report)
-    for warning in report.warnings:
-        yield plain(f"Warning: {warning}", "yellow")
+        outputs = [(each["name"], f"{figures(each)}, error {each['error']:.2%}") for each in report.outputs[:_ROWS]]
+        yield from _section(f"The stock provider's answers, on {report.compared}", _columns(*outputs, styles=()))
+
+
+def _result(report: ReportData) -> Iterator[RenderableType]:
+    result = report.result
+    yield from _gates([gate for gate in report.gates if not gate.passed])
+    yield from _topics([each for each in topics(report) if _needs_action(each, report)], report)
+    lines = [("model", f"{report.model} on {report.arch}"), *overview.main_figures(result)]
+    lines += [(name, result[key]) for name, key in (("result", "compared"), ("wrote", "path")) if key in result]
+    yield from (Text(), _columns(*lines))
+    if len(rows := result.accuracy or []) > 1:
+        yield from _section("Each output", _columns(*((row["part"], figures(row)) for row in rows[:_ROWS]), styles=()))
+    if result.candidates:
+        yield from _section("Candidates", _table(list(map(speed.candidate_cells, result.candidates))))
+    if result.buckets:
+        yield from _section("Buckets", _table(list(map(speed.bucket_cells, result.buckets))))
+    if result.estimated_for and result.estimated_us is not None:
+        yield from _section(speed.latency_heading(result, report.arch), _columns(*speed.latency_rows(result)))
+    if not report.refused and (steps := list(overview.how_to_run(result))):
+        yield from _section("To run it, through qdqsel or in plain ONNX Runtime", _columns(*steps))
+
+
+def _details(report: ReportData) -> Iterator[RenderableType]:
+    """What was changed and checked, for `-v`."""
+    yield from _section("What was changed", _placement(report))
+    yield from _topics([each for each in topics(report) if not _needs_action(each, report)], report)
+    if rows := [(each.node, each.op, each.to, f"{each.share:.1%} of the error") for each in report.promotions]:
+        yield from _section(f"{count(len(rows), 'tensor')} got more precision", _columns(*rows[:_ROWS], styles=()))
+    if edits := report.result.weight_edits:
+        yield from (Text(), plain(f"The weights were improved by: {', '.join(edits)}."))
+    yield from _gates([gate for gate in report.gates if gate.passed])
 
 
 def _table(rows: Sequence[Mapping[str, str]]) -> Padding:
     return _columns(tuple(plain(name, "dim") for name in rows[0]), *(tuple(row.values()) for row in rows), styles=())
-
-
-def _speed(report: ReportData) -> Iterator[RenderableType]:
-    result = report.result
-    if "candidates" in result:
-        yield from (Text(), plain("Candidates", "bold"), _table(list(map(speed.candidate_cells, result["candidates"]))))
-    if "buckets" in result:
-        yield from (Text(), plain("Buckets", "bold"), _table(list(map(speed.bucket_cells, result["buckets"]))))
-    if "estimated_for" in result and result["estimated_us"] is not None:
-        yield from (
-            Text(),
-            plain(speed.latency_heading(result, report.arch), "bold"),
-            _columns(*speed.latency_rows(result)),
-        )
-    if result.provider_options and not report.refused:
-        yield from (Text(), plain("To run it in plain ONNX Runtime", "bold"))
-        ports = (
-            (name, ", ".join(f"{key} {value}" for key, value in port.items())) for name, port in result["io"].items()
-        )
-        held = (result.input_limits or {}).items()
-        limits = ((name, f"holds {low:.4g} to {high:.4g}") for name, (low, high) in held if high != _INT32_MAX)
-        yield _columns(("QNN options", json.dumps(result["provider_options"])), *ports, *limits)
-
-
-def _gained_and_lost(result: Result) -> Iterator[tuple[str, str]]:
-    if result.estimated_for and result.estimated_us is not None:
-        yield "speed", speed.gain(result)
-    if result.accuracy:
-        poorest = min(result.accuracy, key=lambda row: math.inf if row["worst_snr_db"] is None else row["worst_snr_db"])
-        yield "accuracy", f"{figures(poorest)} ({poorest['part']})"
 
 
 def _models(report: ReportData) -> Iterator[RenderableType]:
@@ -140,6 +164,7 @@ def _models(report: ReportData) -> Iterator[RenderableType]:
     placed = sum(bool(row["result"]) for row in rows)
     wrote = f"{placed} of {count(len(rows), 'model')} will run on the NPU."
     yield plain(wrote if path or report.refused else f"{report.model} has {count(len(rows), 'model')}.", "bold")
+    yield from (plain(f"Warning: {line}", "yellow") for line in report.warnings)
     for row in rows:
         stays = "Stays on the CPU. " * (not row["result"] and bool(path or report.refused))
         yield from (Text(), plain(row["name"], "bold") + plain(f"  {count(row['calls'], 'call')}", "cyan"))
@@ -147,8 +172,6 @@ def _models(report: ReportData) -> Iterator[RenderableType]:
         yield Text(printable(f"  {row['command']}"), "dim", no_wrap=True, overflow="ignore")  # so that it can be copied
     if path:
         yield from (Text(), plain(f"To use them: qdqsel run {shlex.quote(path)} -- YOUR COMMAND"))
-    for line in report.warnings:
-        yield plain(f"Warning: {line}", "yellow")
 
 
 def render_recording(rows: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:
@@ -166,7 +189,7 @@ def render_recording(rows: Sequence[Mapping[str, Any]]) -> Iterator[RenderableTy
         )
 
 
-def render(report: ReportData) -> Iterator[RenderableType]:
+def render(report: ReportData, verbose: bool = False) -> Iterator[RenderableType]:
     if report.result.models is not None:
         yield from _models(report)
         return
@@ -177,31 +200,11 @@ def render(report: ReportData) -> Iterator[RenderableType]:
             yield from (Text(), _table(costly[:_TOPICS]))
         return
     sentence, good = verdict(report)
-    summary = report.summary
     yield plain(sentence, "bold green" if good else "bold yellow")
-    lines = [
-        ("model", f"{report.model} on {report.arch}"),
-        ("stock", f"{tally(summary['stock'])} (from {report.evidence})"),
-        ("now" if report.result and not report.refused else "plan", tally(summary["after"])),
-    ]
-    if report.result.compared:
-        lines[1:] = [("result", report.result.compared)]
-    if not report.result and not report.gates:
-        lines.append(("values", f"compared on {report.compared}" if report.compared else "not compared"))
-    yield _columns(
-        *_gained_and_lost(report.result),
-        *lines,
-        *([("wrote", report.result["path"])] if "path" in report.result else []),
-    )
-    found = topics(report)
-    for topic in found[:_TOPICS]:
-        yield Text()
-        yield from _topic(topic, report)
-    if len(found) > _TOPICS:
-        yield Text()
-        yield plain(f"{count(len(found) - _TOPICS, 'more reason')}; --json has all.", "dim")
-    yield from _errors(report)
-    yield from _outcome(report)
+    yield from (plain(f"Warning: {warning}", "yellow") for warning in report.warnings)
+    yield from _result(report) if report.result else _audit(report)
+    if report.result and verbose:
+        yield from _details(report)
 
 
 def render_sweep(rows: Sequence[Mapping[str, Any]], folder: object) -> Iterator[RenderableType]:

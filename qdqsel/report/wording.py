@@ -35,24 +35,33 @@ def some(names: Sequence[str], most: int = 3) -> str:
 
 def figures(row: Mapping[str, Any]) -> str:
     forms = {
-        "median_snr_db": "median {:.1f} dB",
-        "worst_snr_db": "worst {:.1f} dB",
-        "feature_snr_db": "worst feature {:.1f} dB",
+        "median_snr_db": "SNR {:.1f} dB on the median sample",
+        "worst_snr_db": "{:.1f} dB on the worst",
+        "feature_snr_db": "{:.1f} dB on the worst feature",
         "own_snr_db": "your file's own rounding leaves {:.1f} dB",
-        "agreement": "{:.1%} agree",
+        "agreement": "{:.1%} of the decisions are the same",
     }
     return ", ".join(form.format(row[key]) for key, form in forms.items() if row.get(key) is not None)
 
 
+def _score(metric: MetricRow) -> str:
+    return f"{metric['after']:.4g}, where your model scores {metric['before']:.4g}"
+
+
 def metric_figures(metric: MetricRow) -> str:
-    calls = count(metric["calls"], "call")
-    return f"{metric['before']:.4g} → {metric['after']:.4g}, on {metric['measured_on']}; {calls} in all"
+    return f"{_score(metric)}, on {metric['measured_on']}; {count(metric['calls'], 'call')} in all"
+
+
+def move(row: Finding, is_done: bool) -> str:
+    """Where a group runs with the stock provider, and where with qdqsel."""
+    rewritten = "rewritten, " * (row.plan == "rewritten")
+    return f"stock: {_WHERE[row.stock]}, {'now' if is_done else 'planned'}: {rewritten}{_WHERE[row.after]}"
 
 
 def _exam_figure(result: Result) -> str:
     """What a headline says of the exam."""
     if metric := result.metric:
-        return f"{metric['name']} {metric['before']:.4g} → {metric['after']:.4g}"
+        return f"{metric['name']} is {_score(metric)}"
     rows = result.accuracy or []
     if worst := [row["worst_snr_db"] for row in rows if row["worst_snr_db"] is not None]:
         return f"{min(worst):.1f} dB on the worst sample"

@@ -19,7 +19,7 @@ def exiting_after(cpu_seconds: float | None) -> Iterator[None]:
     deadline, done = time.process_time() + (cpu_seconds or math.inf), threading.Event()
 
     def watch() -> None:
-        while not done.wait(_POLL_SECONDS):
+        while not done.wait(min(_POLL_SECONDS, cpu_seconds or math.inf)):
             if time.process_time() > deadline:
                 os._exit(OUT_OF_CPU_TIME)
 

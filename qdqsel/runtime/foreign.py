@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from qdqsel.graph.folding import Typed, bare_proto
+from qdqsel.graph.constant_folding import Typed, bare_proto
 from qdqsel.graph.inference import type_proto
 from qdqsel.graph.values import array_of, bodies, numpy_type, shape_of, static_shape
 from qdqsel.runtime import provider

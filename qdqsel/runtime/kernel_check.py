@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from qdqsel.errors import gist
 from qdqsel.frontend.dialects import ImportCheck
+from qdqsel.graph.constant_folding import bare_proto
 from qdqsel.graph.dialect import Dialect
 from qdqsel.graph.emitter import Unbuildable
 from qdqsel.graph.encodings import constant
-from qdqsel.graph.folding import bare_proto
 from qdqsel.graph.ops import QDQ, RESHAPES
 from qdqsel.graph.values import (
     attributes,

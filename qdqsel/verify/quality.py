@@ -73,7 +73,7 @@ class Tally(NamedTuple):
         return self._replace(signal=self.signal + raised, energy=self.energy + raised, agreeing=agreeing)
 
     def with_htp(self, rows: Sequence[int], htp: Tally) -> Tally:
-        """With the HTP's figures for the samples that it ran. The others gain the noise that it added to those."""
+        """Use the HTP's figures for the samples that it ran, and add its mean extra error to the CPU's for the rest."""
         added = np.median(np.nan_to_num(htp.noise - self.noise[list(rows)]) / np.maximum(htp.size, 1)).clip(min=0)
         figures = np.array(self._replace(noise=self.noise + added * self.size, energy=self.energy + added * self.size))
         figures[:, list(rows)] = htp

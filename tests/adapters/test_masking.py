@@ -121,6 +121,11 @@ def test_any_stack_is_exact_at_any_length(lines, lengths):
     assert_exact(model, bucketed(model, 96), lengths)
 
 
+def test_a_norm_straight_after_a_group_norm_is_masked_as_a_plain_one():
+    model = stacked(GLOBAL["group norm"], GLOBAL["norm"])
+    assert_exact(model, bucketed(model, 96), [2, 67])
+
+
 def test_no_length_is_tried_that_leaves_a_pool_nothing():
     model = stacked("OUT = AveragePool<kernel_shape = [2], count_include_pad = 1>(IN)", GLOBAL["norm"])
     assert_exact(model, bucketed(model, 96), [2, 67])

@@ -1,6 +1,7 @@
 """`optimize`, `profile`, latency in reports, and integer or channels-last ports."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ import qdqsel
 from qdqsel.htp.ports import MODE
 from qdqsel.htp.targets import Target, find_target
 from qdqsel.report import html
+from qdqsel.report.terminal import as_text, render
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import from_text
 
@@ -46,6 +48,17 @@ def test_the_fastest_candidate_that_meets_the_target_is_written(optimized):
     assert worst_error(on_cpu(ir.load(folder / "o.onnx"), FEEDS), on_cpu(CNN, FEEDS)) < 0.05
     assert (folder / "o.html").read_text("utf-8").count("<circle") == len(rows)
     assert "Candidates" in str(report)
+
+
+@needs_estimates
+def test_the_report_puts_warnings_first_and_rewrites_under_verbose(optimized):
+    report = replace(optimized[0], warnings=["Pass --min-snr 30."])
+    marks = ["Verified", "Warning: Pass `min_snr` 30.", "accuracy ", "latency ", "QNN options"]
+    places = [str(report).index(mark) for mark in marks]
+    assert places == sorted(places)
+    assert ("Checks" in str(report), "Checks" in as_text(render(report, verbose=True))) == (False, True)
+    page = (optimized[1] / "o.html").read_text("utf-8")
+    assert all(words in page for words in ("times as fast", "worst feature", "QNN options"))
 
 
 def test_without_estimates_the_smallest_is_written_with_a_warning_and_profile_refuses(monkeypatch, tmp_path):
@@ -108,7 +121,7 @@ def test_an_uncosted_op_is_named_and_charged_by_its_own_size(tmp_path):
     report = qdqsel.quantize(model, tmp_path / "o.onnx", data=feeds, gate_samples=1)
     result = report.result
     assert (result.uncosted, result.charged_us - result.estimated_us) == ({"HardSigmoid": 1}, 1)  # the map takes 11
-    assert f"{result.charged_us:,} µs (1 charged for 1 HardSigmoid)" in str(report)
+    assert f"{result.charged_us:,} µs (1 µs assumed for 1 HardSigmoid)" in str(report)
 
 
 def test_candidates_are_kept_for_a_device_and_for_compare(tmp_path):

@@ -240,7 +240,7 @@ def test_the_exam_refuses_what_tuning_could_not_know_and_warns_under_the_target(
         activations="u8",
         target_snr=40,
     )
-    assert "though the target of 40 dB was met in tuning" in report.warnings[0]
+    assert "in the exam, where the target was 40 dB" in report.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_the_users_function_scores_every_candidate(d, tmp_path):
         "calls": len(calls),
     }
     assert min(calls) < 0.98 <= top1(model, tmp_path / "o.onnx", feeds)
-    assert "accuracy 1 →" in str(report)
+    assert "where your model scores 1" in " ".join(str(report).split())
 
 
 def test_a_metric_out_of_reach_writes_nothing(d, tmp_path):

@@ -36,7 +36,6 @@ from qdqsel.llm.cache import KVCache
 from qdqsel.llm.checkpoint import Checkpoint
 from qdqsel.llm.chunks import advice
 from qdqsel.llm.config import Config, read_architecture
-from qdqsel.llm.decoding import Graph, GraphPart
 from qdqsel.llm.genai import checking, stages
 from qdqsel.llm.graphs import block_graph, new_names, past_names
 from qdqsel.llm.memory import check_fit, memory_warnings
@@ -44,6 +43,7 @@ from qdqsel.llm.model import Model
 from qdqsel.llm.passages import read_passages, token_rows
 from qdqsel.llm.quantizing import Quantizer
 from qdqsel.llm.rope import rotation
+from qdqsel.llm.runner import Graph, GraphPart
 from qdqsel.llm.sampling import Sampling, sampler
 from qdqsel.llm.text import Text, chat_settings, read_tokenizer
 from qdqsel.runtime import provider
@@ -340,17 +340,19 @@ def test_the_agreement_over_slices_is_that_of_the_whole_vocabulary():
 def test_a_bundle_under_the_floor_is_built_with_a_wider_cache_or_else_refused(tmp_path, monkeypatch):
     checkpoint = write_checkpoint(tmp_path / "in", "qwen2", rope_theta=1e6)
     weights = load_file(checkpoint / "model.safetensors")
-    weights["model.layers.0.self_attn.k_proj.bias"][7] = 2000
+    for layer in range(2):
+        weights[f"model.layers.{layer}.self_attn.k_proj.bias"][7::16] = 2000
+    weights["lm_head.weight"] *= 3
     save_file(weights, checkpoint / "model.safetensors")
     options = {"context": 8, "one_graph": True, "verify": False}
     with monkeypatch.context() as patched:
         patched.setitem(qdqsel.llm.quantizing._CACHE, "u16", qdqsel.llm.quantizing._CACHE["u8"])
-        with pytest.raises(qdqsel.GateError, match="picked the float model's token"):
+        with pytest.raises(qdqsel.GateError, match="loses too much accuracy"):
             qdqsel.llm.build(checkpoint, tmp_path / "out", **options)
     assert [each.name for each in tmp_path.iterdir()] == ["in"]
     report = qdqsel.llm.build(checkpoint, tmp_path / "out", **options)["decode"]
-    assert report.result.agreement["kl"] < 0.05
-    assert "So it has a u16 cache" in report.warnings[-1]
+    assert report.result.agreement["top1"] > 0.75
+    assert any("So it is built with a u16 cache" in line for line in report.warnings)
 
 
 def test_an_export_stops_at_the_checkpoints_stop_token(tmp_path):

@@ -18,6 +18,7 @@ from qdqsel.graph.values import operand
 from qdqsel.htp.targets import find_target
 from qdqsel.passes.rows import builders, fold_signals, widths
 from qdqsel.passes.rows.signals import WINDOWED
+from qdqsel.pipeline import attempts
 from qdqsel.pipeline.opening import open_job
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Fixed, from_text
@@ -28,6 +29,12 @@ small = st.integers
 
 def in_rows(model):
     return [node.op_type for node in model.graph if node.op_type in WINDOWED and node.outputs[0].shape[2:][:1] == (8,)]
+
+
+@pytest.fixture
+def whatever_the_estimate(monkeypatch):
+    """Keep rows also in a stack so small that they do not pay."""
+    monkeypatch.setattr(attempts, "_as_the_estimate_prefers", lambda job, backend, *first: first)
 
 
 @st.composite
@@ -110,6 +117,7 @@ def stack(length):
     return from_text(STACK, {"x": d(1, 32, length), **weights})
 
 
+@pytest.mark.usefixtures("whatever_the_estimate")
 @pytest.mark.parametrize(("kind", "length"), [("u16", 1024), ("u16", 1001), ("u8", 1001)])
 def test_a_stack_stays_in_rows_and_is_right_on_the_htp(kind, length):
     example = typed(stack(length), kind)
@@ -144,6 +152,7 @@ def test_quantizing_folds_and_the_estimate_falls(tmp_path):
     assert result.estimated_us < 0.75 * plain.estimated_us
 
 
+@pytest.mark.usefixtures("whatever_the_estimate")
 def test_with_state_and_with_buckets(tmp_path):
     text = "j = Concat <axis = 2> (past, x)  y = Conv(j, w)  next = Slice(j, from, to, last)"
     given = {
@@ -163,11 +172,21 @@ def test_with_state_and_with_buckets(tmp_path):
     assert in_rows(ir.load(tmp_path / "s.onnx")) == in_rows(ir.load(tmp_path / "b" / "700.onnx")) == ["Conv"]
 
 
+@pytest.mark.usefixtures("whatever_the_estimate")
 def test_rows_that_go_wrong_are_given_up(monkeypatch):
     monkeypatch.setattr(builders, "_cleared", lambda x, _: x)
     example = typed(stack(1001), "u16")
     result = lowered(example.model, verify=True, data=example.feeds)
     assert (in_rows(result.model), "diverged" in codes(result.report)) == ([], False)
+
+
+@needs_estimates
+def test_rows_are_kept_only_where_the_estimate_agrees():
+    examples = [typed(stack(length), "u16") for length in (1024, 1001)]  # the second must be filled up and cleared
+    assert [bool(in_rows(lowered(each.model, verify=True, data=each.feeds).model)) for each in examples] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from support import ROOT, cli, graph
 import qdqsel
 from qdqsel.recordings.folders import read_recording
 from qdqsel.recordings.planning import as_flags, plans
+from qdqsel.report.html import recording_page
 from qdqsel.runtime.comparator import snr_db
 
 f32 = np.float32
@@ -76,6 +77,13 @@ def home(tmp_path_factory):
     assert recorded.stdout == alone(folder, "calm.py", 0, 1, 16000)
     qdqsel.quantize(folder / "calls", folder / "fast")
     return folder
+
+
+def test_a_recordings_page_has_a_section_for_each_model(home):
+    report = qdqsel.quantize(home / "calls", home / "fast")
+    page = recording_page(report)
+    assert [f"<h2>{row['name']}</h2>" in page for row in report.result.models] == [True] * 3
+    assert "2 of 3 models will run on the NPU" in page
 
 
 def alone(folder, *words):

@@ -323,7 +323,7 @@ def test_a_narrow_miss_in_the_exam_starts_a_second_search(d, tmp_path):
     options = {"data": usual, "validation": quiet, "activations": "u8", "verify": False}
     worst = qdqsel.quantize(model, tmp_path / "a.onnx", **options).result.accuracy[0]["worst_snr_db"]
     with pytest.raises(qdqsel.GateError, match="The exam failed"):
-        qdqsel.quantize(model, tmp_path / "b.onnx", min_snr=worst + 4, **options)
+        qdqsel.quantize(model, tmp_path / "b.onnx", min_snr=worst + 7, **options)
     report = qdqsel.quantize(model, tmp_path / "c.onnx", min_snr=worst + 2.9, **options)
     assert "the search ran again" in report.warnings[-1]
     assert report.result.accuracy[0]["worst_snr_db"] >= worst + 2.9

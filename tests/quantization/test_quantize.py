@@ -87,11 +87,12 @@ def test_extreme_masks_are_made_harmless(d, out, mask):
     assert report.result["snr_db"] > 45
 
 
-@pytest.mark.parametrize(("floor", "float_ops"), [(-np.inf, False), ([-np.inf] * 7 + [0], True)])
-def test_an_infinite_constant_is_dropped_or_kept_in_float(d, out, floor, float_ops):
+@pytest.mark.parametrize("floor", [-np.inf, [-np.inf] * 7 + [0]])
+def test_an_infinite_constant_that_only_selects_stays_in_integers(d, out, floor):
     model, feeds = from_text("t = Tanh(x)  m = Max(floor, t)  y = Abs(m)", {"x": d(), "floor": real(floor)})
     result = qdqsel.quantize(model, out, data=feeds).result
-    assert (result["cpu_nodes"], bool(result["float_ops"])) == (0, float_ops)
+    assert (result.cpu_nodes, result.float_ops) == (0, 0)
+    assert result.snr_db > 60
 
 
 def test_ids_carried_in_floats_keep_their_values(d, out):

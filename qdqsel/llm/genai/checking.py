@@ -18,8 +18,8 @@ from qdqsel.files import scratch
 from qdqsel.llm.bundle import TOKENIZER, Bundle
 from qdqsel.llm.cache import KVCache
 from qdqsel.llm.checkpoint import read_json
-from qdqsel.llm.decoding import process_prompt
 from qdqsel.llm.passages import read_passages
+from qdqsel.llm.runner import process_prompt
 from qdqsel.llm.sessions import open_graphs
 from qdqsel.llm.text import Text
 from qdqsel.runtime import provider
