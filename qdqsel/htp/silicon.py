@@ -20,4 +20,4 @@ class Correction(NamedTuple):
         return self.call_us + estimated_us * (self.integer if is_quantized else self.fp16)
 
 
-CORRECTIONS = {"v73": Correction(303, 0.607, 0.822, 1.27), "v81": Correction(159, 0.697, 0.617, 1.32)}
+CORRECTIONS = {"v73": Correction(299, 0.627, 0.818, 1.26), "v81": Correction(155, 0.714, 0.627, 1.30)}

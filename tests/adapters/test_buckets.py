@@ -148,7 +148,8 @@ def test_a_drop_in_file_hides_integer_and_channels_last_ports(d, tmp_path, compi
 def test_audit_profile_and_compile_take_a_folder(quantized, tmp_path):
     folder = quantized[0]
     assert qdqsel.audit(folder, data=sentences([3, 20])).summary["stock"]["cpu"] == 0
-    assert not ESTIMATES or qdqsel.profile(folder).result.profile["whole"]["us"] == quantized[1].result.estimated_us
+    largest = quantized[1].result.buckets[-1]
+    assert not ESTIMATES or qdqsel.profile(folder).result.profile["whole"]["us"] == largest["estimated_us"]
     assert qdqsel.compile(folder, tmp_path / "compiled").result.verified
     assert len(list((tmp_path / "compiled").glob("*_qnn.bin"))) == 3
     assert_answers(qdqsel.InferenceSession(tmp_path / "compiled"), embedder(), sentences([2, 11], seed=5))

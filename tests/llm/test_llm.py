@@ -342,6 +342,8 @@ def test_a_bundle_under_the_floor_is_built_with_a_wider_cache_or_else_refused(tm
     weights = load_file(checkpoint / "model.safetensors")
     for layer in range(2):
         weights[f"model.layers.{layer}.self_attn.k_proj.bias"][7::16] = 2000
+        for name in "qv":
+            weights[f"model.layers.{layer}.self_attn.{name}_proj.bias"][:] = 0
     weights["lm_head.weight"] *= 3
     save_file(weights, checkpoint / "model.safetensors")
     options = {"context": 8, "one_graph": True, "verify": False}
