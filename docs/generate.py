@@ -1,5 +1,7 @@
 """Write the pages that come from the code: `python docs/generate.py`. A test fails when they are out of date."""
 
+import json
+import re
 from pathlib import Path
 
 from qdqsel.htp.kernels import SUPPORTED
@@ -100,7 +102,40 @@ Codes are stable, so scripts may test for them. Messages may change. Braces stan
 """
 
 
-PAGES = {"operators.md": operators, "reasons.md": reasons}
+STORED = Path(__file__).parent.parent / "tests" / "stored"
+EXAMPLES = {
+    "recording-1/recording.json": "A [recording](programs.md#record).",
+    "recording-1/blur-6253695a162e/model.json": "One model of a recording.",
+    "recording-1/blur-6253695a162e/run-1/calls.json": "That model's calls in one process.",
+    "models-1/models.json": "The [results for a recording](programs.md#optimize-quantize-lower-and-audit).",
+    "buckets-2/manifest.json": "A folder of [buckets](lengths.md#buckets).",
+    "cache-1/cache.json": "A folder of [a decoder](caches.md#the-contract-for-apps).",
+    "context/tanh.onnx.manifest.json": "A [compiled model](commands.md#compile).",
+    "bundle-4/bundle.json": "An [LLM's bundle](llm.md#the-bundle).",
+    "sweep/results.json": "A [sweep's results](devices.md#results).",
+}
+
+
+def example(name):
+    """A stored file with one line for each key, and its checksums cut short."""
+    document = json.loads((STORED / name).read_text("utf-8"))
+    lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
+    return re.sub(r"\b([0-9a-f]{8})[0-9a-f]{56}\b", r"\1...", f"```json\n{{\n{lines}\n}}\n```")
+
+
+def files():
+    sections = (f"## {Path(name).name}\n\n{what}\n\n{example(name)}\n" for name, what in EXAMPLES.items())
+    return f"""# Stored files
+
+<!-- Written by docs/generate.py from tests/stored. -->
+
+These examples are of tiny models, with their checksums cut short. The linked pages explain the keys. Do not edit such a
+file, since qdqsel refuses one whose checksum has changed.
+
+""" + "\n".join(sections)
+
+
+PAGES = {"files.md": files, "operators.md": operators, "reasons.md": reasons}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():

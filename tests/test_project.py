@@ -103,8 +103,8 @@ def run_python(script, folder):
     subprocess.run([sys.executable, "-c", script], cwd=folder, check=True, env=os.environ | {"PYTHONUTF8": "1"})
 
 
-def run_readme_command(number, folder):
-    commands = [part.strip() for block in blocks("README.md", "sh") for part in re.split("&&|\n", block)]
+def run_command(page, number, folder):
+    commands = [part.strip() for block in blocks(page, "sh") for part in re.split("&&|\n", block)]
     ours = [shlex.split(command, comments=True)[1:] for command in commands if command.startswith("qdqsel ")]
     done = cli(*ours[number], cwd=folder)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -112,29 +112,29 @@ def run_readme_command(number, folder):
 
 
 def assert_runs_without_qdqsel(folder, float_model, least_db):
-    """The README's lines, in a session that refuses to put a node on the CPU."""
+    """The manual's lines, in a session that refuses to put a node on the CPU."""
     strict = 'options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")\n'
     strict += "ort.set_default_logger_severity(3)\nsession ="  # Wine crashes on a logged warning
-    run_python(blocks("README.md", "python")[-1].replace("session =", strict) + "np.save('y', outputs[0])", folder)
+    run_python(blocks("docs/model.md", "python")[-1].replace("session =", strict) + "np.save('y', outputs[0])", folder)
     feed = {name: samples[0] for name, samples in np.load(folder / "samples.npz").items()}
     truth = ort.InferenceSession(folder / float_model).run(None, feed)[0]
     assert np.linalg.norm(np.load(folder / "y.npy") - truth) < np.linalg.norm(truth) / 10 ** (least_db / 20)
 
 
 def test_the_readmes_first_command_and_its_plain_session(checkout):
-    assert run_readme_command(0, checkout).startswith("Verified")
+    assert run_command("README.md", 0, checkout).startswith("Verified")
     (checkout / "fast.onnx").rename(checkout / "minilm.htp.onnx")
     np.savez(checkout / "samples.npz", frames=np.load(SAMPLES)["frames"].reshape(-1, 1, 16, 12))
     assert_runs_without_qdqsel(checkout, "fixtures/keywords.onnx", 25)
 
 
 @pytest.mark.slow
-def test_the_readmes_real_model_outside_the_clone(tmp_path):
-    run_python(blocks("README.md", "python")[0], tmp_path)
-    run_readme_command(1, tmp_path)
-    options = run_readme_command(2, tmp_path).partition("QNN options")[2]
-    assert " ".join(options.split()) in blocks("README.md", "python")[-1]
-    assert run_readme_command(3, tmp_path).startswith("Verified")
+def test_the_walk_through_minilm_outside_the_clone(tmp_path):
+    run_python(blocks("docs/model.md", "python")[0], tmp_path)
+    run_command("docs/model.md", 0, tmp_path)
+    options = run_command("docs/model.md", 1, tmp_path).partition("QNN options")[2]
+    assert " ".join(options.split()) in blocks("docs/model.md", "python")[-1]
+    assert run_command("docs/model.md", 2, tmp_path).startswith("Verified")
     assert_runs_without_qdqsel(tmp_path, "minilm.onnx", 25)
 
 
