@@ -125,7 +125,7 @@ def example(name):
 
 def files():
     sections = (f"## {Path(name).name}\n\n{what}\n\n{example(name)}\n" for name, what in EXAMPLES.items())
-    return f"""# Stored files
+    return """# Stored files
 
 <!-- Written by docs/generate.py from tests/stored. -->
 

@@ -141,7 +141,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged_model(path: Path) -> Iterator[Path]:
-    """The same for a model with companions. It replaces only its own, and is never beside those of another."""
+    """Stage a model with its companion files. It replaces only its own, and never meets those of another."""
     with _draft_folder(path) as draft:
         yield draft / path.name
         _keep_modes(draft, path.parent, path)

@@ -80,7 +80,7 @@ def _namesakes(shapes: Mapping[str, ir.Shape | None], axis: Axis) -> list[Axis]:
 
 
 def _pads(given: Any, named: Sequence[str], inputs: Mapping[str, ir.Value]) -> dict[str, float]:
-    """A bare number is for the inputs that --bucket names, and so not for a mask that follows them."""
+    """Read --pad-value. A bare number is for the inputs that --bucket names, and not for a mask that follows."""
     pads = dict(given) if isinstance(given, Mapping) else dict.fromkeys(named, given) if given is not None else {}
     for name, pad in pads.items():
         if name not in inputs:

@@ -73,7 +73,7 @@ class Cache(Adapter):
         return self.start is not None and not feed[self.start.flag].all()
 
     def length(self, feed: Feed) -> int:
-        """Of the past. That of a first step is only a placeholder."""
+        """The length of a feed's past. That of a first step is only a placeholder."""
         return 0 if self.is_first(feed) else self.pasts[0].length(feed)
 
     def token_count(self, feed: Feed) -> int:

@@ -99,7 +99,7 @@ class Contract:
 
     @property
     def sizes(self) -> Sequence[Sizes]:
-        """Of each static model, smallest first."""
+        """The sizes of each static model, smallest first."""
         return self.buckets.sizes if self.buckets else [()]
 
     @functools.cached_property
@@ -109,7 +109,7 @@ class Contract:
         return [] if cache is None else [FirstStep(cache, self.first), cache] if cache.start else [cache]
 
     def adapters(self, sizes: Sizes) -> list[Adapter]:
-        """Those around the static model of these sizes, the outermost first."""
+        """The adapters around the static model of these sizes, the outermost first."""
         return [*self.decoding, self.buckets.at(sizes)] if self.buckets else self.decoding
 
     def sizes_for(self, feed: Feed) -> Sizes:

@@ -45,7 +45,7 @@ class Front(Adapter):
     model: ir.Model  # in standard ONNX, at the working opset
 
     def enter(self, w: Wrapper, given: Values) -> Values:
-        """Its nodes stand in an If that is always taken, so that the provider takes none of them."""
+        """Add the front's nodes, inside an If that is always taken, so that the provider takes none of them."""
         graph, outputs = w.editor.model.graph, self.model.graph.outputs
         always = w.op("Greater", w.length(w.op("Shape", w.op("Unsqueeze", next(iter(given.values())), 0)), 0), 0)
 

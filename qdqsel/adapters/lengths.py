@@ -114,7 +114,7 @@ def _through(short: int, low: int, long: int, high: int, stretch: int) -> list[S
 
 
 def _staircase(known: Mapping[int, int], measure: Callable[[int], int | None], stretch: int) -> Staircase | None:
-    """Where those that fit the `known` lengths differ, the model is asked."""
+    """Fit a tensor's length to the input's. Where several formulas fit `known`, run the model to decide."""
     (short, low), (long, high) = min(known.items()), max(known.items())
     fitting = [each for each in _through(short, low, long, high, stretch) if all(each.at(n) == known[n] for n in known)]
     untried = np.arange(1, long + 1)

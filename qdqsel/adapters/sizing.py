@@ -38,7 +38,7 @@ def at_largest_size(model: ir.Model, buckets: Buckets, feeds: Iterable[Feed]) ->
 
 
 def _with_followers(buckets: Buckets, inputs: Mapping[str, ir.Value], seen: Sequence[Mapping[str, Sizes]]) -> Buckets:
-    """An axis that varies in step with a dimension in all the samples shares it, whatever the model calls it."""
+    """Add to a dimension each axis that varies in step with it in all the samples, whatever its name."""
     axes = [Axis(name, n) for name in inputs for n in range(len(seen[0][name]))] if seen else []
     lengths = {axis: [each[axis.input][axis.number] for each in seen] for axis in axes}
     taken, dimensions = set(itertools.chain(*buckets.dimensions)), []

@@ -88,7 +88,7 @@ def _crops(buckets: Buckets, dimension: int) -> list[Crop]:
 
 
 def _scaled(crop: Crop, positions: int) -> int:
-    """So many of the input's positions, in those of an output."""
+    """Convert a number of the input's positions into an output's."""
     return math.ceil(positions * crop.length.slope)
 
 

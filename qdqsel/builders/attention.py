@@ -30,7 +30,7 @@ def attention(
     softcap: float = 0,
     **_: Any,
 ) -> list[Term]:
-    """A query that may see nothing gives zeros."""
+    """Build attention from standard ops. A query that is masked throughout gives zeros."""
     packed = q.rank == 3
     if packed:
         q, k, v = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)

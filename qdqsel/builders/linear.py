@@ -47,7 +47,7 @@ def gemm(
 def convolution(
     e: Emitter, x: Term, w: Term, bias: Term | None = None, *, dilations: Sequence[int] = (), **_: Any
 ) -> list[Term]:
-    """A dilated kernel is a larger kernel with zeros in it."""
+    """Rebuild a Conv. A dilated kernel becomes a larger one with zeros in it."""
     steps = dilations or [1] * (w.rank - 2)
     kernel = [(size - 1) * step + 1 for size, step in zip(w.shape[2:], steps)]
     spread = np.zeros((*w.shape[:2], *kernel), w.dtype)
@@ -86,7 +86,7 @@ def without_output_padding(
 
 @builds("as_scaling")
 def as_scaling(e: Emitter, x: Term, w: Term, bias: Term | None = None, **_: Any) -> Term:
-    """A depthwise kernel of one tap multiplies each channel by a number."""
+    """Rewrite a depthwise Conv of one tap as a multiplication by a number for each channel."""
     axes, by_channel = windows(e.node), (-1, *[1] * (x.rank - 2))
     if any(each.before or each.after for each in axes):
         raise Unbuildable("it is padded, and the HTP miscomputes a strided Slice after a Pad")

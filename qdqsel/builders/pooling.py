@@ -15,7 +15,7 @@ from qdqsel.graph.windows import Windows, windows
 
 @builds("MaxPool")
 def max_pool(e: Emitter, x: Term, *, storage_order: int = 0, **_: Any) -> list[Term | None]:
-    """A tap in the padding reads another tap of its window instead, which cannot change the maximum."""
+    """Build a MaxPool from its taps. One in the padding reads another of its window, which leaves the maximum."""
     where = None
     if e.wants(1):
         plane = math.prod(x.shape[2:])

@@ -40,7 +40,7 @@ def stream_to_terminal(tokens: Iterable[Token], runs_on: str, logits: Path | Non
 
 
 def converse(model: Model, system: str | None, arguments: Mapping[str, Any] | None, options: Mapping[str, Any]) -> None:
-    """Until the input ends. Once the context is full, the oldest turns are dropped."""
+    """Answer each line until the input ends. Once the context is full, the oldest turns are dropped."""
     opening, turns = [{"role": "system", "content": system}] if system else [], list[dict[str, str]]()
     for line in filter(None, map(str.strip, _lines())):
         turns.append({"role": "user", "content": line})

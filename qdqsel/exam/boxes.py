@@ -64,7 +64,7 @@ def _are_whole(numbers: np.ndarray) -> bool:
 
 
 def _tables(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """As [images, boxes, columns]: four for the box, and then scores, or a score and a class."""
+    """Reshape a detector's outputs to [images, boxes, columns]: the box, then scores, or a score and a class."""
     table, rows = arrays[0], arrays[0].shape[:-1]
     if len(arrays) > 1:
         table = np.concatenate([each.reshape(*rows, math.prod(each.shape[len(rows) :])) for each in arrays], -1)

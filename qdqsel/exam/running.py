@@ -97,7 +97,7 @@ class LoadedResult:
 
 
 def _without_adapters(run: HtpRun, model: ir.Model) -> HtpRun:
-    """Where the static model runs. The nodes around it are on the CPU by design."""
+    """Count the static model's placement alone, since the nodes around it are on the CPU by design."""
     if not any((node.name or "").startswith(ADAPTER) for node in model.graph):
         return replace(run, outputs=[])
     own = (node for node in model.graph if not (node.name or "").startswith(ADAPTER))

@@ -93,7 +93,7 @@ def _on_choices(scorer: Scorer, section: Section, tally: Tally) -> Iterator[Rema
 
 
 def _on_details(scores: Scores, standard: Standard, noisy: set[str]) -> Iterator[Remark]:
-    """A feature needs less than its whole output does, and less again if the user has lowered the floor."""
+    """Judge an output's features, which need less than the whole, and less again if the user lowered the floor."""
     for feature in scores.features:
         floor = None if feature.output in noisy else standard.floor_for(feature.output)
         if floor is not None and feature.snr_db < (least := needed_db(feature) + min(floor - FLOOR_DB, 0)):
@@ -121,7 +121,7 @@ def _on_places(measured: Measurements, number: int, standard: Standard) -> Itera
 
 
 def _beside_own_noise(section: Section, tally: Tally, own: Tally) -> Iterator[Remark]:
-    """A file that rounds at run time does not match itself. No result can come nearer to it than it does."""
+    """Judge a result against a file that quantizes at run time, allowing for that file's own noise."""
     if tally.size.any() and not tally.snr_db >= min(own.snr_db - _UNDER_OWN_NOISE, FLOOR_DB):
         figures = f"{tally.snr_db:.1f} dB, where your file's own rounding leaves {own.snr_db:.1f}"
         yield Remark(f"{section.name!r} has {figures}.", refuses=True)

@@ -15,7 +15,7 @@ from qdqsel.graph.values import walk
 
 
 def _matches(pattern: str, names: Iterable[str]) -> set[str]:
-    """A name stands for itself, even if it holds brackets."""
+    """Match a node's name against a glob. A name also matches itself, even if it holds brackets."""
     names = set(names)
     return {pattern} if pattern in names else {name for name in names if fnmatchcase(name, pattern)}
 

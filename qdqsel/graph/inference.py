@@ -63,7 +63,7 @@ def infer(node: ir.Node, inputs: Inputs, opset: int) -> list[Typed]:
 
 
 def check_schema(node: ir.Node, opset: int) -> None:
-    """That the node has the inputs and attributes of its op. Inference checks that too, where it can run."""
+    """Check that a node has the inputs and attributes of its op, also where shape inference cannot run."""
     rules = None if node.domain else schema(node.op_type, opset)
     if rules is None:
         return

@@ -14,7 +14,7 @@ from typing import NamedTuple
 _BY_VTCM_MB = {
     2: (32, 35, 38, 41, 45, 46, 50, 58, 61, 64, 73, 74, 76, 78, 93),
     4: (30, 34, 37, 54, 68, 70, 86, 95, 96),
-    12: (103,),
+    12: (103, 113),
     16: (72,),
 }
 _VTCM_MB = {number: size for size, numbers in _BY_VTCM_MB.items() for number in numbers}  # the rest have 8
@@ -107,7 +107,7 @@ _BY_NAME = {plain(name): chip for chip in CHIPS for name in (chip.soc_model, *ch
 
 
 def chip_named(name: object) -> Chip | None:
-    """A part name may end in a grade, as SM8650-AB and SA8295P do."""
+    """Find a chip by a name or its number. A part name may end in a grade, as SM8650-AB and SA8295P do."""
     key = next((plain(family) for form, family in _FAMILIES.items() if re.fullmatch(form, plain(name))), plain(name))
     return _BY_NAME.get(key) or _BY_NAME.get(re.sub(r"(?<=[a-z]\d{4})(p|a[a-z])$", "", key))
 

@@ -102,7 +102,7 @@ def target_on(description: str, arch: str | int | None, soc: str | int | None) -
 
 
 def check_device(description: str, soc_model: int | None) -> None:
-    """A real device builds and runs for itself, whatever chip it is told."""
+    """Refuse a target other than the device's chip, since a device builds for itself whatever it is told."""
     device, wanted = chip_described(description), chip_named(soc_model)
     if device and wanted and device != wanted:
         raise QdqselError(

@@ -81,7 +81,7 @@ def takes_weight(node: ir.Node, encoding: Encoding, activations: np.dtype) -> bo
 
 
 def takes_wide(node: ir.Node) -> bool:
-    """A convolution in 3-D has no kernel for 16-bit weights."""
+    """Whether the op's kernel takes 16-bit weights. That of a 3-D convolution does not."""
     return not node.op_type.startswith("Conv") or rank_of(operand(node, 1)) < MAX_RANK
 
 

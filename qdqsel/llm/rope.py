@@ -31,7 +31,7 @@ def _llama3(rope: Raw, frequencies: np.ndarray, context: int) -> Rope:
 
 
 def _longrope(rope: Raw, frequencies: np.ndarray, context: int) -> Rope:
-    """Only the short factors are supported: the change to the long ones, in mid-text, would void all cached keys."""
+    """Apply longrope's short factors. A change to the long ones, in mid-text, would void all cached keys."""
     trained = rope["original_max_position_embeddings"]
     if context > trained:
         raise QdqselError(

@@ -138,7 +138,7 @@ def _as_the_estimate_prefers(
     """Turn off each pass for speed that makes the model slower."""
 
     def cost(model: ir.Model, origins: Container[str]) -> Cost:
-        """Of the part that the pass changes, since the whole of a large model takes minutes to compile."""
+        """Estimate the part that the pass changes, since the whole of a large model takes minutes to compile."""
         groups = [group for group in groups_of(model) if lineage(group.node).origin in origins]
         return Cost(excerpt(model, with_conversions(groups)), job.settings.target, job.provider_options, backend)
 

@@ -48,7 +48,7 @@ def best_cut(model: ir.Model, roots: Sequence[ir.Node]) -> Cut | None:
 
 
 def _work(node: ir.Node) -> int:
-    """A product of unknown shape counts as one use of its weight."""
+    """Count multiplications. A product of unknown shape counts as one use of its weight."""
     return multiplications(node) or _weights(node)
 
 

@@ -165,7 +165,7 @@ def estimate_of(run: HtpRun) -> Estimate:
 
 
 def _fp16_cost(made: Made, backend: Backend) -> Cost | None:
-    """Only for a float model that was quantized without fp16 as a candidate."""
+    """Estimate the model in fp16, if it was a float model and fp16 was no candidate."""
     job, target = made.job, made.job.settings.target
     is_float = job.float_model is None and not any(op_of(node) == QUANTIZE for node in job.prepared.graph)
     if made.choice and not made.choice.candidates and target.fp16 and is_float:

@@ -47,7 +47,7 @@ def mask_inputs(job: Job) -> dict[ir.Value, float]:
 
 
 def with_tamed_inputs(job: Job, level: float) -> Job:
-    """A Clip after each such input, which its encoding's saturation then does for nothing."""
+    """Clip mask inputs. Quantization makes the Clip free."""
     lowest = {value.name: low for value, low in mask_inputs(job).items()}
     if not lowest:
         return job

@@ -64,7 +64,7 @@ def _with_few_samples(bench: Bench) -> Bench:
 
 
 def _keep_what_absorbed_the_kept(prepared: ir.Model, flat: ir.Model) -> None:
-    """A node that was fused into a later one passes --keep-float on to it."""
+    """Pass --keep-float on from a node to the later one that it was fused into."""
     alive, heirs = {lineage(node).origin for node in flat.graph}, set[str | None]()
     for node in prepared.graph:
         if (lineage(node).kept == FLOAT or node.name in heirs) and node.name not in alive and not bodies(node):

@@ -33,7 +33,7 @@ class Goal(NamedTuple):
         return self.output or self.section.output
 
     def shortfall(self, tally: Tally, spare: float) -> Shortfall:
-        """By the samples together, or by the worst if that is further from having `spare` decibels over the floor."""
+        """Decibels missing, over all samples or on the worst, which needs `spare` decibels over the floor."""
         disagree = tally.agreement is not None and tally.agreement < constants.LEAST_AGREEMENT
         pooled = Shortfall(self, tally.snr_db, self.decibels + constants.TOSS_UP_DB * disagree - tally.snr_db)
         if self.floor is None or (missing := self.floor + spare - tally.worst_db) <= pooled.missing:

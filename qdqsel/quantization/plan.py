@@ -59,7 +59,7 @@ class Edit(NamedTuple):
 
 
 def tensor_unit(value: ir.Value) -> Unit:
-    """A tensor keeps its encoding as it is moved about, and gives it to the op before a Relu or Clip."""
+    """The unit that owns a tensor's encoding. Data movement keeps it, and a Relu or Clip shares its op's."""
     while (node := value.producer()) is not None and not is_constant(value):
         feeds_clamp = node.op_type in CLAMPS and only_consumer(operand(node)) is node
         if node.op_type not in MOVERS and not feeds_clamp:
@@ -206,7 +206,7 @@ class Plan:
 
 
 def _around_final_sigmoids(model: ir.Model) -> Iterator[tuple[str, Interval]]:
-    """An alarm that no sample raised must still be able to go off."""
+    """Widen the ranges around a final Sigmoid, so that an alarm which no sample raised can still go off."""
     for node in filter(None, (made_by(behind(value, MOVERS), "Sigmoid") for value in model.graph.outputs)):
         yield operand(node).name or "", _DECISIVE_LOGITS
         yield node.outputs[0].name or "", Interval(0, 1)

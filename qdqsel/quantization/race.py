@@ -88,7 +88,7 @@ class Race:
         return min(pursuits, key=lambda each: self._best_case(pursuits[each])) if others else first
 
     def _next_to_work_on(self, pursuits: Mapping[Pursuit, Candidate]) -> Pursuit:
-        """The one that may still be the fastest. Before a long search, a good one that needs none is secured."""
+        """Pick the candidate that may still be the fastest. Before a long search, first prove one that needs none."""
         leader = self._fastest(pursuits)
         is_unsecured = len(pursuits) > 1 and _left_for_a_search(pursuits[leader]) > 0 and not self._proven
         if not is_unsecured or self._search_work < constants.LONG_SEARCH:
@@ -133,7 +133,7 @@ class Race:
         return min(second_best, key=_missing) if second_best else self._most_accurate(given_up)
 
     def _most_accurate(self, given_up: Sequence[Candidate]) -> Candidate:
-        """Of candidates that all fell short, the nearest, if only a target that the user did not give is missed."""
+        """Pick the most accurate candidate, if all missed only a target that the user did not give."""
         for each in sorted((each for each in given_up if each.accuracy), key=_missing):
             if each.accuracy and self._evaluator.improver.is_acceptable(each.accuracy):
                 with suppress(GateError):

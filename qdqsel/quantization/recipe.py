@@ -80,7 +80,7 @@ class Recipe:
 
 
 def plain_recipes(target: Target) -> list[Recipe]:
-    """One for each type that the chip can compute in."""
+    """List a starting recipe for each type that the chip can compute in."""
     types: list[ActivationType | None] = [None, "u16", "u8"] if target.fp16 else ["u16", "u8"]
     return [Recipe(each, mode=MODES[0]) for each in types]
 

@@ -24,7 +24,7 @@ _TAKING_APART = RESHAPES | names("Transpose Slice Split Gather")
 
 
 def keep_sections_apart(job: Job, plan: Plan, truth: Sequence[Feed]) -> Plan:
-    """A chip without floats, or values beyond fp16, leave u16 as the best that can hold both sections."""
+    """Give each section of an output its own encoding. They are joined in float, or in u16 where fp16 cannot."""
     mixing = [node for value in plan.flat.graph.inputs for node in _splitting(plan, value)]
     for output in outputs_of(plan.flat).values():
         mixing += output.mixing_nodes(sections_of([output], truth)) if output.joins else []

@@ -55,7 +55,7 @@ def _weight(node: ir.Node) -> np.ndarray:
 
 
 def _in_batches(sources: Sequence[_Source]) -> Iterator[list[_Source]]:
-    """As many as there is memory for."""
+    """Split the nodes into batches that fit in memory."""
     batch, held = list[_Source](), 0
     for source in sources:
         node = source[0][0]

@@ -63,7 +63,7 @@ class Calls(NamedTuple):
         return [Axis(name, number) for name, shape in self.shapes[0].items() for number in range(len(shape))]
 
     def varying(self, axes: Sequence[Axis]) -> list[Axis]:
-        """Of the axes that vary in step, the first. The others follow it by themselves."""
+        """List the axes that vary. Of those that vary in step, only the first, since the others follow it."""
         first = {self.lengths(axis): axis for axis in reversed(axes) if len(set(self.lengths(axis))) > 1}
         return [axis for axis in axes if axis in first.values()]
 
@@ -167,7 +167,7 @@ def _flag(calls: Calls, axes: Sequence[Axis]) -> str:
 
 
 def _in_tiles(model: Path, feeds: Sequence[Feed], options: Options) -> Options | None:
-    """The same with one smaller bucket, if the largest is slow to examine and tiles give the same answers."""
+    """Plan one smaller bucket, if the largest is slow to examine and tiles give the same answers."""
     job, named = open_job(model, options | {"data": feeds}), bucketed_names(options.get("bucket"))
     buckets = job.contract.buckets
     assert buckets is not None

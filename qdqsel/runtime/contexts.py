@@ -86,7 +86,7 @@ def check(model: Path) -> Context:
 
 
 def check_to_run(model: Path, arch: str | None, soc: str | int | None) -> Context:
-    """The same, for a context that is to run on this machine's NPU, or else as the chip that is named."""
+    """Check a context's files, and that it can run on this machine's NPU, or else on the chip that is named."""
     context = check(model)
     target = context.target
     wanted = host.target(arch, soc) if arch or soc or host.has_npu() else target

@@ -128,7 +128,7 @@ class BackendProcess:
             record_failure(folder, cause, "trouble")
 
     def _run(self, folder: Path, timeout: float, on_sample: Callable[[], object]) -> None:
-        """Only a crash that repeats in a fresh child is the model's fault."""
+        """Run a job, and retry a crash in a fresh child. Only one that repeats is the model's fault."""
         crashes = status = 0
         while crashes < 2 and not self._closed:
             child = self.start()

@@ -35,7 +35,7 @@ def command_words(command: str, windows: bool) -> list[str]:
 
 
 def quoted_for_host(program: str) -> str:
-    """A Windows path is for cmd.exe, which knows no single quotes."""
+    """Quote a path for the host's shell. Windows has cmd.exe, which knows no single quotes."""
     return f'"{program}"' if "\\" in program or PureWindowsPath(program).drive else shlex.quote(program)
 
 

@@ -60,7 +60,7 @@ def write_tagged(model: ir.Model, path: Path) -> Tags:
 
 
 def unseed(compiled: Path) -> None:
-    """A context keeps the nodes that run on the CPU, and must not keep our seed."""
+    """Remove our seed from the random ops that a compiled context keeps on the CPU."""
     model = ir.load(compiled)
     for node in walk(model.graph):
         if attribute(node, "seed") == _SEED:

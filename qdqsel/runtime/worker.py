@@ -67,7 +67,7 @@ def _near(context: str) -> str:
 
 
 def _named_after(model: Path, context: str) -> Path:
-    """A copy of the model. A graph's name follows its model's path, and no two shared graphs may have the same."""
+    """Copy a model under its context's name. Graphs are named after the path, and shared ones must differ."""
     return shutil.copyfile(model, Path(f"source-{Path(context).name}"))
 
 
@@ -103,7 +103,7 @@ def _compile(folder: Path, job: dict[str, Any]) -> ort.InferenceSession:
 
 
 def _graph_dumps(folder: Path) -> list[Path]:
-    """One for each partition, and not its tensor log, nor the trace, which `QNN*` would match on Windows."""
+    """List each partition's graph dump, without the tensor logs and the trace that `QNN*` matches on Windows."""
     return list(folder.glob(f"{provider.NAME}*[0-9].json"))
 
 

@@ -99,7 +99,7 @@ def _rewindable(source: Any) -> Callable[[], Any]:
 
 
 def _windows(feed: Feed, inputs: Mapping[str, ir.Value]) -> Iterator[Feed]:
-    """A tensor that is longer than its fixed shape gives as many samples as fit into it, end to end."""
+    """Cut a tensor that is longer than its fixed shape into as many samples as fit, end to end."""
     sizes = {name: list(value.shape or feed[name].shape) for name, value in inputs.items()}
     wanted = {
         name: [size if isinstance(size, int) else real for size, real in zip(sizes[name], array.shape)]

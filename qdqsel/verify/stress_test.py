@@ -17,7 +17,7 @@ from qdqsel.verify.bench import Bench
 
 class StressTest:
     def __init__(self, bench: Bench, usual: Judge, tolerance: float) -> None:
-        """A streaming model gets none, since its state would run on into them."""
+        """Prepare the stress samples. A streaming model gets none, since its state would run on into them."""
         model = bench.prepared
         made = [] if bench.state else stress.stress_samples(model, usual.feeds, ladder=bench.samples is None)
         made = [each for each in made if not (bench.caches and each.name == stress.MASKED_ROW)]  # a token sees itself

@@ -42,6 +42,20 @@ def test_rows_say_what_ran_where_and_the_table_reads_back(tmp_path):
     assert as_if_on_a_device[key._replace(arch="v73")][:2] == (pytest.approx(0.07), "measured")
 
 
+@pytest.mark.parametrize(
+    ("case", "kernel"),
+    [
+        ("hardswish-float", "ElementWiseNeuron"),
+        ("reducesum-u8", "ReduceSum"),
+        ("reducemean-u8", "ReduceMean"),
+        ("gemm-transposed-u8", "FullyConnected"),
+    ],
+)
+def test_a_form_that_the_provider_doubts_is_measured_on_its_own_kernel(tmp_path, case, kernel):
+    (row,) = qdqsel.sweep(out=tmp_path, k=f"{case}-native-large", jobs=1)
+    assert (row["status"], row["types"]["float" if "float" in case else "integer"]) == ("pass", {kernel: 1})
+
+
 def test_a_users_model(tmp_path):
     (row,) = qdqsel.sweep([QDQ_MODEL], out=tmp_path, data=SAMPLES)
     assert (row["case"], row["status"], row["cpu_nodes"]) == (QDQ_MODEL.name, "pass", 0)

@@ -12,7 +12,7 @@ from qdqsel.graph.ops import DEQUANTIZE
 
 
 def _unpacked(packed: np.ndarray, rows: int, bits: int) -> np.ndarray:
-    """The lowest bits of each byte come first."""
+    """Unpack low-bit integers from bytes, lowest bits first."""
     fields = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
     return (fields & np.uint8((1 << bits) - 1)).reshape(rows, -1)
 

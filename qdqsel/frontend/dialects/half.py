@@ -101,7 +101,7 @@ def store_in_fp16(editor: Editor) -> None:
 
 
 def quantize_inputs_directly(editor: Editor) -> None:
-    """An fp16 input that is only quantized needs no Cast to float32 first."""
+    """Drop the Cast to float32 after an fp16 input that is only quantized."""
     for value in editor.model.graph.inputs:
         cast = only_consumer(value) if value.dtype == ir.DataType.FLOAT16 else None
         if cast is None or cast.op_type != "Cast" or (wide := cast.outputs[0]).dtype != ir.DataType.FLOAT:

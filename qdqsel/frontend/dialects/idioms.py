@@ -146,7 +146,7 @@ def _tested_zero(node: ir.Node) -> ir.Value | None:
 
 @_imports("IsInf", "Equal", when=_tested_zero)
 def division_by_zero(e: Emitter, *_: Term, matched: ir.Value, **__: Any) -> Term:
-    """A test for the infinity of 1 / x is a test of x. The HTP gives a finite number there."""
+    """Rewrite a test for the infinity of 1 / x as a test of x, since the HTP gives a finite number there."""
     return e.term(matched).equals(0).reshape(*e.result.shape)
 
 

@@ -64,7 +64,7 @@ def _zeros_from(value: ir.Value) -> float:
 
 
 def _cleared(x: Term, length: int) -> Term:
-    """With zeros after the signal's end."""
+    """Set the filling after the signal's end to zero."""
     flags, encoding = _is_real(x, length), carried_encoding(x.value)
     if flags.all() or _zeros_from(x.value) <= length:
         return x
@@ -88,7 +88,7 @@ def _span(x: Term, start: int, stop: int, level: float = 0) -> Term:
 
 
 def reshaped(x: Term, *shape: int) -> Term:
-    """In another shape. A constant keeps its integers."""
+    """Reshape a term. A constant keeps its integers."""
     encoding = carried_encoding(x.value)
     if not x.is_constant:
         return _kept(x.reshape(*shape), x)

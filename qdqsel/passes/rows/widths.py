@@ -46,7 +46,7 @@ def row_widths(groups: Sequence[Group], target: Target) -> dict[ir.Node, int]:
 
 
 def _lengths(group: Group) -> tuple[int, int]:
-    """Of its input and of its result."""
+    """The lengths of an op's input and of its result."""
     result, signal = signal_of(group.result), signal_of(group.value())
     assert result is not None
     return (signal if signal and group.op not in BROADCASTING else result).length, result.length

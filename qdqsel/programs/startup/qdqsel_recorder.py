@@ -153,7 +153,7 @@ class _Calls:
 
 
 def _save(file: Any, feed: Mapping[str, np.ndarray]) -> None:
-    """As numpy.savez does, which cannot take every name."""
+    """Write arrays as an .npz file. numpy.savez cannot take every name."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, x in feed.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
