@@ -153,7 +153,7 @@ def test_a_live_audit_calls_wrong_only_what_it_saw(d):
     model = typed(from_text("y = Gather(table, x)", {"table": (table := d()), "x": np.int64([1, 2])}), "u8").model
     safe, negative = (qdqsel.audit(model, data=[{"table": table, "x": np.int64(ids)}]) for ids in ([1, 2], [-1, -3]))
     assert [each.trips("wrong") for each in (qdqsel.audit(model, static=True), safe, negative)] == [True, False, True]
-    assert f"worst {safe.outputs[0]['worst_snr_db']:.1f} dB" in str(safe)
+    assert f"{safe.outputs[0]['worst_snr_db']:.1f} dB on the worst" in str(safe)
 
 
 def test_a_row_index_is_not_an_image(tmp_path):

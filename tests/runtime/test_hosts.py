@@ -289,8 +289,8 @@ def test_a_context_runs_on_a_newer_arch_but_not_with_less_vtcm(tmp_path):
 
 
 def test_only_a_context_with_floats_is_refused_on_a_chip_without_them(monkeypatch, tmp_path):
-    for name, model in (("floats", FLOAT_MODEL), ("integers", QDQ_MODEL)):
-        qdqsel.compile(model, tmp_path / f"{name}.onnx", verify=False)
+    for name, model, soc in (("floats", FLOAT_MODEL, "8 Gen 2"), ("integers", QDQ_MODEL, "7+ Gen 3")):
+        qdqsel.compile(model, tmp_path / f"{name}.onnx", soc=soc, verify=False)
     monkeypatch.setattr(host, "has_npu", lambda: True)
     monkeypatch.setattr(host, "description", lambda: "SM8635")
     assert contexts.check_to_run(tmp_path / "integers.onnx", None, None).target.arch == "v73"
