@@ -65,7 +65,7 @@ def accuracy(name, folder):
 
 def host_microseconds(model):
     """All but the sessions' own runs, whose answers are played back."""
-    decode, cache, answers = model._graphs[1], model._new_cache(), []
+    decode, cache, answers = model._graphs[1], model._new_memory(model._bundle.first_token).cache, []
     parts = decode.parts
     decode.parts = [
         part._replace(run=lambda feed, run=part.run: answers.append(run(feed)) or answers[-1]) for part in parts
