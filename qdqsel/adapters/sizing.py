@@ -14,11 +14,10 @@ from qdqsel.adapters.contract import NodeArg
 from qdqsel.errors import QdqselError
 from qdqsel.files import fingerprint
 from qdqsel.frontend.inputs import set_shapes
+from qdqsel.graph.ops import POOLS
 from qdqsel.graph.values import fed_inputs, shape_of
 from qdqsel.report.wording import count
 from qdqsel.runtime.feeds import Feed
-
-_POOLS = ("AveragePool", "LpPool", "MaxPool")
 
 
 def at_largest_size(model: ir.Model, buckets: Buckets, feeds: Iterable[Feed]) -> tuple[ir.Model, Buckets]:
@@ -91,10 +90,10 @@ def with_sizes(model: ir.Model, buckets: Buckets, sizes: Sizes | None) -> ir.Mod
 
 def empties_a_pool(model: ir.Model, buckets: Buckets, sizes: Sizes) -> bool:
     """Whether a pool's window does not fit at these sizes. ONNX Runtime may crash on its empty result."""
-    if not any(node.op_type in _POOLS for node in model.graph):
+    if not any(node.op_type in POOLS for node in model.graph):
         return False
     sized = ShapeInferencePass(strict_mode=False)(with_sizes(model, buckets, sizes)).model
-    shapes = (node.outputs[0].shape or () for node in sized.graph if node.op_type in _POOLS)
+    shapes = (node.outputs[0].shape or () for node in sized.graph if node.op_type in POOLS)
     return any(isinstance(size, int) and size < 1 for shape in shapes for size in shape)
 
 

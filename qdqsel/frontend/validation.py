@@ -14,12 +14,11 @@ import onnx_ir as ir
 
 from qdqsel.graph.encodings import encoding_of
 from qdqsel.graph.inference import InvalidNode
-from qdqsel.graph.ops import NORMS, QDQ, RECURRENT, names
+from qdqsel.graph.ops import NORMS, POOLS, QDQ, RECURRENT, names
 from qdqsel.graph.values import attribute, attributes, input_at, operand, static_shape, stored
 
 Check = Callable[[ir.Node], str | None]  # says what is wrong, if anything
 
-_POOLS = names("MaxPool AveragePool LpPool")
 _CONVOLUTIONS = names("Conv ConvTranspose")
 _AXIS_OF_RESULT = names("OneHot Flatten")  # their axis may be one past the input's last
 _COORDINATE_MODES = (
@@ -27,7 +26,7 @@ _COORDINATE_MODES = (
     "tf_crop_and_resize"
 )
 _CHOICES: dict[str, dict[str, str]] = {
-    **{op: {"auto_pad": "NOTSET SAME_UPPER SAME_LOWER VALID"} for op in _POOLS | _CONVOLUTIONS},
+    **{op: {"auto_pad": "NOTSET SAME_UPPER SAME_LOWER VALID"} for op in POOLS | _CONVOLUTIONS},
     **{op: {"direction": "forward reverse bidirectional"} for op in RECURRENT},
     **{op: {"reduction": "none add mul max min mean"} for op in ("ScatterND", "ScatterElements")},
     "GridSample": {"mode": "linear nearest cubic", "padding_mode": "zeros border reflection"},

@@ -16,6 +16,7 @@ CONTROL_FLOW = names("If Loop Scan")
 CLAMPS = names("Relu Clip")
 RESHAPES = names("Reshape Flatten Squeeze Unsqueeze Identity")
 ORDERINGS = names("Greater GreaterOrEqual Less LessOrEqual")
+POOLS = names("MaxPool AveragePool LpPool")
 RANDOM = names("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
 REDUCTIONS = names(
     "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp"

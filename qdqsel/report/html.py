@@ -12,7 +12,7 @@ import jinja2
 
 from qdqsel.report import overview, speed
 from qdqsel.report.findings import Finding, ReportData
-from qdqsel.report.wording import count, metric_figures, sweep_verdict, tally, topics, verdict
+from qdqsel.report.wording import count, metric_figures, recording_verdict, sweep_verdict, tally, topics, verdict
 
 Strip = tuple[str, str, list[dict[str, Any]]]  # a name, a caption and coloured blocks
 _MOST_PLOTTED_DB = 80
@@ -175,9 +175,8 @@ def recording_page(report: ReportData) -> str:
         facts = [("runs on", f"the {place}"), ("verdict", row["summary"]), *overview.main_figures(result)]
         outputs = list(map(overview.accuracy_cells, result.get("accuracy") or ()))
         sections.append(Section(row["name"], own["warnings"], [*facts, ("by hand", row["command"])], outputs))
-    placed = sum(bool(row["result"]) for row in rows)
     return _page(
-        (f"{placed} of {count(len(rows), 'model')} will run on the NPU.", placed == len(rows)),
+        recording_verdict(rows),
         [],
         title=f"{report.model} on {report.arch}",
         subtitle=f"To use them: qdqsel run {shlex.quote(report.result.path or '')} -- YOUR COMMAND",

@@ -26,6 +26,7 @@ from qdqsel.report.wording import (
     count,
     figures,
     move,
+    recording_verdict,
     some,
     sweep_verdict,
     tally,
@@ -161,8 +162,7 @@ def _table(rows: Sequence[Mapping[str, str]]) -> Padding:
 
 def _models(report: ReportData) -> Iterator[RenderableType]:
     rows, path = report.result.models or [], report.result.path
-    placed = sum(bool(row["result"]) for row in rows)
-    wrote = f"{placed} of {count(len(rows), 'model')} will run on the NPU."
+    wrote, _ = recording_verdict(rows)
     yield plain(wrote if path or report.refused else f"{report.model} has {count(len(rows), 'model')}.", "bold")
     yield from (plain(f"Warning: {line}", "yellow") for line in report.warnings)
     for row in rows:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from qdqsel.policy.reasons import SILENT_FAULTS, Reason
 from qdqsel.report.findings import Finding, ReportData
-from qdqsel.report.result import MetricRow, Result
+from qdqsel.report.result import MetricRow, ModelRow, Result
 
 _WHERE = {"integer": "in integers", "float": "in float", "cpu": "on the CPU", "fails": "failing to load"}
 _SEVERITY = ("fails", "cpu", "float", "integer")
@@ -109,6 +109,11 @@ def verdict(report: ReportData) -> tuple[str, bool]:
         return f"Of {count(summary['groups'], 'group')}, the stock provider leaves {tally(off)}.", False
     unchecked = "" if report.compared else " Its answers were not checked."
     return f"The stock provider runs this model on the HTP, in integers.{unchecked}", True
+
+
+def recording_verdict(rows: Sequence[ModelRow]) -> tuple[str, bool]:
+    placed = sum(bool(row["result"]) for row in rows)
+    return f"{placed} of {count(len(rows), 'model')} will run on the NPU.", placed == len(rows)
 
 
 def sweep_verdict(rows: Sequence[Mapping[str, Any]]) -> tuple[str, bool]:
