@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from qdqsel.commands.recorded import for_each_model
+from qdqsel.commands.recorded import check_page, for_each_model
 from qdqsel.errors import public
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
@@ -47,7 +47,7 @@ def optimize(
         GateError: No candidate meets the target on the HTP. Nothing is written.
     """
     if is_recording(model):
-        page = check_output(html) if html else None
+        page = check_page(html, model, output) if html else None
         given = {**options, "target_snr": target_snr, "keep_candidates": keep_candidates}
         report = for_each_model(optimize, model, output, given)
         if page:

@@ -32,6 +32,7 @@ from qdqsel.report.speed import gain
 from qdqsel.report.wording import verdict
 from qdqsel.runtime import host
 from qdqsel.version import VERSION
+from qdqsel.writing import check_output
 
 Command = Callable[..., Report]
 
@@ -77,6 +78,15 @@ def for_each_model(command: Command, source: ModelSource, output: StrPath | None
         raise GateError("No model of the program got onto the NPU. The report has the reason for each.", report)
     report.result |= {"path": str(folder)} if folder else {}
     return report
+
+
+def check_page(html: StrPath, recording: ModelSource, output: StrPath) -> Path:
+    """Refuse a page that would replace a file of the recording, or of its results."""
+    page, calls = check_output(html), Path(cast(StrPath, recording))
+    is_result = page.resolve().is_relative_to(Path(output).resolve()) and page.suffix not in (".html", ".htm")
+    if is_result or page.resolve() == Path(output).resolve():
+        raise QdqselError(f"{page} could replace one of the results in {output}. Choose another name.")
+    return check_output(page, *calls.rglob("*"))
 
 
 def _refuse_options_of_one_model(recording: Path, options: Mapping[str, Any]) -> None:

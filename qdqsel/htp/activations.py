@@ -17,7 +17,12 @@ I16_TOP = 0x7F7F  # the HTP multiplies by two signed bytes, and larger values do
 LOG_SPAN = 4.0  # u16 Log returns a constant unless its output's encoding is at least this wide
 SOFTMAX_SPAN = 0.25  # Softmax is wrong if its u16 input, or coarse if its u8 output, is encoded more narrowly
 # Beyond these inputs, the function changes by less than a 16-bit step.
-FLAT_BEYOND = {"Sigmoid": Interval(-12, 12), "Tanh": Interval(-6, 6), "Exp": Interval(-100, math.inf)}
+FLAT_BEYOND = {
+    "Sigmoid": Interval(-12, 12),
+    "Tanh": Interval(-6, 6),
+    "Exp": Interval(-100, math.inf),
+    "Gelu": Interval(-6, math.inf),
+}
 # What the u16 kernels write, whatever the model says.
 PREFERRED = {
     **dict.fromkeys(("Sigmoid", "HardSigmoid"), Encoding.of(2**-16, 0, U16)),

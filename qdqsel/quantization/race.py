@@ -209,14 +209,10 @@ class Race:
     def _row(self, candidate: Candidate, has_won: bool) -> CandidateRow:
         recipe, status = candidate.recipe, candidate.status
         cost, accuracy = self.cost(recipe), candidate.accuracy or self._evaluator.accuracy(recipe)
-        if status == SLOWER or (status == CHOSEN and not has_won):
-            status = (
-                SHORT
-                if status == SLOWER and accuracy.missing > 0
-                else "no smaller"
-                if cost.run.lacks_estimate
-                else SLOWER
-            )
+        if status == SLOWER and accuracy.missing > 0:
+            status = SHORT
+        elif status in (SLOWER, CHOSEN) and not has_won:
+            status = "no smaller" if cost.run.lacks_estimate else SLOWER
         return {
             "name": recipe.name,
             "mode": recipe.mode,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,16 @@ import jinja2
 
 from qdqsel.report import overview, speed
 from qdqsel.report.findings import Finding, ReportData
-from qdqsel.report.wording import count, metric_figures, recording_verdict, sweep_verdict, tally, topics, verdict
+from qdqsel.report.wording import (
+    count,
+    how_to_run,
+    metric_figures,
+    recording_verdict,
+    sweep_verdict,
+    tally,
+    topics,
+    verdict,
+)
 
 Strip = tuple[str, str, list[dict[str, Any]]]  # a name, a caption and coloured blocks
 _MOST_PLOTTED_DB = 80
@@ -179,15 +187,15 @@ def recording_page(report: ReportData) -> str:
         recording_verdict(rows),
         [],
         title=f"{report.model} on {report.arch}",
-        subtitle=f"To use them: qdqsel run {shlex.quote(report.result.path or '')} -- YOUR COMMAND",
+        subtitle=how_to_run(report.result.path or ""),
         sections=sections,
     )
 
 
 def optimize_page(report: ReportData, target_db: float | None) -> str:
     rows = report.result["candidates"]
-    shown = [row for row in rows if row["snr_db"] is not None and row["charged_us"] is not None]
-    ticks = _round_ticks(1.15 * max((row["charged_us"] for row in shown), default=1))
+    shown = [row for row in rows if row["snr_db"] is not None and row["predicted_us"] is not None]
+    ticks = _round_ticks(1.15 * max((row["predicted_us"] for row in shown), default=1))
     top = 10 * math.ceil(min(max([target_db or 0, *(row["snr_db"] for row in shown)]), _MOST_PLOTTED_DB) / 10 + 0.5)
 
     def height(decibels: float) -> float:
@@ -195,7 +203,7 @@ def optimize_page(report: ReportData, target_db: float | None) -> str:
 
     points = [
         {
-            "x": round(100 * row["charged_us"] / ticks[-1], 2),
+            "x": round(100 * row["predicted_us"] / ticks[-1], 2),
             "y": height(row["snr_db"]),
             "kind": {"chosen": "integer", "slower": "cpu"}.get(row["status"], "wrong"),
             "label": row["name"],
@@ -209,7 +217,8 @@ def optimize_page(report: ReportData, target_db: float | None) -> str:
         "columns": [(round(100 * tick / ticks[-1], 2), f"{tick:,} µs") for tick in ticks],
     }
     subtitle = (
-        f"{speed.latency_heading(report.result, report.arch)}. A candidate's SNR is of the worst output, in tuning."
+        f"{speed.latency_heading(report.result, report.arch)}. The plot has the times that this predicts for the chip. "
+        "A candidate's SNR is of the worst output, in tuning."
     )
     table = list(map(speed.candidate_cells, rows))
     return _page(

@@ -6,7 +6,6 @@ Names from the model are never read as markup.
 from __future__ import annotations
 
 import io
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ from qdqsel.report.wording import (
     Topic,
     count,
     figures,
+    how_to_run,
     move,
     recording_verdict,
     some,
@@ -171,7 +171,7 @@ def _models(report: ReportData) -> Iterator[RenderableType]:
         yield Padding.indent(plain(stays + row["summary"]), 2)
         yield Text(printable(f"  {row['command']}"), "dim", no_wrap=True, overflow="ignore")  # so that it can be copied
     if path:
-        yield from (Text(), plain(f"To use them: qdqsel run {shlex.quote(path)} -- YOUR COMMAND"))
+        yield from (Text(), plain(how_to_run(path)))
 
 
 def render_recording(rows: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:

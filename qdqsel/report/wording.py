@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -139,3 +140,7 @@ def topics(report: ReportData) -> list[Topic]:
             -len(topic.groups),
         ),
     )
+
+
+def how_to_run(folder: str) -> str:
+    return f"To use them: qdqsel run {shlex.quote(folder)} -- YOUR COMMAND"

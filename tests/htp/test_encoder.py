@@ -53,3 +53,9 @@ def test_a_weight_format_sets_the_type_and_the_number_of_scales(layer, weights, 
 def test_what_nothing_bounds_is_left_in_float(layer):
     model, _ = layer
     assert choose(dict.fromkeys(model.graph, Precision(U16))) == ({}, list(model.graph))
+
+
+def test_no_steps_are_spent_on_what_a_gelu_flattens(d):
+    model = open_job(from_text("h = Neg(x)  y = Gelu(h)", {"x": d()}).model, {}).prepared
+    table, _ = choose(dict.fromkeys(model.graph, Precision(U16)), {"x": Observed(Interval(-10, 400))})
+    assert table["h"].result.interval == pytest.approx((-6, 10), abs=1e-3)

@@ -70,6 +70,7 @@ def layers(draw, lift):
         # A scale near 0 would leave a channel only a few steps, which a later norm then blows up.
         "norm": ("OUT = InstanceNormalization(IN, A, B)", Fixed(d(4, low=0.7, high=1)), d.weight(4)),
         "centred": ("OUTa = GlobalAveragePool(IN)  OUT = Sub(IN, OUTa)",),
+        "gelu": ("OUTa = Neg(IN)  OUT = Gelu(OUTa)",),
         "squared": ("OUT = Mul(IN, IN)",),
         "residual": ("OUTa = Sigmoid(IN)  OUTb = Mul(OUTa, A)  OUT = Add(OUTb, IN)", by_channel),
         "gate": (
@@ -78,13 +79,27 @@ def layers(draw, lift):
     }[kind]
 
 
-KINDS = ["conv", "conv", "transposed", "max", "mean", "pad", "crop", "norm", "centred", "squared", "residual", "gate"]
+KINDS = [
+    "conv",
+    "conv",
+    "transposed",
+    "max",
+    "mean",
+    "pad",
+    "crop",
+    "norm",
+    "centred",
+    "gelu",
+    "squared",
+    "residual",
+    "gate",
+]
 LIFTS = [lambda each, _=1: each, lambda each, other=1: [other, *each], lambda each, other=1: [*each, other]]
 
 
 @settings(max_examples=150)
-@given(st.data(), st.sampled_from(LIFTS), small(150, 700), small(1, 2))
-def test_any_stack_gives_the_same_numbers(data, lift, length, batch):
+@given(st.data(), st.sampled_from(LIFTS), small(150, 700), small(1, 2), st.sampled_from(["u16", "u16", "float"]))
+def test_any_stack_gives_the_same_numbers(data, lift, length, batch, kind):
     d = Draw(length, 1)
     text, inputs = "v0 = Conv(x, w)", {"x": d(batch, 4, *lift([length])), "w": d.weight(4, 4, *lift([1]))}
     stack = data.draw(st.lists(layers(lift), min_size=1, max_size=3))
@@ -92,7 +107,7 @@ def test_any_stack_gives_the_same_numbers(data, lift, length, batch):
         text += " " + re.sub(r"\b[ABC]\b", rf"\g<0>{n}", line).replace("IN", f"v{n}").replace("OUT", f"v{n + 1}")
         inputs |= {f"{name}{n}": each for name, each in zip("ABC", constants)}
     try:
-        model, feeds = typed(from_text(text, inputs, [f"v{len(stack)}"]), "u16")
+        model, feeds = typed(from_text(text, inputs, [f"v{len(stack)}"]), kind)
     except (qdqsel.QdqselError, onnx.shape_inference.InferenceError):
         assume(False)  # the signal became too short for a window
     editor = Editor(open_job(model, {}).prepared)
@@ -135,8 +150,32 @@ def test_a_mean_along_the_length_is_taken_from_the_rows(length):
     assert worst_error(on_cpu(result.model, example.feeds), on_cpu(example.model, example.feeds)) < 3e-4
 
 
-def test_short_signals_and_floats_stay_as_they_are():
+def test_short_signals_stay_as_they_are():
     assert in_rows(lowered(typed(stack(40), "u16").model).model) == in_rows(lowered(stack(1024).model).model) == []
+
+
+@pytest.mark.usefixtures("whatever_the_estimate")
+def test_a_long_stack_in_float_runs_in_rows_and_is_right_on_the_htp():
+    example = stack(2001)
+    assert in_rows(assert_on_htp(example, integer=False, data=example.feeds[:2]).model) == ["Conv"] * 3 + [
+        "ConvTranspose"
+    ]
+
+
+def test_the_halo_of_a_float_gelu_is_taken_before_it():
+    given = {"x": d(1, 64, 1024), "w": d.weight(64, 64, 3), "g": d.weight(64)}
+    example = from_text("n = InstanceNormalization(x, g, g)  a = Gelu(n)  y = Conv <pads = [1, 1]> (a, w)", given)
+    result = lowered(example.model).model
+    assert [operand(node).shape[2:] for node in result.graph if node.op_type == "Gelu"] == [(8, 130)]
+    assert worst_error(on_cpu(result, example.feeds), on_cpu(example.model, example.feeds)) < 1e-5
+
+
+def test_infinite_junk_in_float_reaches_no_window():
+    given = {"x": d(1, 64, 1001, low=0.5), "w": d.weight(64, 64, 3)}
+    example = from_text("l = Log(x)  m = Mul(l, x)  y = Conv <pads = [1, 1]> (m, w)", given)
+    result = lowered(example.model).model
+    assert in_rows(result) == ["Conv"]
+    assert worst_error(on_cpu(result, example.feeds), on_cpu(example.model, example.feeds)) < 1e-5
 
 
 @needs_estimates

@@ -216,6 +216,8 @@ def test_a_decoder_gets_a_cache_and_buckets_for_its_source(tmp_path, monkeypatch
         (["run", "calls", "--", "python"], "has no models.json"),
         (["optimize", "calls", "-o", "other", "--shape", "x=1"], "--shape is for one model"),
         (["optimize", "calls", "-o", "calls"], "holds other files"),
+        (["optimize", "calls", "-o", "other", "--html", "calls/recording.json"], "is also an input"),
+        (["optimize", "calls", "-o", "fast", "--html", "fast/models.json"], "could replace one of the results"),
     ],
 )
 def test_bad_input(home, words, message):

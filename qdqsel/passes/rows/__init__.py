@@ -9,7 +9,8 @@ from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import Encoding, encoding_of
 from qdqsel.graph.group import Group
-from qdqsel.graph.ops import DEQUANTIZE, QUANTIZE
+from qdqsel.graph.lineage import keep, lineage
+from qdqsel.graph.ops import DEQUANTIZE, MOVERS, QUANTIZE
 from qdqsel.graph.values import made_by, op_of, operand, rank_of, shape_of
 from qdqsel.htp.pinning import PINNED
 from qdqsel.htp.targets import Target
@@ -17,6 +18,7 @@ from qdqsel.passes.interface import OFF, Changes, Failure, Pass, PassInput
 from qdqsel.passes.rows.builders import folded, in_rows, mean_of_rows, reshaped, unfolded
 from qdqsel.passes.rows.signals import WINDOWED, signal_inputs, signal_of, stride_of
 from qdqsel.passes.rows.widths import IN_ROWS_DETAIL, ROWS, row_widths
+from qdqsel.policy.decision import FLOAT
 from qdqsel.policy.reasons import FASTER, reason
 from qdqsel.selectors import select
 
@@ -38,6 +40,8 @@ def fold_signals(editor: Editor, target: Target) -> list[ir.Node]:
             continue
         plain = {old: unfolded(new, shape_of(old)) for old, new in results.items()}
         e.commit()
+        for mover in (each for each in e.nodes if each.op_type in (*MOVERS, "Concat") and lineage(each).kept == FLOAT):
+            keep(mover, "")  # the op is kept in float, and its input may be folded in integers
         for old, new in plain.items():
             editor.replace(old, new.value)
             rows[new.value] = results[old].value

@@ -15,8 +15,8 @@ import onnx_ir as ir
 from qdqsel.graph.emitter import Emitter, Term, Unbuildable
 from qdqsel.graph.encodings import Encoding, Interval, carried_encoding
 from qdqsel.graph.group import Group
-from qdqsel.graph.ops import BROADCASTING, QDQ, RESHAPES
-from qdqsel.graph.values import attributes, behind, made_by, rank_of, shape_of
+from qdqsel.graph.ops import BROADCASTING, PRODUCTS, QDQ, RESHAPES
+from qdqsel.graph.values import attributes, behind, made_by, only_consumer, operand, rank_of, shape_of
 from qdqsel.htp.weights import norm_bias_encoding
 from qdqsel.passes.rows.signals import BY_CHANNEL, WINDOWED, shift_of, window_of
 
@@ -58,8 +58,9 @@ def _is_real(x: Term, length: int) -> np.ndarray:
 def _zeros_from(value: ir.Value) -> float:
     """Where the known zeros at the end of rows begin. A product with such rows, as with a mask, has them too."""
     source = behind(value, QDQ)
-    if product := made_by(source, "Mul"):
-        return min(map(_zeros_from, filter(None, product.inputs)))
+    factors = list(filter(None, product.inputs)) if (product := made_by(source, "Mul")) else []
+    if factors and all(map(carried_encoding, factors)):  # junk in float may be infinite
+        return min(map(_zeros_from, factors))
     return float(source.meta.get(_FILLED_FROM, math.inf))
 
 
@@ -68,8 +69,9 @@ def _cleared(x: Term, length: int) -> Term:
     flags, encoding = _is_real(x, length), carried_encoding(x.value)
     if flags.all() or _zeros_from(x.value) <= length:
         return x
-    mask = x.e.const(flags, x.dtype)
-    return _kept(x * (mask.pinned(Encoding.of(1, 0, encoding.dtype)) if encoding else mask), x)
+    if encoding is None:
+        return x.e.where(x.e.const(flags), x, 0)
+    return _kept(x * x.e.const(flags, x.dtype).pinned(Encoding.of(1, 0, encoding.dtype)), x)
 
 
 def _span(x: Term, start: int, stop: int, level: float = 0) -> Term:
@@ -127,7 +129,12 @@ def _windowed(group: Group, x: Term, weights: Sequence[Term | None]) -> Term:
     stop = width - window.stride + reach - window.before
     # A last window that ends short of the row's end leaves too little for another, so the row need not be cut.
     stop = width if stop < width < stop + window.stride else stop
-    return _span(x, -window.before, stop, level).apply(group.op, *weights, **form)
+    if (gelu := made_by(x.value, "Gelu")) and only_consumer(group.value()) and not made_by(operand(gelu), *PRODUCTS):
+        # On v73 a float Gelu that several ops read can take five times as long, so the halo is taken before it.
+        x = _span(x.e.term(operand(gelu)), -window.before, stop).apply("Gelu", **attributes(gelu))
+    else:
+        x = _span(x, -window.before, stop, level)
+    return x.apply(group.op, *weights, **form)
 
 
 def _shifted(group: Group, x: Term) -> Term:
@@ -137,13 +144,15 @@ def _shifted(group: Group, x: Term) -> Term:
     return _span(_cleared(x, length) if reads_past_end else x, start, start + x.shape[3])
 
 
-def mean_of_rows(x: Term, length: int, encoding: Encoding) -> Term:
-    """The mean of a signal of this length, without the junk after it."""
-    mean = _cleared(x, length).reduce("ReduceMean", [2, 3]).pinned(encoding)
-    if (excess := math.prod(x.shape[2:]) / length) == 1:
-        return mean
+def mean_of_rows(x: Term, length: int, encoding: Encoding | None) -> Term:
+    """The mean of a signal of this length, without the junk after it. Without an encoding, it is in float."""
+    mean, excess = _cleared(x, length).reduce("ReduceMean", [2, 3]), math.prod(x.shape[2:]) / length
+    if encoding is None:
+        return mean * excess
+    if excess == 1:
+        return mean.pinned(encoding)
     factor = x.e.const(np.float32(excess)).pinned(Encoding.covering(Interval(0, excess), encoding.dtype))
-    return (mean * factor).pinned(encoding)
+    return (mean.pinned(encoding) * factor).pinned(encoding)
 
 
 def _normalized(group: Group, x: Term, scale: Term, bias: Term) -> Term:
@@ -151,14 +160,14 @@ def _normalized(group: Group, x: Term, scale: Term, bias: Term) -> Term:
     flags, epsilon = _is_real(x, math.prod(group.shape()[2:])), group.attribute("epsilon", 1e-5)
     if flags.all():
         return x.apply(group.op, scale, bias, epsilon=epsilon)
-    share, encoding, own = float(flags.mean()), carried_encoding(x.value), carried_encoding(scale.value)
-    assert encoding is not None
-    if own is None:
-        raise Unbuildable("its scale is not quantized")
-    mean = mean_of_rows(x, int(flags.sum()), encoding)
-    own = replace(own, scale=np.asarray(own.scale * math.sqrt(share), np.float32))
-    scale = x.e.const(scale.array * np.float32(math.sqrt(share))).pinned(own)
-    bias = x.e.const(bias.array).pinned(norm_bias_encoding(encoding, own, bias.array))
+    share, own = float(flags.mean()), carried_encoding(scale.value)
+    encoding = carried_encoding(x.value) if group.quantized else None
+    mean, scale = mean_of_rows(x, int(flags.sum()), encoding), x.e.const(scale.array * np.float32(math.sqrt(share)))
+    if encoding:
+        if own is None:
+            raise Unbuildable("its scale is not quantized")
+        own = replace(own, scale=np.asarray(own.scale * math.sqrt(share), np.float32))
+        scale, bias = scale.pinned(own), x.e.const(bias.array).pinned(norm_bias_encoding(encoding, own, bias.array))
     return _kept(x.e.where(x.e.const(flags), x, mean), x).apply(group.op, scale, bias, epsilon=epsilon * share)
 
 

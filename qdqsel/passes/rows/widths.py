@@ -1,6 +1,6 @@
 """Which ops on long signals run in rows, and how wide those are.
 
-The HTP's integer kernels work on tiles of 8 rows, and a signal fills only one. In fp16 there is little to gain.
+The HTP's kernels work on tiles of 8 rows, and a signal fills only one.
 """
 
 from __future__ import annotations
@@ -17,13 +17,14 @@ from qdqsel.graph.ops import BROADCASTING, CLAMPS, PRODUCTS, QDQ
 from qdqsel.graph.values import behind, made_by, op_of, operand, size_of
 from qdqsel.htp.pinning import PINNED
 from qdqsel.htp.targets import Target
-from qdqsel.passes.rows.signals import POINTWISE, WINDOWED, signal_inputs, signal_of, stride_of, window_of
+from qdqsel.passes.rows.signals import WINDOWED, signal_inputs, signal_of, stride_of, window_of
 
 ROWS = 8
-IN_ROWS_DETAIL = "its signal is kept in 8 rows, which fill the integer kernels' tiles"
+IN_ROWS_DETAIL = "its signal is kept in 8 rows, which fill the kernels' tiles"
 _SHORTEST = 128  # on the longer side of an op. Below this, folding costs what it saves
 # A stack is folded if one of its windows moves over so many elements and positions. v81 wastes less on one row.
 _LEAST_ELEMENTS, _LEAST_LENGTH = 16000, {"v73": 480, "v81": 1000}
+_LEAST_IN_FLOAT = 64000  # elements, since fp16 wastes less on one row
 _MOST_WASTE = 1.5  # times its length, that a signal may take in rows
 
 
@@ -53,14 +54,16 @@ def _lengths(group: Group) -> tuple[int, int]:
 
 
 def _stride(group: Group) -> Fraction | None:
-    fit = not group.bodies and PINNED not in group.node.metadata_props and (group.quantized or group.op in POINTWISE)
+    has_lowest = group.quantized or group.op != "MaxPool"  # to fill its halo with
+    fit = has_lowest and not group.bodies and PINNED not in group.node.metadata_props
     stride = stride_of(group) if fit and all(each.per_tensor for each in group.activations()) else None
     return stride if stride and max(_lengths(group)) >= _SHORTEST else None
 
 
 def _gains(group: Group, target: Target) -> bool:
     window = window_of(group) if group.op in WINDOWED else None
-    is_large = max(size_of(group.value()), size_of(group.result)) >= _LEAST_ELEMENTS
+    least = _LEAST_ELEMENTS if group.quantized else _LEAST_IN_FLOAT
+    is_large = max(size_of(group.value()), size_of(group.result)) >= least
     return bool(window and window.kernel > 1 and is_large and max(_lengths(group)) >= _LEAST_LENGTH[target.costs.arch])
 
 
