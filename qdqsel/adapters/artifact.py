@@ -68,6 +68,8 @@ class Artifact:
             {sizes: path / name(sizes) for sizes in contract.sizes if name(sizes) in manifest.files}
             for name in (contract.static_file, contract.session_file)
         )
+        if contract.unchanging:  # only the host can keep them from one call to the next
+            drop_ins = {}
         return Artifact(contract, static, drop_ins, find_target(about.arch, about.soc_model), manifest)
 
     @property

@@ -49,6 +49,7 @@ class Cache(Adapter):
     start: Start | None = None
     other_state: Mapping[str, str] = field(default_factory=dict)  # inputs of one size, and the outputs that feed them
     takes_padding: bool = True  # or else each mask of the keys must be all ones
+    unchanging: Sequence[str] = ()  # the large inputs that stay the same through a sequence. Version 1 has none
 
     @property
     def pasts(self) -> list[Axis]:

@@ -17,18 +17,18 @@ from qdqsel.adapters.merged import FirstStep
 from qdqsel.adapters.tiles import in_tiles
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.graph.values import fed_inputs
-from qdqsel.htp.ports import Usage, set_usage, usage_of
+from qdqsel.htp.ports import Usage, set_usage, usage_of, with_float_inputs
 from qdqsel.htp.targets import Target
 from qdqsel.runtime import manifests
 from qdqsel.runtime.feeds import Feed, Run
-from qdqsel.runtime.ports import PortAdapter, channels_first
+from qdqsel.runtime.ports import PortAdapter, users_shape
 from qdqsel.runtime.wrapping import Adapter, wrap
 
 DROP_IN, STEP, FIRST, FRONT, WEIGHTS = "model.onnx", "step.onnx", "first.onnx", "front.onnx", "weights.bin"
 BUCKET_MANIFEST, CACHE_MANIFEST = "manifest.json", "cache.json"
 _AGAIN = "Write the folder again with {}, or copy all its files again."
 FORMATS = {  # a decoder with buckets has both, and the first speaks for all its files
-    CACHE_MANIFEST: manifests.Format("qdqsel-cache", 1, _AGAIN.format("--cache-length")),
+    CACHE_MANIFEST: manifests.Format("qdqsel-cache", 2, _AGAIN.format("--cache-length")),
     BUCKET_MANIFEST: manifests.Format("qdqsel-buckets", 2, _AGAIN.format("--bucket")),
 }
 
@@ -150,7 +150,7 @@ class Contract:
         given = {port.name: port for port in (*self.inputs, *map(NodeArg.of, self.front.graph.outputs))}
         ports, made = usage_of(static.metadata_props).io, {value.name for value in static.graph.outputs}
         inputs = [
-            NodeArg(name, given[name].type, list(channels_first(ports.get(name, {}), list(value.shape or ()))))
+            NodeArg(name, given[name].type, list(users_shape(ports.get(name, {}), list(value.shape or ()))))
             for value in fed_inputs(static.graph)
             if (name := value.name or "") in given
         ]
@@ -180,6 +180,11 @@ class Contract:
         return {*bucketed, *(self.cache.step_sizes if self.cache else ())}
 
     @property
+    def unchanging(self) -> Sequence[str]:
+        """The inputs that a session converts once for a sequence."""
+        return self.cache.unchanging if self.cache else ()
+
+    @property
     def carried(self) -> set[str]:
         """The outputs that a caller only hands on to the next call."""
         start = self.cache and self.cache.start
@@ -187,10 +192,10 @@ class Contract:
 
     def drop_in(self, static: ir.Model, sizes: Sizes) -> ir.Model:
         """A static model inside its adapters, with the user's own inputs and outputs."""
+        static = with_float_inputs(static, self.unchanging)  # it keeps nothing between calls, and the HTP is faster
         usage, varying = usage_of(static.metadata_props), self.varying
         shapes = {
-            v.name: channels_first(usage.io.get(v.name or "", {}), list(v.shape or ()))
-            for v in fed_inputs(static.graph)
+            v.name: users_shape(usage.io.get(v.name or "", {}), list(v.shape or ())) for v in fed_inputs(static.graph)
         }
         for name in self.cache.start.computed.values() if self.cache and self.cache.start else ():
             del shapes[name]  # a first step takes a placeholder of any shape

@@ -32,6 +32,7 @@ from qdqsel.runtime.wrapping import around
 from qdqsel.samples.stress import is_mask
 
 _SAME = 1e-3  # of an output's range, or of an fp16 model's own rounding
+_WORTH_KEEPING = 1 << 15  # elements. The HTP converts fewer in a few microseconds
 _FUSED = names("GroupQueryAttention MultiHeadAttention Attention DecoderMaskedMultiHeadAttention")
 
 
@@ -58,12 +59,19 @@ def read_decoder(model: ir.Model, slots: int, samples: Iterable[Feed], state: St
     contract = Contract(inputs, outputs, cache, first)
     cache, feed = _confirmed(cache, samples), as_later_step(contract, next(iter(samples)))
     step = step_of(inner, cache, feed)
-    cache = replace(cache, shortest=step.shortest)
+    cache = replace(cache, shortest=step.shortest, unchanging=_unchanging(cache, step.model, feed))
     with open_on_cpu(inner if start else model) as right, open_on_cpu(step.model) as run:
         gate = _gate(cache, feed, right, run, step.suspect, _rounds_roughly(model))
         cache = replace(cache, by_token=_token_axes(cache, feed, right, run))
     _fix_shapes(step.model, cache)
     return Decoder(step.model, replace(contract, cache=cache), gate)
+
+
+def _unchanging(cache: Cache, step: ir.Model, feed: Feed) -> list[str]:
+    """The large inputs that have nothing to do with the cache or the new token, as a cross-attention's keys."""
+    varying = {*cache.fed_back, *(axis.input for axis in cache.step_sizes)}
+    floats = (value.name or "" for value in fed_inputs(step.graph) if is_float(value) and value.uses())
+    return [name for name in floats if name not in varying and feed[name].size >= _WORTH_KEEPING]
 
 
 def _first_steps(cache: Cache, samples: Iterable[Feed]) -> Iterator[Feed]:

@@ -120,6 +120,14 @@ class FirstStep(Adapter):
             entered[axis.input] = w.resized(given[axis.input], axis.number, length)
         return entered | (self._computed(w, given, start, flag) if self.first else {})
 
+    def entered(self, feed: Feed) -> Feed:
+        """A later step only lacks its placeholders, so the host spares it the If's copies."""
+        start = self.cache.start
+        assert start is not None
+        if self.cache.is_first(feed):
+            return super().entered(feed)
+        return feed | {name: np.zeros(start.placeholders[name], feed[by].dtype) for name, by in start.computed.items()}
+
     def _computed(self, w: Wrapper, given: Values, start: Start, flag: ir.Value) -> Values:
         """An If that gives each computed tensor twice: for the step, and as the output that the caller gets."""
         assert self.first is not None

@@ -27,7 +27,7 @@ from qdqsel.report.html import exam_page
 from qdqsel.report.printable import Report
 from qdqsel.runtime import contexts, host
 from qdqsel.runtime.backend import backend_if
-from qdqsel.runtime.ports import channels_first
+from qdqsel.runtime.ports import users_shape
 from qdqsel.writing import check_output, write_text
 
 
@@ -93,7 +93,7 @@ def _take_fixed_sizes(users: ir.Model, result: ir.Model) -> None:
     """Fix the model's open axes as the result has them, so that stacked samples are told apart."""
     inputs, ports = {value.name: value for value in fed_inputs(users.graph)}, added_ports(result, users)
     for value in (value for value in fed_inputs(result.graph) if static_shape(value) is not None):
-        shape = channels_first(ports.get(value.name or "", {}), shape_of(value))
+        shape = users_shape(ports.get(value.name or "", {}), shape_of(value))
         if value.name in inputs and not fits(own := inputs[value.name], shape):
             raise QdqselError(
                 f"The result takes {value.name!r} as {list(shape)}, and the model as {own.shape}. Check both."

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple, TypedDict, cast
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypedDict, TypeVar, cast
 
 import msgspec
+import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
@@ -16,19 +17,24 @@ from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.encodings import Encoding, carried_encoding, encoding_of
 from qdqsel.graph.ops import DEQUANTIZE, QDQ, QUANTIZE
 from qdqsel.graph.qdq import insert_qdq
-from qdqsel.graph.values import is_float, made_by, op_of, operand, rank_of, shape_of
+from qdqsel.graph.values import attribute, is_float, made_by, only_consumer, op_of, operand, rank_of, shape_of
 from qdqsel.metadata import read_entry
 
+_T = TypeVar("_T")
 METADATA_KEY, FORMAT_VERSION = "qdqsel", 1
 MODE = "htp_graph_finalization_optimization_mode"
 MODES = ("0", "3")  # either can be faster by a fifth
-NHWC = "NHWC"
+NHWC, TRANSPOSED = "NHWC", "transposed"
+SWAP = [0, 1, 3, 2]  # to or from the transposed layout, in which attention reads its keys
 
 
 class PortChanges(NamedTuple):
     integer: bool = False
     nhwc: tuple[str, ...] = ()
     alike: tuple[tuple[str, str], ...] = ()  # an input and an output that take integers only under one encoding
+    unchanging: tuple[
+        str, ...
+    ] = ()  # inputs that are converted once for many calls, and so come as the model reads them
 
 
 class Port(TypedDict, total=False):
@@ -75,7 +81,7 @@ def checked_ports(model: ir.Model) -> Ports:
 def _is_as_noted(value: ir.Value, port: Port) -> bool:
     if any(node and node.op_type == "EPContext" for node in (value.producer(), *value.consumers())):
         return True  # its manifest vouches for it
-    if "layout" in port and not (rank_of(value) == 4 and _is_moved_first(value)):
+    if port.get("layout") == NHWC and not (rank_of(value) == 4 and _is_moved_first(value)):
         return False
     if "scale" not in port:
         return True
@@ -110,6 +116,10 @@ def _noted(encoding: Encoding) -> Port:
     return {"type": encoding.dtype.name, "scale": encoding.step, "zero_point": encoding.zero_point.item()}
 
 
+def encoding_of_port(port: Port) -> Encoding:
+    return Encoding.of(port["scale"], port["zero_point"], np.dtype(port["type"]))
+
+
 def added_ports(result: ir.Model, source: ir.Model) -> Ports:
     """The ports of a result that are in integers or channels-last, where those of its source are not."""
     floats = {value.name for value in (*source.graph.inputs, *source.graph.outputs) if is_float(value)}
@@ -142,10 +152,15 @@ def as_shipped(model: ir.Model, changes: PortChanges, options: Mapping[str, str]
     for value in (value for value in graph.inputs if value.name in changes.nhwc):
         _put_channels_last(editor, value)
         ports[value.name or ""]["layout"] = NHWC
-    for value in (*graph.inputs, *graph.outputs) if changes.integer else ():
+    for value in (
+        each for each in (*graph.inputs, *graph.outputs) if changes.integer or each.name in changes.unchanging
+    ):
         name, convert = value.name or "", _take_integers if value.is_graph_input() else _give_integers
         if name not in floats and (encoding := convert(editor, value)):
             ports[name] |= _noted(encoding)
+    remove_dead(graph)
+    for name in (name for name in changes.unchanging if name in ports and "layout" not in ports[name]):
+        ports[name] |= {"layout": TRANSPOSED} if _take_transposed(editor, ends[name]) else {}
     remove_dead(graph)
     set_usage(editor.model, Usage(ports, kept))
     return editor.model
@@ -176,6 +191,51 @@ def _take_integers(editor: Editor, value: ir.Value) -> Encoding | None:
         value.type = quantize.outputs[0].type
         editor.replace(quantize.outputs[0], value)
     return encoding
+
+
+def swapped(shape: Sequence[_T]) -> list[_T]:
+    return [shape[axis] for axis in SWAP]
+
+
+def _take_transposed(editor: Editor, value: ir.Value) -> bool:
+    """Have an integer input come with its last two axes swapped, if that is all that the model first does to it."""
+    dequantize = only_consumer(value)
+    move = dequantize and only_consumer(dequantize.outputs[0])
+    if not (dequantize and move and op_of(move) == "Transpose"):
+        return False
+    is_swap = list(attribute(move, "perm", ())) == SWAP
+    if not is_swap or _input_encoding(move.outputs[0]) != encoding_of(dequantize):
+        return False
+    value.shape = ir.Shape(swapped(shape_of(value)))
+    for quantize in move.outputs[0].consumers():
+        editor.replace(quantize.outputs[0], value)
+    return True
+
+
+def convertible(ports: Ports, names: Collection[str]) -> list[str]:
+    """Those of some inputs that can be converted ahead of a call, since their integers pass a port as they are."""
+    return [name for name in names if "scale" in ports.get(name, {}) and ports[name].get("layout") != NHWC]
+
+
+def with_float_inputs(model: ir.Model, names: Collection[str]) -> ir.Model:
+    """A copy that converts these inputs itself again. A compiled model cannot."""
+    usage, inputs = usage_of(model.metadata_props), {value.name: value for value in model.graph.inputs}
+    ports = {name: usage.io[name] for name in convertible(usage.io, names) if _integer_port(inputs[name])}
+    if not ports:
+        return model
+    editor = Editor(model.clone())
+    for value in (value for value in editor.model.graph.inputs if value.name in ports):
+        port, first, readers = ports[value.name or ""], editor.model.graph[0], list(value.uses())
+        source, encoding, value.type = value, encoding_of_port(port), ir.TensorType(ir.DataType.FLOAT)
+        if "layout" in port:
+            value.shape = ir.Shape(swapped(shape_of(value)))
+            source = editor.add("Transpose", [insert_qdq(editor, first, value, encoding)], first, perm=SWAP)
+        integers = operand(insert_qdq(editor, first, source, encoding).producer() or first)
+        for reader, slot in readers:
+            reader.replace_input_with(slot, integers)
+    remove_dead(editor.model.graph)
+    set_usage(editor.model, replace(usage, io={name: port for name, port in usage.io.items() if name not in ports}))
+    return editor.model
 
 
 def _give_integers(editor: Editor, value: ir.Value) -> Encoding | None:

@@ -17,7 +17,7 @@ from qdqsel.graph.encodings import U8, U16, Encoding, Interval
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import operand, size_of
 from qdqsel.htp.bounds import Observed
-from qdqsel.htp.ports import PortChanges, as_shipped, usage_of
+from qdqsel.htp.ports import PortChanges, as_shipped, encoding_of_port, usage_of
 from qdqsel.llm.agreement import slice_summary
 from qdqsel.llm.blocks import Block, Rotated, head_slices
 from qdqsel.llm.cache import KVCache
@@ -32,7 +32,7 @@ from qdqsel.quantization.simulation import Simulation
 from qdqsel.quantization.weight_edits import with_compensated_rounding
 from qdqsel.runtime.cpu import CpuSession, open_on_cpu, run_on_cpu
 from qdqsel.runtime.feeds import Feed
-from qdqsel.runtime.ports import PortAdapter, encoding_of_port
+from qdqsel.runtime.ports import PortAdapter
 from qdqsel.verify.outputs import Section
 
 _CACHE = {"u8": Encoding.of(1 / 127, 128, U8), "u16": Encoding.of(1 / 32767, 32768, U16)}  # the blocks keep it in ±1

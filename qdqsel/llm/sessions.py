@@ -9,11 +9,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from qdqsel.htp.ports import usage_of
+from qdqsel.htp.ports import encoding_of_port, usage_of
 from qdqsel.llm.bundle import EMBEDDINGS, Bundle, compiled_file, quantized_file
 from qdqsel.llm.runner import Graph, GraphPart
 from qdqsel.runtime.feeds import Feed
-from qdqsel.runtime.ports import encoding_of_port
 from qdqsel.session import InferenceSession
 
 Place = Literal["htp", "cpu"]

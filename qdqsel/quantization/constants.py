@@ -12,7 +12,7 @@ TRIALS = 100  # runs of the simulation in a search, as a rule
 LONG_SEARCH = 60  # of work. Before such a one, a candidate that needs none is proven, so that there is a result
 FAR_SLOWER = 5  # times the fastest, at which a candidate is only a last resort
 GAIN_OF_EDITS = 6  # decibels that better rounding of the weights gives, as a rule
-LONG_COMPILING = 20  # of work, beyond which the other mode's gain is not worth finding out
+LONG_COMPILING = 20  # of work, beyond which the gain of the other mode, or of split heads, is not worth finding out
 OTHER_MODE = 0.8  # of the time, at best, in the compiler's other finalization mode
 
 # Goals

@@ -57,10 +57,10 @@ class Improver(NamedTuple):
         )
 
     def secured(self, recipe: Recipe) -> Recipe:
-        """A recipe that meets its goals, with what they cannot ask for: care for 4-bit weights, and for logits."""
+        """A recipe that meets its goals, with what they cannot ask for: care for its weights, and for logits."""
         if recipe.activations is None:
             return recipe
-        if recipe.weights == "int4" and recipe.edits is None:
+        if self._needs_every_edit(recipe) and recipe.edits is None:
             recipe = self.edited(recipe)
         tuning = self.tuning
         targeted = [goal for goal in tuning.goals if tuning.standard.target_for(goal.name)]
@@ -69,12 +69,16 @@ class Improver(NamedTuple):
         with progress.step("Searching behind saturated outputs"), self._search(recipe, logits, fp16=False) as search:
             return replace(recipe, promotions=search.reach(0))
 
+    def _needs_every_edit(self, recipe: Recipe) -> bool:
+        """Whether tuning flatters it. It feeds a decoder the true cache, while in use the errors there add up."""
+        return recipe.weights == "int4" or bool(self.calibrated.job.caches)
+
     def edited(self, recipe: Recipe) -> Recipe:
         """Keep each edit of the weights that helps. They cost nothing at run time, so they come first."""
         best = replace(recipe, edits=())
         for name in WEIGHT_EDITS if recipe.activations else ():
             before = self.accuracy(best)
-            if before.on_tuning is None or (before.missing <= 0 and recipe.weights == "int8"):
+            if before.on_tuning is None or (before.missing <= 0 and not self._needs_every_edit(recipe)):
                 break
             edits = (*(best.edits or ()), name)
             with progress.step(f"Trying {name}"):

@@ -198,6 +198,8 @@ class Race:
 
     def _fastest_form(self, recipe: Recipe) -> Recipe:
         """The recipe, split and compiled in the way that costs least."""
+        if self.cost(recipe).compiling > constants.LONG_COMPILING:
+            return recipe
         forms = [replace(recipe, by_head=by_head) for by_head in (False, True)]
         return self._in_fastest_mode(min(forms, key=lambda each: self.cost(each).rank))
 

@@ -38,7 +38,8 @@ def open_with_samples(model: ModelSource, output: StrPath, options: QuantizeOpti
             raise unknown("input", name, inputs)
         if rank_of(inputs[name]) != 4 or name in job.state:
             raise QdqselError(f"--nhwc is for an image of 4 axes, and {name!r} is not one. Leave it out.")
-    return replace(job, ports=PortChanges(io == "integer", images, tuple(job.caches.items()) * (io == "integer"))), path
+    alike = tuple(job.caches.items()) if io == "integer" else ()
+    return replace(job, ports=PortChanges(io == "integer", images, alike, tuple(job.contract.unchanging))), path
 
 
 def standard_for(job: Job, options: QuantizeOptions, min_snr: float | None, target_snr: float | None) -> Standard:

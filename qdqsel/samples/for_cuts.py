@@ -18,7 +18,7 @@ from qdqsel.graph.values import fed_inputs
 from qdqsel.htp.ports import Ports, usage_of
 from qdqsel.runtime.cpu import watch
 from qdqsel.runtime.feeds import Feed, State
-from qdqsel.runtime.ports import PortAdapter, channels_first
+from qdqsel.runtime.ports import PortAdapter, users_shape
 from qdqsel.samples import files as sample_files
 from qdqsel.samples.batches import one_for_each_row
 from qdqsel.samples.checked import Samples, UnfitSample, as_feeds, from_caller
@@ -124,5 +124,5 @@ def _with_plain_inputs(model: ir.Model, ports: Ports) -> ir.Model:
     for value in (value for value in copy.graph.inputs if value.name in ports):
         port, shape = ports[value.name or ""], list(value.shape or ())
         value.type = ir.TensorType(ir.DataType.FLOAT) if "scale" in port else value.type
-        value.shape = ir.Shape(channels_first(port, shape))
+        value.shape = ir.Shape(users_shape(port, shape))
     return copy

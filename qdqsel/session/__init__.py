@@ -22,7 +22,7 @@ from qdqsel.adapters.contract import NodeArg
 from qdqsel.errors import QdqselError, gist, public, unknown
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource, parse
-from qdqsel.htp.ports import usage_of
+from qdqsel.htp.ports import convertible, usage_of
 from qdqsel.options import SessionOptions, common
 from qdqsel.pipeline.settings import read_settings
 from qdqsel.report.printable import Report
@@ -30,7 +30,7 @@ from qdqsel.runtime import contexts, host, provider
 from qdqsel.runtime.backend import try_tiny_model
 from qdqsel.runtime.cpu import quiet_options
 from qdqsel.runtime.feeds import Feed, Run
-from qdqsel.runtime.ports import PortAdapter, already_channels_last
+from qdqsel.runtime.ports import Conversions, PortAdapter, already_channels_last
 from qdqsel.runtime.wrapping import refusal
 from qdqsel.session.guards import GuardedSession, guard
 from qdqsel.session.loading import Loadable, as_it_is, loadable, target_as_it_is
@@ -169,9 +169,11 @@ class InferenceSession(GuardedSession):
         """Load now what the first call would. A session on a folder loads its smallest model."""
 
     def _run_through_ports(self, output_names: Sequence[str] | None, feed: Feed, run_options: Any) -> Sequence[Any]:
-        if self._ports.ports:  # once they are integers, nothing shows that they were cut off
-            self._check(feed.__getitem__, feed)
-        return super().run(output_names, self._ports.entered(feed), run_options)
+        return super().run(output_names, self._entered(feed) if self._ports.ports else feed, run_options)
+
+    def _entered(self, feed: Feed) -> Feed:
+        self._check(feed.__getitem__, feed)  # once they are integers, nothing shows that they were cut off
+        return self._ports.entered(feed)
 
 
 class _FolderSession(InferenceSession):
@@ -202,6 +204,7 @@ class _FolderSession(InferenceSession):
         takes_cpu_nodes = not (sess_options and config_entry(sess_options, _NO_CPU_NODES) == "1")
         self._artifact = artifact if as_written and takes_cpu_nodes else replace(artifact, drop_ins={})
         self._loading, self.loaded_buckets = threading.Lock(), dict[Sizes, InferenceSession]()
+        self._conversions = dict[Sizes, Conversions]()
 
     def _session(self, sizes: Sizes) -> InferenceSession:
         with self._loading:
@@ -213,12 +216,14 @@ class _FolderSession(InferenceSession):
                 else:
                     found = loadable(session, file, self._options, self._shaping, None, artifact.made_for)
                 session._load(found, self._sess_options or ort.SessionOptions(), self._extra)
-                self.loaded_buckets[sizes] = session
+                ported = convertible(session._ports.ports, artifact.contract.unchanging)
+                self._conversions[sizes], self.loaded_buckets[sizes] = Conversions(ported, session._entered), session
         return self.loaded_buckets[sizes]
 
     def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Sequence[Any]:
         def open_file(sizes: Sizes) -> Run:
-            return functools.partial(_answer, self._session(sizes), run_options)
+            session = self._session(sizes)
+            return lambda feed: _answer(session, run_options, self._conversions[sizes](feed))
 
         known = [port.name for port in self.get_outputs()]
         for name in (name for name in output_names or () if name not in known):

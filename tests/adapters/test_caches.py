@@ -17,6 +17,8 @@ from qdqsel.adapters import stepping
 from qdqsel.adapters.merged import without_what_is_only_measured
 from qdqsel.pipeline.opening import load_model, open_job
 from qdqsel.runtime.comparator import snr_db
+from qdqsel.runtime.ports import PortAdapter
+from qdqsel.runtime.wrapping import ADAPTER
 from qdqsel.sweeps.cases import Draw
 
 d = Draw(0, 1)
@@ -352,3 +354,70 @@ def test_a_first_step_keeps_no_weight_that_it_only_measures():
     feeds = [{"ids": np.ones((1, n), np.int64), "source": d(1, 5, 8)} for n in (1, 2)]
     first = without_what_is_only_measured(load_model(built(text)), feeds)
     assert ("words" in first.graph.initializers, on_cpu(first, feeds)[0]["y"].shape) == (False, (1, 5, 2, 4))
+
+
+def crossing():
+    """It also attends to a source of 1,024 places, with 4 heads."""
+    mix = """shares = Softmax(shown)  m = MatMul(shares, c_next)  ms = Unsqueeze(m, second)
+        other = Transpose <perm = [0, 1, 3, 2]> (heard_keys)  r = MatMul(ms, other)  u = Softmax(r)
+        w = MatMul(u, heard_values)  all = ReduceSum <keepdims = 0> (w, second)  mixed = Add(m, all)"""
+    more = ", float[b, 4, 1024, 8] heard_keys, float[b, 4, 1024, 8] heard_values"
+    return built(f"g {PORTS.format(more=more, also='')} {{ {STEP.format(**USUAL | {'mix': mix})} }}")
+
+
+def hearing(session, heard):
+    return SimpleNamespace(run=lambda names, feed: session.run(names, feed | heard))
+
+
+def source_of(seed):
+    return {name: Draw(seed + n, 1)(1, 4, 1024, 8) for n, name in enumerate(("heard_keys", "heard_values"))}
+
+
+def logits_of(session, heard):
+    return np.array([answer[0] for _, answer in decode(hearing(session, heard))])
+
+
+@pytest.fixture(scope="module")
+def crossing_folder(tmp_path_factory):
+    folder, plain = tmp_path_factory.mktemp("crossing") / "o", plain_session(crossing())
+    data = [feed | source_of(n) for n in range(4) for feed, _ in decode(hearing(plain, source_of(n)), steps=3 + n % 2)]
+    ports = qdqsel.quantize(crossing(), folder, data=data, cache_length=5).result.io
+    assert {name: (port["type"], port.get("layout")) for name, port in ports.items()} == {
+        "heard_keys": ("uint16", "transposed"),
+        "heard_values": ("uint16", None),
+    }
+    return folder
+
+
+def test_a_session_converts_a_source_once_and_again_when_it_is_refilled(crossing_folder, monkeypatch):
+    converted, convert = [], PortAdapter.entered
+
+    def counted(self, feed):
+        converted.extend(name for name, x in feed.items() if name.startswith("heard") and x.dtype.kind == "f")
+        return convert(self, feed)
+
+    monkeypatch.setattr(PortAdapter, "entered", counted)
+    session, plain, heard = qdqsel.InferenceSession(crossing_folder), plain_session(crossing()), source_of(10)
+    for expected in (["heard_keys", "heard_values"], ["heard_values"]):
+        assert snr_db(logits_of(plain, heard), logits_of(session, heard)) > 30
+        assert converted == expected
+        converted.clear()
+        heard["heard_values"][0, :, 500:] = 0.9
+    with pytest.raises(qdqsel.QdqselError, match="holds only"):
+        logits_of(session, heard | {"heard_values": 1000 * heard["heard_values"]})
+
+
+def test_the_drop_in_file_converts_a_source_on_the_htp(crossing_folder, tmp_path):
+    right = logits_of(plain_session(crossing()), source_of(10))
+    qdqsel.compile(crossing_folder, tmp_path / "compiled")
+    for folder in (crossing_folder, tmp_path / "compiled"):
+        session, partitions = in_plain_runtime(folder / "model.onnx")
+        assert (partitions, snr_db(right, logits_of(session, source_of(10))) > 30) == (1, True)
+    assert snr_db(right, logits_of(qdqsel.InferenceSession(tmp_path / "compiled"), source_of(10))) > 30
+    by_adapters = [node for node in onnx.load(crossing_folder / "model.onnx").graph.node if ADAPTER in node.name]
+    assert "QuantizeLinear" not in {node.op_type for node in by_adapters}
+
+
+def test_a_stored_folder_of_version_2_opens():
+    session, plain = qdqsel.InferenceSession(ROOT / "tests" / "stored" / "cache-2"), plain_session(crossing())
+    assert snr_db(logits_of(plain, source_of(10)), logits_of(session, source_of(10))) > 30

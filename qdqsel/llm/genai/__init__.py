@@ -16,14 +16,13 @@ from qdqsel import progress
 from qdqsel.errors import QdqselError, public
 from qdqsel.files import StrPath
 from qdqsel.graph import io
-from qdqsel.htp.ports import usage_of
+from qdqsel.htp.ports import encoding_of_port, usage_of
 from qdqsel.llm.bundle import DECODE, EMBEDDINGS, FIRST_TOKEN, TOKENIZER, Bundle, compiled_file, is_bundle_file
 from qdqsel.llm.genai import stages
 from qdqsel.llm.genai.checking import check_against
 from qdqsel.llm.genai.settings import genai_config, tokenizer_config
 from qdqsel.runtime import contexts, host, manifests
 from qdqsel.runtime.feeds import load_feed
-from qdqsel.runtime.ports import encoding_of_port
 from qdqsel.writing import check_output_folder, staged_folder
 
 _FORMAT, _MANIFEST = manifests.Format("qdqsel-genai", 1, "Export the bundle again."), "export.json"
