@@ -19,20 +19,24 @@ session, rng = ort.InferenceSession(sys.argv[1]), np.random.default_rng(0)
 images = [np.float32(rng.normal(size=port.shape)) for _ in range(16)]
 """
 MANY = CALLS + "for n in range(int(sys.argv[2])): session.run(None, {port.name: images[n % 16]})"
-# The time inside ONNX Runtime's own call is taken off, since on an emulator it means nothing.
+# Only the host's work around ONNX Runtime's own call is timed. The emulator's run evicts the CPU's caches, as an NPU's
+# does not, so each image is timed once after a real run, and again with that run's answer handed back.
 AROUND = (
     CALLS
     + """
-inner, plain, added = [], ort.capi._pybind_state.InferenceSession.run, []
+inner, plain, answers = [], ort.capi._pybind_state.InferenceSession.run, []
 def timed(*arguments):
-    start, results = time.perf_counter(), plain(*arguments)
+    start = time.perf_counter()
+    answers[:] = answers or plain(*arguments)
     inner.append(time.perf_counter() - start)
-    return results
+    return list(answers)
 ort.capi._pybind_state.InferenceSession.run = timed
-for image in images:
+def around(image):
     start, _ = time.perf_counter(), session.run(None, {port.name: image})
-    added.append(time.perf_counter() - start - inner[-1])
-print(f"{1e6 * np.median(added):.0f} µs around a call, {sys.argv[2]}")
+    return 1e6 * (time.perf_counter() - start - inner[-1])
+cold = np.median([answers.clear() or around(image) for image in images])
+warm = np.median([around(image) for image in images * 20])
+print(f"{sys.argv[2]}: {warm:.0f} µs around a call, and {cold:.0f} µs straight after a real run")
 """
 )
 

@@ -17,7 +17,7 @@ from qdqsel.adapters.probing import probe
 from qdqsel.files import fingerprint
 from qdqsel.graph.editing import Editor, remove_dead
 from qdqsel.graph.ops import NORMS, REDUCTIONS, names
-from qdqsel.graph.values import behind, made_by, operand, rank_of
+from qdqsel.graph.values import behind, made_by, operand
 from qdqsel.patterns.caches import Growing, growing_caches
 from qdqsel.patterns.masks import MASK_LEVEL
 from qdqsel.runtime.feeds import Feed
@@ -46,7 +46,7 @@ def step_of(decoder: ir.Model, cache: Cache, feed: Feed) -> Step:
     for node, (axis, dtype) in found.growing.items():
         if node.op_type == "Softmax":
             writer.beside, lowest = node, np.array(np.finfo(dtype).min, dtype)
-            node.replace_input_with(0, writer.op("Where", writer.slots("Less", axis, 1), operand(node), lowest))
+            node.replace_input_with(0, writer.op("Where", writer.is_used(axis), operand(node), lowest))
     for each in growing_caches(graph):
         _write_entry(writer, each)
     remove_dead(graph)
@@ -75,10 +75,17 @@ class _Writer:
             self._made[key], self.beside = make(), beside
         return self._made[key]
 
-    def slots(self, comparison: str, axis: int, shift: int = 0) -> ir.Value:
-        """For each slot along this axis, counted from the end, how its number compares with the position."""
-        numbers = np.arange(-shift, self.length + 1 - shift, dtype=np.int32).reshape(-1, *[1] * (-axis - 1))
-        return self._once((comparison, axis), lambda: self.op(comparison, numbers, self._position))
+    def is_used(self, axis: int) -> ir.Value:
+        """Flags along this axis, counted from the end, for the slots of the past and of the new entry."""
+        numbers = np.arange(-1, self.length, dtype=np.int32).reshape(-1, *[1] * (-axis - 1))
+        return self._once(axis, lambda: self.op("Less", numbers, self._position))
+
+    def sources(self) -> ir.Value:
+        """For each slot, the one that fills it: itself, or the last for the slot at the position."""
+        numbers = np.arange(self.length + 1, dtype=np.int32)
+        return self._once(
+            "sources", lambda: self.op("Where", self.op("Equal", numbers, self._position), numbers[-1:], numbers)
+        )
 
     def looked_up(self, table: np.ndarray) -> ir.Value:
         """The table's row for the position."""
@@ -101,7 +108,7 @@ def _write_entry(writer: _Writer, cache: Growing) -> None:
     extended = writer.op("Concat", operand(joint), operand(joint, 1), axis=axis)
     # The entry is taken from the joined tensor, so that it gets the cache's own encoding.
     new = writer.op("Gather", extended, np.array([writer.length], np.int32), axis=axis)
-    written = writer.op("Where", writer.slots("Equal", axis - rank_of(cache.past)), new, extended)
+    written = writer.op("Gather", extended, writer.sources(), axis=axis)  # a Where takes the HTP far longer
     if made_by(behind(cache.present, {"Identity"}), "Cast"):
         new = writer.op("Cast", new, to=cache.present.dtype)
     new.type = cache.present.type

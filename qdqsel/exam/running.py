@@ -75,7 +75,8 @@ class LoadedResult:
             except CpuError as error:
                 raise refusal(error) or GateError(f"The result does not run on the CPU: {error.cause}.") from None
 
-        with self._running(lambda sizes: open_on_cpu(self._models[sizes])) as answer:
+        many_runs = self.artifact.contract.cache is not None
+        with self._running(lambda sizes: open_on_cpu(self._models[sizes], many_runs)) as answer:
             yield run
 
     def on_htp(self, backend: Backend) -> AbstractContextManager[Run]:

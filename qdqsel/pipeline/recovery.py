@@ -31,6 +31,7 @@ from qdqsel.verify.accuracy import CLEARLY_OFF
 from qdqsel.verify.bench import MANY_SAMPLES, Bench, Budget
 
 _FEW_ELEMENTS = 0.05  # rounding through fp16 moves 2% of the inputs; more than this has another cause
+_COSTLY = {"fused-gelu"}  # refinements that can double a model's time, and so wait until the others have been tried
 _NO_PROGRESS = "No progress is being made: no single group's next path mends it."
 _REPRODUCER_HINT = " --reproducer DIR saves the group for a bug report."
 
@@ -55,7 +56,10 @@ def recover(
     verdict: gates.GateResults,
     reproducer: Path | None = None,
 ) -> Recovery:
-    """Apply the refinements that may help. Failing that, close the path of each group at fault, and of its like."""
+    """Apply the refinements that may help, the cheap ones first.
+
+    Failing that, close the path of each group at fault, and of its like.
+    """
     gate = verdict.failed
     assert gate is not None
     if gate.name == gates.PLACEMENT and verdict.outcome.types_unknown and not verdict.misplaced:
@@ -69,7 +73,7 @@ def recover(
         if setting is not None:
             return Recovery(attempt)
     if fresh := _refinements(rewritten, job.settings, gate.name) - attempt.refinements:
-        return Recovery(replace(attempt, refinements=attempt.refinements | fresh))
+        return Recovery(replace(attempt, refinements=attempt.refinements | (fresh - _COSTLY or fresh)))
     culprits = _culprits(job, bench, rewritten, verdict)
     origins = dict.fromkeys(lineage(node).origin for node in culprits)
     for each in (each for each in reversed(REWRITES) if each.name in rewritten.changed_by):

@@ -34,6 +34,7 @@ class Served:
     def __init__(self, folder: Path, outcome: Outcome) -> None:
         self._folder, self._outcome, self._lock = folder, outcome, threading.Lock()
         self._session: Any = None
+        self.outputs: Sequence[str] = ()  # the original's, in their order
         self._obstacle = "" if outcome.result else outcome.summary
         self._on_npu, self._on_cpu, self._examples = 0, Counter[str](), dict[str, str]()
 
@@ -53,10 +54,10 @@ class Served:
                 except QdqselError as error:
                     self._obstacle = error.message
 
-    def answer(self, names: Sequence[str], feed: Mapping[str, Any] | None, options: Any) -> Sequence[Any] | None:
+    def answer(self, names: Sequence[str] | None, feed: Mapping[str, Any] | None, options: Any) -> Sequence[Any] | None:
         """The NPU's answer, or None if the original must give it."""
         try:
-            results = self._session.run(names, self._fitted(feed), options)
+            results = self._session.run(names or self.outputs, self._fitted(feed), options)
         except Exception as error:  # whatever is amiss, the original either answers it or raises its own error
             text = self._obstacle or (error.message if isinstance(error, QdqselError) else gist(error))
             with self._lock:
@@ -109,7 +110,7 @@ def serve(folder: Path) -> None:
 
 def _answer(session: Any, names: Sequence[str] | None, feed: Mapping[str, Any] | None, options: Any) -> Any:
     served = vars(session).get(_SERVED)
-    return served and served.answer(names or [each.name for each in session.get_outputs()], feed, options)
+    return served and served.answer(names, feed, options)
 
 
 def _is_ours() -> bool:
@@ -136,14 +137,14 @@ def _wrap_sessions() -> None:
             providers, provider_options = ["CPUExecutionProvider"], None
         plain(self, path_or_bytes, sess_options, providers, provider_options, **named)
         if served:
+            served.outputs = [each.name for each in self.get_outputs()]
             served.open()
             vars(self)[_SERVED] = served
 
     @wrap(session_type, "run")
     def _run(plain: Any, self: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-        return _answer(self, output_names, input_feed, run_options) or plain(
-            self, output_names, input_feed, run_options
-        )
+        results = _answer(self, output_names, input_feed, run_options)
+        return results or plain(self, output_names, input_feed, run_options)
 
     @wrap(session_type, "run_with_ort_values")
     def _values(plain: Any, self: Any, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:

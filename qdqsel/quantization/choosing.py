@@ -12,7 +12,7 @@ from qdqsel import progress
 from qdqsel.errors import GateError, NarrowMiss
 from qdqsel.exam.standard import Standard
 from qdqsel.pipeline.job import Job
-from qdqsel.pipeline.latency import NO_ESTIMATES
+from qdqsel.pipeline.latency import NO_ESTIMATES, fastest_mode
 from qdqsel.pipeline.publishing import model_writer, publish
 from qdqsel.pipeline.results import Made
 from qdqsel.quantization import constants
@@ -37,10 +37,14 @@ class Chooser:
     raced: dict[str, Callable[[], Made]] = field(default_factory=dict)  # what makes each candidate again, by name
     barred: Sequence[Recipe] = ()  # that the exam has refused
     chosen: list[Recipe] = field(default_factory=list)  # for each size
+    spare_db: float = 0  # by which the choice for the largest size beat its goals on the CPU
     _lead: Calibrated | None = None
 
     def __call__(self, job: Job) -> Made:
         evaluator = Evaluator(job, self.standard, self.backend, self.method, self._lead)
+        if job.caches and self.backend and len(self.starts) == 1:  # a race would try both modes by itself
+            (start,) = self.starts
+            self.starts = [replace(start, mode=fastest_mode(lambda mode: evaluator.cost(replace(start, mode=mode))))]
         winner = (race := Race(self.starts, evaluator, self.barred)).winner()
         if (
             winner.made
@@ -51,6 +55,7 @@ class Chooser:
             winner = (race := Race(self.starts, evaluator, self.barred)).winner()
         made, recipe = winner.made, winner.recipe
         assert made is not None
+        self.spare_db = self.spare_db if self.chosen else -evaluator.accuracy(recipe).missing
         self.chosen.append(recipe.arithmetic)
         made = replace(made, warnings=[*made.warnings, *self._warnings(race, winner)])
         if len(self.starts) > 1:
@@ -87,7 +92,10 @@ def choose_and_publish(job: Job, path: Path, chooser: Chooser) -> tuple[Report, 
     except NarrowMiss as miss:
         if INTERRUPTED in miss.report.warnings:
             raise
-        higher = standard._replace(extra_db=miss.decibels + constants.SPARE + constants.RAISE_MARGIN)
+        beyond = min(
+            max(chooser.spare_db, constants.SPARE), constants.LARGEST_RAISE
+        )  # or the same model would do again
+        higher = standard._replace(extra_db=beyond + miss.decibels + constants.RAISE_MARGIN)
         as_fine = [each for each in starts if each.activations != "u8" or chooser.chosen[0].activations == "u8"]
         again = Chooser(as_fine, higher, backend, chooser.method, barred=chooser.chosen[:1])
         notice = (

@@ -193,7 +193,8 @@ class Tuning:
             others = zip(self._seen, self.seen_truth) if self.job.tuning else ()
             pairs = [pair for both in itertools.zip_longest(worst_first, others) for pair in both if pair]
         answers = [{name: truth[name] for name in self.outputs} for _, truth in pairs]
-        floor = max((goal.floor for goal in self.goals if goal.floor is not None), default=FLOOR_DB)
+        floors = (goal.floor - self.standard.extra_db for goal in self.goals if goal.floor is not None)
+        floor = max(floors, default=FLOOR_DB)
         enough = max([floor + constants.ABOVE_SUSPICION, *(goal.decibels for goal in self.goals)])
         return FloatAnswers([feed for feed, _ in pairs], answers, enough, self.job.truth)
 

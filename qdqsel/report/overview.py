@@ -11,6 +11,7 @@ from qdqsel.report import speed
 from qdqsel.report.wording import figures, metric_figures
 
 Row = Mapping[str, Any]
+_MOST_LISTED = 6
 _INT32_MAX = 2**31 - 1  # the limit of every int64 input, which is not worth a line
 
 
@@ -34,11 +35,17 @@ def how_to_run(result: Row) -> Iterator[tuple[str, str]]:
         return
     if path := result.get("path"):
         yield "Python", f"qdqsel.InferenceSession({json.dumps(path, ensure_ascii=False)})"
-    for name, port in result["io"].items():
-        yield name, ", ".join(f"{key} {value}" for key, value in port.items())
-    for name, (low, high) in (result.get("input_limits") or {}).items():
-        if high != _INT32_MAX and None not in (low, high):
-            yield name, f"must lie from {low:.4g} to {high:.4g}"
+    ports = [(name, ", ".join(f"{key} {value}" for key, value in port.items())) for name, port in result["io"].items()]
+    limits = [
+        (name, f"must lie from {low:.4g} to {high:.4g}")
+        for name, (low, high) in (result.get("input_limits") or {}).items()
+        if high != _INT32_MAX and None not in (low, high)
+    ]
+    if len(ports) > _MOST_LISTED:
+        ports = [("ports", f"{len(ports)} are in integers, which a session converts. --json lists them as result.io")]
+    if len(limits) > _MOST_LISTED:
+        limits = [("limits", f"{len(limits)} inputs have a range. --json lists them as result.input_limits")]
+    yield from (*ports, *limits)
     yield "QNN options", json.dumps(result["provider_options"])  # for plain ONNX Runtime
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import onnxruntime as ort
 
 from qdqsel.errors import QdqselError
 from qdqsel.metadata import read_entry
@@ -33,8 +34,11 @@ def as_metadata(limits: InputLimits) -> dict[str, str]:
 def beyond_limits(limits: InputLimits, feed: Mapping[str, Any]) -> QdqselError | None:
     """The error for an input that the result would ruin, if there is one. Quantized integers always fit."""
     for name, (low, high) in limits.items():
-        x = np.asarray(feed.get(name, ()))
-        if not x.size or (x.dtype.kind != "f" and x.dtype != np.int64) or low <= x.min() <= x.max() <= high:
+        x = feed.get(name, ())
+        x = x.numpy() if isinstance(x, ort.OrtValue) else np.asarray(x)
+        if not x.size or (x.dtype.kind != "f" and x.dtype != np.int64):
+            continue
+        if low <= float(np.minimum.reduce(x, None)) <= float(np.maximum.reduce(x, None)) <= high:  # in every call
             continue
         x = x[np.isfinite(x)].astype(float) if x.dtype.kind == "f" else x
         pivot = 0 if low <= 0 <= high else (low + high) / 2

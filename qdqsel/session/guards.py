@@ -32,7 +32,7 @@ class GuardedSession(ort.InferenceSession):
     def _original(self) -> ort.InferenceSession | None:
         return self.open_original() if self.open_original else None
 
-    @property
+    @functools.cached_property
     def _has_alarm(self) -> bool:
         return self.get_outputs()[-1].name == TRIP_LIMIT_HIT
 
@@ -50,19 +50,19 @@ class GuardedSession(ort.InferenceSession):
 
     def run(self, output_names: Names, input_feed: Any, run_options: Any = None) -> Sequence[Any]:
         """Run as ONNX Runtime does. An input that the model cannot hold is answered by the original, or raises."""
-        try:
-            self._check(lambda name: _as_array(input_feed[name]), input_feed)
-        except QdqselError:
+        if error := beyond_limits(self.input_limits, input_feed):
             if self._original is None:
-                raise
+                raise error
             names = [each.name for each in self._original.get_outputs()]
             answers = dict(zip(names, self._original.run(None, input_feed, run_options)))
             wanted = output_names or [each.name for each in self.get_outputs()]
             return [(answers | {TRIP_LIMIT_HIT: np.array(False)})[name] for name in wanted]
+        if not self._has_alarm:
+            return super().run(output_names, input_feed, run_options)
         return self._within_trips(output_names, super().run(self._with_alarm(output_names), input_feed, run_options))
 
     def run_with_ort_values(self, output_names: Names, input_dict_ort_values: Any, run_options: Any = None) -> Any:
-        self._check(lambda name: _as_array(input_dict_ort_values[name]), input_dict_ort_values)
+        self._check(input_dict_ort_values.__getitem__, input_dict_ort_values)
         results = super().run_with_ort_values(self._with_alarm(output_names), input_dict_ort_values, run_options)
         return self._within_trips(output_names, results)
 
@@ -76,7 +76,7 @@ class GuardedSession(ort.InferenceSession):
                 results, error = [], refusal.message
             callback(results, data, error)
 
-        self._check(lambda name: _as_array(input_feed[name]), input_feed)
+        self._check(input_feed.__getitem__, input_feed)
         return super().run_async(self._with_alarm(output_names), input_feed, guarded, user_data, run_options)
 
     def run_with_ortvaluevector(
