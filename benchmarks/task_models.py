@@ -1,4 +1,4 @@
-"""Export a public model with inputs for it. It needs torch, transformers and scikit-image.
+"""Export a public model with inputs for it. It needs torch, transformers, timm and scikit-image.
 
 Usage: task_models.py NAME FOLDER. It writes model.onnx, seen.npz and new.npz, whose inputs share no text or photo.
 """
@@ -40,24 +40,33 @@ def answerer(name):
     return transformers.AutoModelForQuestionAnswering, ["start_logits", "end_logits"], inputs
 
 
-def classifier(_):
+def photos(side):
     rng = np.random.default_rng(0)
 
     def crop(name):
         photo = getattr(skimage.data, name)()
         size = int(min(photo.shape[:2]) * rng.uniform(0.5, 1))
-        top, left = (rng.integers(side - size + 1) for side in photo.shape[:2])
-        pixels = skimage.transform.resize(np.atleast_3d(photo)[top : top + size, left : left + size], (224, 224))
+        top, left = (rng.integers(length - size + 1) for length in photo.shape[:2])
+        pixels = skimage.transform.resize(np.atleast_3d(photo)[top : top + size, left : left + size], (side, side))
         return np.float32((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)
 
     images = [crop(names[n % len(names)]) for names, count in zip(PHOTOS, (SEEN, NEW)) for n in range(count)]
-    return transformers.AutoModelForImageClassification, ["logits"], {"pixel_values": np.array(images)}
+    return {"pixel_values": np.array(images)}
+
+
+def classifier(_):
+    return transformers.AutoModelForImageClassification, ["logits"], photos(224)
+
+
+def detector(_):
+    return transformers.AutoModelForObjectDetection, ["logits", "pred_boxes"], photos(800)
 
 
 MODELS = {
     "microsoft/resnet-50": classifier,
     "sentence-transformers/all-mpnet-base-v2": embedder,
     "distilbert/distilbert-base-cased-distilled-squad": answerer,
+    "facebook/detr-resnet-50": detector,
 }
 
 

@@ -31,10 +31,17 @@ def spans(outputs, _):
     return [(each["start_logits"].argmax(), each["end_logits"].argmax()) for each in outputs]
 
 
+def objects(outputs, _):
+    """The classes of the objects with a score of 0.7 or more. The last class means that there is none."""
+    powers = (np.exp(each["logits"][0] - each["logits"][0].max(1, keepdims=True)) for each in outputs)
+    return [sorted(np.nonzero(each[:, :-1] >= 0.7 * each.sum(1, keepdims=True))[1]) for each in powers]
+
+
 TASKS = {
     "microsoft/resnet-50": ("224 by 224", "top class", top_classes),
     "sentence-transformers/all-mpnet-base-v2": ("128 tokens", "nearest neighbour", nearest_neighbours),
     "distilbert/distilbert-base-cased-distilled-squad": ("384 tokens", "answer span", spans),
+    "facebook/detr-resnet-50": ("800 by 800", "the objects' classes", objects),
 }
 
 

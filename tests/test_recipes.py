@@ -1,6 +1,5 @@
 """Each recipe in docs/recipes.md, as it is printed, judged against the public model on the CPU."""
 
-import itertools
 import operator
 import os
 import re
@@ -9,18 +8,14 @@ import shutil
 import subprocess
 import wave
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from support import ROOT, detector, on_htp
+from support import ROOT, detector
 
-from qdqsel.adapters.artifact import Artifact
-from qdqsel.exam.running import LoadedResult
-from qdqsel.htp.targets import find_target
-from qdqsel.pipeline.opening import load_model
+import qdqsel
 from qdqsel.runtime.comparator import snr_db
 
 needs_espeak = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng speaks the text")
@@ -39,12 +34,9 @@ def run(tmp_path, monkeypatch):
     lines = [line[:200] for each in paragraphs for line in (each, *re.split(r"(?<=\.) ", each)[1:])]
     Path("sentences.txt").write_text("\n".join(lines), "utf-8")
 
-    monkeypatch.syspath_prepend(tmp_path)
-
     def recipe(title):
         page = (ROOT / "docs" / "recipes.md").read_text("utf-8")
-        for name, heading in (("decoding.py", "Whisper and T5"), ("recipe.py", title)):
-            Path(name).write_text(re.search(rf"## {heading}.*?```python\n(.*?)```", page, re.DOTALL)[1], "utf-8")
+        Path("recipe.py").write_text(re.search(rf"## {title}.*?```python\n(.*?)```", page, re.DOTALL)[1], "utf-8")
         return runpy.run_path("recipe.py")
 
     return recipe
@@ -95,48 +87,55 @@ more time. The museum is near the bridge.""".replace("\n", " ")
 )
 
 
-def exported(model, folder):
-    """As the recipe says. QDQSEL_OPTIMUM names the optimum-cli of its own environment."""
-    pytest.importorskip("transformers")
-    if not (command := os.environ.get("QDQSEL_OPTIMUM")):
+@pytest.fixture
+def optimum(tmp_path, monkeypatch):
+    """The Python of an environment with optimum and qdqsel, which QDQSEL_OPTIMUM names."""
+    if not (python := os.environ.get("QDQSEL_OPTIMUM")):
         pytest.skip("QDQSEL_OPTIMUM is not set")
-    subprocess.run([command, "export", "onnx", "--model", model, folder], check=True)
+    monkeypatch.chdir(tmp_path)
+    return python
 
 
-def assert_same_texts(made, folder, answer, inputs):
-    """One partition, and on the CPU the float model's text for nine of ten inputs that it has not seen."""
-    (step,) = (file for file in Path(folder).glob("*.onnx") if file.stem == "step" or file.name[0].isdigit())
-    placed, plain = on_htp(step, []), made["plain"]
-    assert (placed.partitions, placed.on_cpu) == (1, {})
-    with LoadedResult(Artifact.open(Path(folder)), load_model(made["MODEL"]), find_target(), {}).on_cpu() as run:
-        quantized = SimpleNamespace(get_inputs=plain.get_inputs, get_outputs=plain.get_outputs)
-        quantized.run = lambda _, feed: operator.itemgetter(*(each.name for each in plain.get_outputs()))(run(feed))
-        pairs = [(answer(plain, each), answer(quantized, each)) for each in inputs]
-    print(*pairs, sep="\n")
-    assert (len(pairs), sum(itertools.starmap(operator.eq, pairs)) >= 9) == (10, True)
+def printed(*command):
+    return subprocess.run(command, check=True, capture_output=True, encoding="utf-8")
 
 
-def spoken(sentence):
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", "speech.wav", sentence], check=True)
+def assert_same_texts(python, model, example, seen, new, one):
+    """The float model's text for nine of ten new inputs on the CPU, and for one on the emulator."""
+    printed(Path(python).with_name("optimum-cli"), "export", "onnx", "--model", model, "exported")
+    program = [ROOT / "examples" / example, "exported"]
+    assert qdqsel.record([python, *program, *seen], "calls") == 0
+    assert [bool(row["result"]) for row in qdqsel.optimize("calls", "fast").result.models] == [True, True]
+    before, after = (
+        printed(python, *starter, *program, *new).stdout.splitlines()
+        for starter in ([], [ROOT / "tests" / "results_on_the_cpu.py", "calls", "fast"])
+    )
+    print(*zip(before, after), sep="\n")
+    assert (len(before), sum(map(operator.eq, before, after)) >= 9) == (10, True)
+    emulated = printed(python, "-m", "qdqsel", "run", "fast", "--", python, *program, one)
+    assert (emulated.stdout.splitlines(), emulated.stderr.count(", 0 on the CPU")) == (before[:1], 2)
+
+
+def spoken(number):
+    """A file with one of the sentences, at 16 kHz."""
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", "speech.wav", SENTENCES[number]], check=True)
     with wave.open("speech.wav") as file:
-        wave_form, rate = np.frombuffer(file.readframes(-1), np.int16) / 32768, file.getframerate()
-    return np.interp(np.arange(64000) * rate / 16000, np.arange(wave_form.size), wave_form, right=0)
+        sound, rate = np.frombuffer(file.readframes(-1), np.int16), file.getframerate()
+    with wave.open(name := f"{number}.wav", "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(np.int16(np.interp(np.arange(0, sound.size, rate / 16000), np.arange(sound.size), sound)))
+    return name
 
 
 @pytest.mark.slow
 @needs_espeak
-def test_whisper(run):
-    exported("openai/whisper-tiny", "whisper")
-    np.save("clips.npy", clips := list(map(spoken, SENTENCES[:9])))
-    made = run("Whisper\n")
-    assert made["text"] == made["transcribe"](made["plain"], clips[0])
-    assert_same_texts(made, "whisper.htp", made["transcribe"], map(spoken, SENTENCES[12:]))
+def test_whisper(optimum):
+    clips = list(map(spoken, range(len(SENTENCES))))
+    assert_same_texts(optimum, "openai/whisper-tiny", "transcribe.py", clips[:12], clips[12:], clips[12])
 
 
 @pytest.mark.slow
-def test_t5(run):
-    exported("google-t5/t5-small", "t5")
-    Path("english.txt").write_text("\n".join(SENTENCES[1:12]), "utf-8")
-    made = run("T5\n")
-    assert made["text"] == made["translate"](made["plain"], SENTENCES[0])
-    assert_same_texts(made, "t5.htp", made["translate"], SENTENCES[12:])
+def test_t5(optimum):
+    for name, lines in {"seen": SENTENCES[:12], "new": SENTENCES[12:], "one": SENTENCES[12:13]}.items():
+        Path(name).write_text("\n".join(lines), "utf-8")
+    assert_same_texts(optimum, "google-t5/t5-small", "translate.py", ["seen"], ["new"], "one")

@@ -21,6 +21,7 @@ class Observed(NamedTuple):
 
     interval: Interval
     whole: bool = False  # only whole numbers
+    is_roomy: bool = False  # a few samples set the range, and the others may grow severalfold within it
 
 
 class Bounds:

@@ -148,7 +148,8 @@ def calibrate(job: Job, flat: ir.Model, nodes: Sequence[ir.Node], method: str) -
     for pair in job.state.items():
         if present := [intervals[name] for name in pair if name in intervals]:
             intervals.update(dict.fromkeys(pair, present[0].join(present[-1]).widen(_STATE_HEADROOM)))
-    ranges = {name: Observed(span.widen(1), name in whole) for name, span in intervals.items()}
+    spiky = {name for name, each in found.items() if job.caches and each.is_spiky}
+    ranges = {name: Observed(span.widen(1), name in whole, name in spiky) for name, span in intervals.items()}
 
     def origins(chosen: Sequence[ir.Value]) -> str:
         names = dict.fromkeys(lineage(node).origin if (node := value.producer()) else value.name for value in chosen)

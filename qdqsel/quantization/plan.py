@@ -162,7 +162,7 @@ class Plan:
         return table
 
     def _headroom_of(self, name: str) -> float:
-        return max(self.headroom, self.tails.get(name, 1))
+        return max(HEADROOM if self.ranges[name].is_roomy else self.headroom, self.tails.get(name, 1))
 
     def encoded(self, showing: Iterable[str] = ()) -> ir.Model:
         """The model with its Q/DQ nodes. The tensors in `showing` become further outputs, as their readers see them."""

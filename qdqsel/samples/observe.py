@@ -24,6 +24,7 @@ _BINS_PER_OCTAVE, _OCTAVES = 8, 40  # magnitudes from 2^-40 to 2^40
 _MOST_PEAKS = 64
 _RARE = 1e-4  # the share of new inputs that may pass a range
 _LIGHT_TAIL = 0.05  # of the exponent: about what the peaks of a normal distribution give, and those fall off faster
+_SPIKE = 4  # times the peak that a quarter of the samples pass
 MOST_HEADROOM = 12  # times a range, which costs 3.6 of 16 bits
 _BINS = 2 * _OCTAVES * _BINS_PER_OCTAVE
 
@@ -76,6 +77,12 @@ class Statistics:
         exponent = max(estimate * count / (count + 2) - _LIGHT_TAIL, 0)  # few peaks spread widely by chance
         log_reach = math.log(threshold / top[0]) + exponent * math.log(count / self.samples / _RARE)
         return math.exp(min(max(log_reach, 0), math.log(MOST_HEADROOM)))
+
+    @property
+    def is_spiky(self) -> bool:
+        """Whether a few samples reach far beyond the rest, as a decoder's first token does."""
+        top = heapq.nlargest(min(self.samples // 4, _MOST_PEAKS) + 1, self.peaks)
+        return bool(top) and top[0] > _SPIKE * top[-1]
 
     def interval(self, clipped_share: float = 0.0) -> Interval:
         """The range, without up to `clipped_share` of the values at either end."""

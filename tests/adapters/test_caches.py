@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,9 @@ from support import ROOT, cli, in_plain_runtime, on_cpu, on_htp, parse, plain_se
 import qdqsel
 from qdqsel.adapters import stepping
 from qdqsel.adapters.merged import without_what_is_only_measured
+from qdqsel.exam.standard import Standard
 from qdqsel.pipeline.opening import load_model, open_job
+from qdqsel.quantization.evaluator import Evaluator
 from qdqsel.runtime.comparator import snr_db
 from qdqsel.runtime.ports import PortAdapter
 from qdqsel.runtime.wrapping import ADAPTER
@@ -421,3 +424,17 @@ def test_the_drop_in_file_converts_a_source_on_the_htp(crossing_folder, tmp_path
 def test_a_stored_folder_of_version_2_opens():
     session, plain = qdqsel.InferenceSession(ROOT / "tests" / "stored" / "cache-2"), plain_session(crossing())
     assert snr_db(logits_of(plain, source_of(10)), logits_of(session, source_of(10))) > 30
+
+
+def test_a_decoders_weights_are_improved_though_single_steps_meet_the_floor(tmp_path):
+    result = qdqsel.quantize(decoder(), tmp_path / "o", data=recorded(decoder()), cache_length=8, verify=False).result
+    assert "error-compensating rounding" in result.weight_edits
+
+
+@pytest.mark.parametrize(("first_place", "is_doubled"), [(1, True), (40, False)])
+def test_a_range_that_the_first_token_sets_gets_no_extra_headroom(first_place, is_doubled, monkeypatch):
+    monkeypatch.setitem(WEIGHTS, "places", WEIGHTS["places"] * np.float32([[first_place]] + [[1]] * 11))
+    job = open_job(decoder(), {"data": recorded(decoder(), {"steps": 11}, {"steps": 10}), "cache_length": 11})
+    plan = replace(Evaluator(job, Standard(), None).calibrated.plain, tails={})
+    encoded, seen = plan.table()["q"].result.interval, plan.ranges["q"].interval
+    assert round(encoded.reach / seen.reach / 1.5) == 1 + is_doubled

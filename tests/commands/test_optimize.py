@@ -213,3 +213,10 @@ def test_the_profile_finds_the_layer_that_takes_the_time(tmp_path):
     assert slowest["read_bytes"] == pytest.approx(256 * 256 * 9 * 2, rel=0.25)
     assert 0 < profile["whole"]["floor_us"] < profile["whole"]["us"]
     assert "deep" in (tmp_path / "p.html").read_text("utf-8")
+
+
+@needs_estimates
+def test_the_ops_of_a_stretch_fit_its_time_though_each_alone_moves_its_data(d):
+    text = " ".join(f"v{n + 1} = {('Abs', 'Neg')[n % 2]}(v{n})" for n in range(60))
+    stretches = qdqsel.profile(from_text(text, {"v0": d(1, 64, 64, 64)}, ["v60"]).model).result.profile["stretches"]
+    assert all(0 < sum(op["us"] for op in row["costly"]) <= row["us"] for row in stretches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from unittest import mock
 
 import onnx
@@ -16,10 +17,12 @@ import qdqsel
 from qdqsel.graph.editing import Editor
 from qdqsel.graph.values import operand
 from qdqsel.htp.targets import find_target
-from qdqsel.passes.rows import builders, fold_signals, widths
+from qdqsel.passes.interface import OFF, ON
+from qdqsel.passes.rows import SIGNALS_IN_ROWS, builders, fold_signals, widths
 from qdqsel.passes.rows.signals import WINDOWED
 from qdqsel.pipeline import attempts
 from qdqsel.pipeline.opening import open_job
+from qdqsel.pipeline.recovery import Recovery
 from qdqsel.sweeps.cases import Draw
 from qdqsel.sweeps.small_models import Fixed, from_text
 
@@ -217,6 +220,27 @@ def test_rows_that_go_wrong_are_given_up(monkeypatch):
     example = typed(stack(1001), "u16")
     result = lowered(example.model, verify=True, data=example.feeds)
     assert (in_rows(result.model), "diverged" in codes(result.report)) == ([], False)
+
+
+def test_rows_that_were_given_up_in_vain_are_taken_back(monkeypatch):
+    """The first remedy is made to blame the rows, and the second mends the real fault, a coarse Tanh."""
+    given, tried = {"x": d(1, 64, 1024), "w": d.weight(64, 64, 3), "a": d(2, 32), "b": d(2, 32)}, []
+    example = from_text("y = Conv <pads = [1, 1]> (x, w)  s = Add(a, b)  t = Tanh(s)  z = Abs(t)", given, ["y", "z"])
+
+    def recover(job, bench, rewritten, attempt, *others, plain=attempts.recover):
+        tried.append(bool(in_rows(rewritten.model)))
+        if len(tried) == 1:
+            return Recovery(attempt.with_setting(SIGNALS_IN_ROWS.name, OFF))
+        return plain(job, bench, rewritten, attempt, *others)
+
+    def with_rows(_job, _backend, attempt, rewritten):
+        return replace(attempt, passes={SIGNALS_IN_ROWS.name: ON, **attempt.passes}), rewritten
+
+    monkeypatch.setattr(attempts, "_as_the_estimate_prefers", with_rows)
+    monkeypatch.setattr(attempts, "recover", recover)
+    result = lowered(example.model, verify=True, data=example.feeds)
+    assert (tried[0], tried[-1], in_rows(result.model)) == (True, False, ["Conv"])
+    assert "coarse-activation" in codes(result.report)
 
 
 @needs_estimates

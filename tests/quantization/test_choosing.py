@@ -22,6 +22,7 @@ from qdqsel.exam.standard import Standard
 from qdqsel.htp.targets import find_target
 from qdqsel.pipeline.latency import Cost
 from qdqsel.pipeline.opening import open_job
+from qdqsel.quantization import constants
 from qdqsel.quantization.evaluator import Evaluator
 from qdqsel.quantization.flattening import flatten
 from qdqsel.quantization.goals import Goal
@@ -148,6 +149,12 @@ def test_a_candidate_that_only_wins_in_the_other_mode_is_found():
 
 def test_attention_is_split_where_that_is_faster():
     assert race(Facts(900), Facts(500, by_head=0.9), Facts(800))[0].by_head
+
+
+def test_heads_and_modes_are_not_tried_where_compiling_takes_long(monkeypatch):
+    monkeypatch.setattr(constants, "LONG_COMPILING", 0)
+    winner = race(Facts(900), Facts(500, by_head=0.9, in_mode_3=0.9), Facts(800))[0]
+    assert (winner.name, winner.by_head, winner.mode) == ("u16", False, "0")
 
 
 def test_with_no_winner_the_nearest_is_named():
@@ -327,6 +334,16 @@ def test_a_narrow_miss_in_the_exam_starts_a_second_search(d, tmp_path):
     report = qdqsel.quantize(model, tmp_path / "c.onnx", min_snr=worst + 2.9, **options)
     assert "the search ran again" in report.warnings[-1]
     assert report.result.accuracy[0]["worst_snr_db"] >= worst + 2.9
+
+
+def test_a_second_search_aims_above_what_the_first_had_to_spare(d, tmp_path):
+    """Tuning shows 10 dB more than the exam, so a goal that was raised by the miss alone would be met already."""
+    model, _ = from_text("t = Mul(x, w)  y = Add(t, x)", {"x": d(64, 64), "w": d.weight(64)})
+    usual, quiet = ([{"x": size * d(64, 64)} for _ in range(6)] for size in (1, 0.3))
+    options = {"data": usual, "validation": quiet, "activations": "u8", "verify": False}
+    worst = qdqsel.quantize(model, tmp_path / "a.onnx", **options).result.accuracy[0]["worst_snr_db"]
+    report = qdqsel.quantize(model, tmp_path / "b.onnx", min_snr=worst + 1, **options)
+    assert report.result.accuracy[0]["worst_snr_db"] >= worst + 1
 
 
 @needs_estimates

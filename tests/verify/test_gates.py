@@ -82,6 +82,12 @@ def test_a_gelu_that_the_htp_fuses_coarsely_is_kept_apart(d):
     assert before > 0.002 > 0.001 > after
 
 
+def test_a_gelu_is_not_kept_apart_where_a_cheaper_refinement_is_enough(d):
+    given = {"x": d(1, 32, 8, 8), "w": d.weight(32, 32, 1, 1), "a": d(2, 32), "b": d(2, 32)}
+    model, feeds = from_text("c = Conv(x, w)  y = Gelu(c)  s = Add(a, b)  t = Tanh(s)  z = Abs(t)", given, ["y", "z"])
+    assert codes(lowered(model, verify=True, data=feeds).report) == {"coarse-activation", "not-quantized"}
+
+
 def test_a_fault_at_rank_5_is_mended_by_a_lower_rank():
     given = {
         "x": Draw(0, 1)(16, 5, 4, 8, 8),
