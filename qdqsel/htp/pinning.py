@@ -8,12 +8,13 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qdqsel.graph.editing import Editor, detach
+from qdqsel.graph.editing import Editor, all_graphs, detach, remove_dead
 from qdqsel.graph.lineage import lineage, set_lineage
-from qdqsel.graph.values import bodies, numpy_type, reads, walk
+from qdqsel.graph.values import bodies, numpy_type, reads, stored, walk
 
 # In a node's metadata, and so in the saved model: this Loop only keeps its body off the HTP.
 PINNED = "qdqsel.pinned_to_cpu"
+_MOST_IN_A_BODY = 127  # bytes. ONNX Runtime keeps a larger constant apart from its graph
 
 
 def one_trip(
@@ -75,3 +76,33 @@ def _pin_run(editor: Editor, run: list[ir.Node]) -> None:
     for held, output in zip(stand_in.outputs, loop.outputs[-len(results) :]):
         editor.replace(held, output)
     detach(stand_in)
+
+
+def with_weights_passed_in(model: ir.Model) -> ir.Model:
+    """A copy in which the bodies get their weights at run time, from one Loop that only hands them on.
+
+    ONNX Runtime cannot write a compiled context in which a body holds a weight, and drops one that it captures.
+    """
+    if not _weights_in_bodies(model):
+        return model
+    editor = Editor(model.clone())
+    graph, weights = editor.model.graph, _weights_in_bodies(editor.model)
+    copies = [editor.constant(np.asarray(stored(weight))) for weight in weights]
+    arguments = [editor.constant(np.int64(1)), editor.constant(True), *copies]
+    inner = [ir.Value(name=editor.name("weights/in"), type=each.type, shape=each.shape) for each in arguments]
+    passed = [editor.node("Identity", [each], "weights") for each in inner[1:]]
+    body = ir.Graph(inner, [each.outputs[0] for each in passed], nodes=passed, name=editor.name("weights"))
+    loop = editor.node("Loop", arguments, "weights", len(weights), body=body)
+    for value, like in zip((*body.outputs, *loop.outputs), (*arguments[1:], *copies)):
+        value.type, value.shape = like.type, like.shape
+    editor.insert([loop], graph[0])
+    for weight, output in zip(weights, loop.outputs):
+        for reader, slot in list(weight.uses()):
+            reader.replace_input_with(slot, output)
+    remove_dead(graph)
+    return editor.model
+
+
+def _weights_in_bodies(model: ir.Model) -> list[ir.Value]:
+    held = (value for body in list(all_graphs(model.graph))[1:] for value in body.initializers.values())
+    return [value for value in held if value.const_value and value.const_value.nbytes > _MOST_IN_A_BODY]

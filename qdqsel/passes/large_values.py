@@ -26,6 +26,7 @@ from qdqsel.htp.precision import Precision
 from qdqsel.htp.table import apply
 from qdqsel.passes.interface import Changes, Failure, Pass, PassInput
 from qdqsel.patterns.masks import softmaxes_masked_by
+from qdqsel.patterns.spectra import spectra
 from qdqsel.policy.decision import FLOAT
 from qdqsel.policy.reasons import Reason, reason
 from qdqsel.runtime.feeds import Feed, State
@@ -38,7 +39,6 @@ _LEAST_NORMAL = 2.0**-14
 _SENTINEL = 1e20  # no data is as large as this: it is a mask
 _LARGE_ANGLE = 32  # fp16 moves it by 0.016
 _LINEAR = MOVERS | names("Add Sub Mul Div Neg Concat Resize CumSum MatMul Gemm")
-_SPECTRAL = MOVERS | names("Add Mul Pow Sqrt Clip Max Concat ReduceSum MatMul Gemm Conv")
 
 
 class LargeValues(NamedTuple):
@@ -66,26 +66,13 @@ def _find(failure: Failure) -> LargeValues | None:
 
 def for_spectra(nodes: Sequence[ir.Node], ranges: Mapping[str, Interval]) -> LargeValues | None:
     """The setting for a model that is about to be quantized, with which its power spectra could be left in fp16."""
-    overflows = any(_HEADROOM * _reach(node.outputs[0], ranges) > FP16_MAX for node in _spectra(nodes))
+    overflows = any(_HEADROOM * _reach(node.outputs[0], ranges) > FP16_MAX for node in spectra(nodes))
     return LargeValues(ranges, rescale=True) if overflows or _quiet_spectra(nodes, ranges) else None
 
 
-def _spectra(nodes: Sequence[ir.Node]) -> set[ir.Node]:
-    """Each Log of a power, and the ops that lead to it from the products that are squared."""
-    found, in_float = set[ir.Node](), set(nodes)
-    for log in (node for node in nodes if node.op_type == "Log"):
-        queue = [log]
-        for node in (node for node in queue if node.op_type != "Conv"):
-            earlier = (each for each in node.predecessors() if each in in_float and each.op_type in _SPECTRAL)
-            queue += [each for each in earlier if each not in queue]
-        if any(node.op_type == "Pow" or (node.op_type == "Mul" and len(set(node.inputs)) == 1) for node in queue):
-            found.update(queue)
-    return found
-
-
 def _quiet_spectra(nodes: Sequence[ir.Node], ranges: Mapping[str, Interval]) -> set[ir.Node]:
-    """Those of `_spectra`, if there is room to scale them up, so that their small powers do not underflow."""
-    found = _spectra(nodes)
+    """Those of `spectra`, if there is room to scale them up, so that their small powers do not underflow."""
+    found = spectra(nodes)
     peaks = [_reach(operand(node), ranges) for node in found if node.op_type == "Log"]
     return found if peaks and 0 < max(peaks) * _ROOM_FOR_LOUDER * _HEADROOM < FP16_MAX else set()
 

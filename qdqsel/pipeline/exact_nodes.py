@@ -1,4 +1,4 @@
-"""The nodes that stay on the CPU, since no type of the HTP holds their values: huge, growing, or far from zero."""
+"""The nodes that stay on the CPU, as no type of the HTP holds their values: huge, tiny, growing, or far from zero."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ import numpy as np
 import onnx_ir as ir
 
 from qdqsel.graph.annotations import DIALECTS
+from qdqsel.graph.editing import Editor
 from qdqsel.graph.encodings import constant
 from qdqsel.graph.lineage import keep
 from qdqsel.graph.ops import INDEX_SLOTS, QDQ, RESHAPES
-from qdqsel.graph.values import fed_inputs, is_constant, is_float, made_by, only_consumer, reads
-from qdqsel.htp.costs import work_of
+from qdqsel.graph.values import fed_inputs, is_constant, is_float, made_by, numpy_type, only_consumer, operand, reads
+from qdqsel.htp.costs import multiplications, work_of
 from qdqsel.htp.kernels import FP16_MAX
+from qdqsel.patterns.spectra import spectra
 from qdqsel.pipeline.job import Job
 from qdqsel.policy.decision import CPU
 from qdqsel.report.wording import some
 from qdqsel.runtime.comparator import snr_db
-from qdqsel.runtime.cpu import open_on_cpu, watch
+from qdqsel.runtime.cpu import open_on_cpu, run_on_cpu, watch
 from qdqsel.runtime.feeds import Feed, Fresh, joined, peak, stream
 from qdqsel.samples.observe import observe, values_of
 from qdqsel.samples.splitting import MOST_JUDGED
@@ -30,6 +32,8 @@ _LARGE_UNIT = 32  # an integer that is divided or multiplied by this much counts
 _HARMLESS_DB = 30  # that the outputs keep when a state is cut off, as an LSTM's cell can be
 _MOST_OFFSET = 300  # times a value's variation, which then has 23 dB in fp16
 _OFFSET_WORK, _FEWEST_FOR_OFFSETS = 0.5, 4
+_FP16_SPAN = 2.0**-30  # from its largest number to its least normal one
+_SMALL_FRONT, _FOR_SPECTRA = 0.25, 8  # of a model's multiplications, and samples
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 _AFFINE = RESHAPES | _ARITHMETIC | {"Transpose"}
 
@@ -144,8 +148,31 @@ def _offset(samples: Sequence[np.ndarray]) -> float:
     return float(np.max(reach / np.where(spread > 1e-7 * mean, spread, np.inf), initial=0))
 
 
+def _wide_spectra(job: Job) -> Iterator[ir.Node]:
+    """All that leads to the Log of a power, if that is little work and the answers need powers that fp16 would lose."""
+    model, spectral = job.prepared, spectra(job.prepared.graph)
+    logs = [node for node in model.graph if node in spectral and node.op_type == "Log"]
+    if not logs or job.samples is None:
+        return
+    front = set(logs)
+    for node in (node for node in reversed(model.graph) if node in front):
+        front.update(node.predecessors())
+    if sum(map(multiplications, front)) > _SMALL_FRONT * sum(map(multiplications, model.graph)):
+        return
+    editor, feeds = Editor(model.clone()), job.for_ranges.pick(_FOR_SPECTRA, bool(job.state))
+    powers = {log.name: operand(log).name or "" for log in logs}
+    truth = list(watch(model, powers.values(), feeds, job.state))
+    for log in [node for node in editor.model.graph if node.name in powers]:
+        least = np.array(_FP16_SPAN * joined(truth, powers[log.name]).max(), numpy_type(operand(log)))
+        log.replace_input_with(0, editor.add("Max", [operand(log), editor.constant(least)], log))
+    got, answers = run_on_cpu(editor.model, feeds, job.state), filter(is_float, model.graph.outputs)
+    if any(snr_db(joined(truth, each.name or ""), joined(got, each.name or "")) < _HARMLESS_DB for each in answers):
+        yield from filter(front.__contains__, model.graph)
+
+
 _KINDS = {
     "they compute with integers that can pass the HTP's 32 bits": _wide_integers,
     "they hold a state that keeps growing": _growing_state,
     "their values lie too far from zero for the HTP to show how they vary": _offsets,
+    "they make a spectrum whose quiet parts matter, and span more than fp16 does": _wide_spectra,
 }

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from qdqsel import progress
 from qdqsel.exam.standard import Standard
 from qdqsel.passes.large_values import LARGE_VALUES, for_spectra
+from qdqsel.patterns.spectra import spectra
 from qdqsel.pipeline.attempts import lower_job, lower_unverified
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.latency import Cost, cost_of
@@ -77,7 +78,8 @@ class Evaluator:
 
     def _on_cpu(self, recipe: Recipe) -> ir.Model:
         if recipe.activations is None:
-            return in_fp16(self.calibrated.job.prepared)
+            model = self.calibrated.job.prepared
+            return in_fp16(model, scaled={node.name for node in spectra(model.graph)})
         if self._tuning.hidden:
             return self.calibrated.plan(recipe).encoded(showing=self._tuning.hidden)
         return self._built(recipe).job.prepared

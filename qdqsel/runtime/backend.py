@@ -22,6 +22,7 @@ from qdqsel.files import fingerprint, scratch, sha256
 from qdqsel.graph import io
 from qdqsel.graph.ops import RANDOM
 from qdqsel.graph.values import walk
+from qdqsel.htp.pinning import with_weights_passed_in
 from qdqsel.htp.targets import Target, check_device
 from qdqsel.runtime import host, provider
 from qdqsel.runtime.feeds import Feed, State, load_feed, save_feed
@@ -92,6 +93,7 @@ class _Job(NamedTuple):
 def _pose(folder: Path, model: ir.Model, question: Question) -> _Job:
     if provider.is_installed():  # a runner may take the job elsewhere
         provider.warn_if_untested()
+    model = with_weights_passed_in(model) if question.context else model
     tags = write_tagged(model, folder / "model.onnx")
     for binary in question.binaries:
         shutil.copyfile(binary, folder / binary.name)

@@ -62,6 +62,10 @@ def warn_if_untested() -> None:
 @functools.cache
 def devices() -> list[Any]:
     """The NPU if this machine has one, else the emulator."""
+    # The emulator exports a libffi of its own, and a module that is loaded later would bind to that and crash.
+    for module in ("ctypes", "_cffi_backend"):
+        with suppress(ImportError):
+            importlib.import_module(module)
     if not any(device.ep_name == NAME for device in ort.get_ep_devices()):
         ort.register_execution_provider_library(NAME, library())
     found = [device for device in ort.get_ep_devices() if device.ep_name == NAME]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,6 +17,7 @@ from qdqsel.verify.outputs import is_computed
 
 _JUMPING = ORDERINGS | names("Floor Ceil Round Sign ArgMax ArgMin TopK Hardmax Cast ThresholdedRelu Shrink Mod")
 _FLOAT_NUDGE = 2**-9  # of each value: a few roundings in fp16
+_SPLITTER = 2**13 + 1  # in Veltkamp's splitting, it leaves 11 of a float32's 24 bits
 _NUDGE = 0.005  # of a tensor's range: a little over one u8 step
 _DITHER = 1 / 1024  # of a tensor's peak. It moves enough values by a step to double the noise of their rounding
 
@@ -38,12 +41,18 @@ def without_rounding(model: ir.Model) -> ir.Model | None:
     return editor.model if changed else None
 
 
-def in_fp16(model: ir.Model) -> ir.Model:
-    """Every float32 operand is rounded as fp16 rounds. Nothing overflows: that would be a fault, not noise."""
+def in_fp16(model: ir.Model, scaled: Container[str | None] = ()) -> ir.Model:
+    """Every float32 operand is rounded as fp16 rounds. Nothing overflows: that would be a fault, not noise.
+
+    Nor does anything underflow in the nodes that would be `scaled` for that.
+    """
     editor = Editor(model.clone())
     rounded: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
 
     def round_before(node: ir.Node, value: ir.Value) -> ir.Value:
+        if node.name in scaled:
+            large = editor.add("Mul", [value, editor.constant(np.float32(_SPLITTER))], node)
+            return editor.add("Sub", [large, editor.add("Sub", [large, value], node)], node)
         weight = None if value.const_value is None else array_of(value.const_value)
         if weight is not None and interval_of(weight).reach < FP16_MAX:  # the nodes below would hold four copies of it
             stored = editor.add("Cast", [editor.constant(weight.astype(np.float16))], node, to=ir.DataType.FLOAT)

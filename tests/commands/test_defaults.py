@@ -123,6 +123,27 @@ def test_a_log_spectrum_of_silence(normal, tmp_path, command):
     assert abs(in_plain_runtime(tmp_path / "o.onnx")[0].run(None, silence)[0] - np.log(1e-10)).max() < 2
 
 
+def listener(normal, reading):
+    """A log spectrum whose bins lie up to 140 dB apart, and a far larger network on what `reading` makes of it."""
+    text = f"""(float[8, 16] x) => (float[8, 4] y) {{s = MatMul(x, bins)  p = Mul(s, s)  f = Add(p, tiny)  l = Log(f)
+        {reading}  a = MatMul(r, w1)  b = Relu(a)  y = MatMul(b, w2)}}"""
+    bins, weights = normal(16, 16) * f32(np.logspace(0, -7, 16)), {"w1": normal(16, 256) / 40, "w2": normal(256, 4)}
+    return graph(text, bins=bins, tiny=f32(1e-16), least=f32(-9), **weights)
+
+
+@pytest.mark.parametrize("command", ["lower", "optimize"])
+def test_a_spectrum_whose_quiet_bins_matter_stays_on_the_cpu(normal, answers, command):
+    seen, new = ([{"x": normal(8, 16)} for _ in range(count)] for count in (16, 4))
+    assert decibels(*answers(command, listener(normal, "r = Neg(l)"), seen, new)) > 30
+
+
+def test_a_spectrum_whose_quiet_bins_are_cut_off_runs_in_fp16(normal, tmp_path):
+    data = [{"x": normal(8, 16)} for _ in range(16)]
+    result = qdqsel.optimize(listener(normal, "r = Max(l, least)"), tmp_path / "o.onnx", data=data).result
+    fp16 = next(row for row in result.candidates if row["name"] == "fp16")
+    assert (result.cpu_nodes, fp16["snr_db"] > 30) == (0, True)
+
+
 def test_a_long_tail_fits(normal, answers):
     model = graph(f"(float[1, 4] x) => (float[1, 4] c) {{{MLP}}}", w1=normal(4, 32) / 2, w2=normal(32, 4) / 6)
     amounts = [{"x": np.minimum(np.exp(3 + 1.5 * normal(1, 4)), 800)} for _ in range(100)]

@@ -21,8 +21,10 @@ from support import (
     V73,
     cli,
     codes,
+    graph,
     needs_estimates,
     needs_links,
+    on_cpu,
     parse,
     worst_error,
 )
@@ -189,6 +191,35 @@ def test_a_session_prints_no_routine_warnings_and_takes_a_performance_mode():
     assert "[W:onnxruntime" not in done.stdout + done.stderr
     with pytest.raises(qdqsel.QdqselError, match="Unknown performance mode"):
         qdqsel.InferenceSession(QDQ_MODEL, performance_mode="fast")
+
+
+def test_a_library_that_uses_cffi_can_be_loaded_after_a_session():
+    """As soundfile is, in many programs for sound."""
+    script = f"""import qdqsel; s = qdqsel.InferenceSession({str(QDQ_MODEL)!r}, verify=False)
+import cffi; print(cffi.FFI().callback("double(double, int)", lambda x, n: x * n)(1.5, 3))"""
+    pytest.importorskip("cffi")
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()[-1:] == ["4.5"]
+
+
+@pytest.mark.parametrize(
+    ("last", "kept"),
+    [
+        ("[last] y = MatMul(h, w)", ["last"]),
+        (
+            "y = If(c) <then_branch = t () => (p) {p = MatMul(h, w)}, else_branch = e () => (q) {q = Concat <axis = 0> (h, h)}>",
+            [],
+        ),
+    ],
+)
+def test_a_model_with_weights_in_a_body_is_compiled(d, tmp_path, last, kept):
+    model = graph(
+        f"(float[4, 16] x, bool c) => (float[n, 16] y) {{h = MatMul(x, v)  {last}}}", v=d(16, 16), w=d(16, 16)
+    )
+    feeds = [{"x": d(4, 16), "c": np.array(n > 0)} for n in range(3)]
+    assert qdqsel.compile(model, tmp_path / "o.onnx", data=feeds, keep_cpu=kept).result.verified
+    session = qdqsel.InferenceSession(tmp_path / "o.onnx")
+    for feed in feeds:
+        assert worst_error([{"y": session.run(None, feed)[0]}], on_cpu(model, [feed])) < 0.01
 
 
 def test_ssh_to_and_from_windows():
