@@ -17,7 +17,8 @@ from qdqsel.adapters.merged import FirstStep
 from qdqsel.adapters.tiles import in_tiles
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
 from qdqsel.graph.values import fed_inputs
-from qdqsel.htp.ports import Usage, set_usage, usage_of, with_float_inputs
+from qdqsel.htp.port_changes import with_float_inputs
+from qdqsel.htp.ports import Usage, set_usage, usage_of
 from qdqsel.htp.targets import Target
 from qdqsel.runtime import manifests
 from qdqsel.runtime.feeds import Feed, Run
@@ -192,7 +193,11 @@ class Contract:
 
     def drop_in(self, static: ir.Model, sizes: Sizes) -> ir.Model:
         """A static model inside its adapters, with the user's own inputs and outputs."""
-        static = with_float_inputs(static, self.unchanging)  # it keeps nothing between calls, and the HTP is faster
+        # This file keeps nothing between calls, and the HTP converts faster than the CPU.
+        in_float32 = [
+            port.name for port in self.inputs if port.name in self.unchanging and port.type == "tensor(float)"
+        ]
+        static = with_float_inputs(static, in_float32)
         usage, varying = usage_of(static.metadata_props), self.varying
         shapes = {
             v.name: users_shape(usage.io.get(v.name or "", {}), list(v.shape or ())) for v in fed_inputs(static.graph)

@@ -25,7 +25,7 @@ from qdqsel.graph.lineage import lineage
 from qdqsel.graph.ops import QDQ, RESHAPES
 from qdqsel.graph.qdq import insert_qdq
 from qdqsel.graph.values import behind, is_float, rank_of, shape_of, static_shape
-from qdqsel.htp.ports import PortChanges, as_shipped
+from qdqsel.htp.port_changes import PortChanges, as_shipped
 from qdqsel.options import Options
 from qdqsel.pipeline.attempts import lower_unverified
 from qdqsel.pipeline.findings import in_users_terms

@@ -17,7 +17,8 @@ from qdqsel.graph.encodings import U8, U16, Encoding, Interval
 from qdqsel.graph.ops import QDQ
 from qdqsel.graph.values import operand, size_of
 from qdqsel.htp.bounds import Observed
-from qdqsel.htp.ports import PortChanges, as_shipped, encoding_of_port, usage_of
+from qdqsel.htp.port_changes import PortChanges, as_shipped
+from qdqsel.htp.ports import encoding_of_port, usage_of
 from qdqsel.llm.agreement import slice_summary
 from qdqsel.llm.blocks import Block, Rotated, head_slices
 from qdqsel.llm.cache import KVCache

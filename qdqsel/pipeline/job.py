@@ -18,7 +18,7 @@ from qdqsel.frontend.prepare import prepare
 from qdqsel.graph.annotations import DIALECTS
 from qdqsel.graph.dialect import JUDGED_AS_IMPORTED, Dialect
 from qdqsel.graph.values import walk
-from qdqsel.htp.ports import PortChanges
+from qdqsel.htp.port_changes import PortChanges
 from qdqsel.policy.settings import Settings
 from qdqsel.report.findings import Gate
 from qdqsel.runtime.backend import Backend

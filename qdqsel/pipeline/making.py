@@ -13,7 +13,7 @@ from qdqsel.adapters.tails import Tail
 from qdqsel.errors import GateError
 from qdqsel.graph.excerpts import excerpt
 from qdqsel.graph.lineage import TRIP_LIMIT_HIT
-from qdqsel.htp.ports import PortChanges
+from qdqsel.htp.port_changes import PortChanges
 from qdqsel.pipeline.doubles import without_doubles
 from qdqsel.pipeline.exact_nodes import with_exact_nodes
 from qdqsel.pipeline.findings import findings_for, in_users_terms, node_list

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from qdqsel.exam import ExamResult
-from qdqsel.htp.ports import as_shipped, usage_of
+from qdqsel.htp.port_changes import as_shipped
+from qdqsel.htp.ports import usage_of
 from qdqsel.pipeline.job import Job
 from qdqsel.report.findings import Finding, Gate, Promotion
 from qdqsel.report.printable import Report

@@ -92,9 +92,8 @@ def choose_and_publish(job: Job, path: Path, chooser: Chooser) -> tuple[Report, 
     except NarrowMiss as miss:
         if INTERRUPTED in miss.report.warnings:
             raise
-        beyond = min(
-            max(chooser.spare_db, constants.SPARE), constants.LARGEST_RAISE
-        )  # or the same model would do again
+        # What the first had to spare counts too, or the same model would meet the higher goal.
+        beyond = min(max(chooser.spare_db, constants.SPARE), constants.LARGEST_RAISE)
         higher = standard._replace(extra_db=beyond + miss.decibels + constants.RAISE_MARGIN)
         as_fine = [each for each in starts if each.activations != "u8" or chooser.chosen[0].activations == "u8"]
         again = Chooser(as_fine, higher, backend, chooser.method, barred=chooser.chosen[:1])

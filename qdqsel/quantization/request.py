@@ -13,7 +13,7 @@ from qdqsel.files import StrPath
 from qdqsel.frontend.aimet import with_encodings
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.graph.values import fed_inputs, rank_of
-from qdqsel.htp.ports import PortChanges
+from qdqsel.htp.port_changes import PortChanges
 from qdqsel.options import Io, QuantizeOptions, common
 from qdqsel.pipeline.job import Job
 from qdqsel.pipeline.publishing import check_outputs, open_for_writing

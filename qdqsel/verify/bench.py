@@ -15,7 +15,8 @@ from qdqsel import limits
 from qdqsel.errors import GateError
 from qdqsel.graph import io
 from qdqsel.htp.costs import work_of
-from qdqsel.htp.ports import PortChanges, added_ports, as_shipped
+from qdqsel.htp.port_changes import PortChanges, as_shipped
+from qdqsel.htp.ports import added_ports
 from qdqsel.policy.settings import Settings
 from qdqsel.runtime import host
 from qdqsel.runtime.backend import Backend, Question

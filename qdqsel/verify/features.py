@@ -99,10 +99,11 @@ class FeatureMeter:
             is_wide = self._is_wide(axis)
             live = np.flatnonzero(variance)
             for group in _groups(live, variance) if is_wide else live[:, None]:
-                usual = float(variance[group].mean())
-                yield Feature(self._output.name, axis, group, usual, decibels(noise[group].mean() / usual), is_wide)
-                against = np.maximum(variance[group], usual)
-                if len(group) > 1 and (shares := noise[group] / against).max() > _LOST:
+                against = np.maximum(variance[group], usual := float(variance[group].mean()))
+                with np.errstate(over="ignore"):  # a ruined answer has infinite noise
+                    share, shares = noise[group].mean() / usual, noise[group] / against
+                yield Feature(self._output.name, axis, group, usual, decibels(share), is_wide)
+                if len(group) > 1 and shares.max() > _LOST:
                     n = shares.argmax()
                     yield Feature(self._output.name, axis, group[n : n + 1], against[n], decibels(shares[n]), is_wide)
 
