@@ -123,7 +123,7 @@ def _tried(job: Job, bench: Bench, attempt: Attempt) -> Lowered:
             return _tried(_keeping_roundings(job), bench, attempt)
     verdict = gates.verify(bench, *result)
     if verdict.failed and verdict.could_be_spread():
-        if bench.floats and verdict.snr_db >= bench.floats.enough_db:
+        if bench.floats and all(bench.floats.is_enough(each.name, each.snr_db) for each in verdict.errors):
             verdict = verdict.accepted(f"it still has {verdict.snr_db:.0f} dB")
         elif attempt.error_is_spread:
             verdict = verdict.accepted()

@@ -194,9 +194,9 @@ class Tuning:
             pairs = [pair for both in itertools.zip_longest(worst_first, others) for pair in both if pair]
         answers = [{name: truth[name] for name in self.outputs} for _, truth in pairs]
         floors = (goal.floor - self.standard.extra_db for goal in self.goals if goal.floor is not None)
-        floor = max(floors, default=FLOOR_DB)
-        enough = max([floor + constants.ABOVE_SUSPICION, *(goal.decibels for goal in self.goals)])
-        return FloatAnswers([feed for feed, _ in pairs], answers, enough, self.job.truth)
+        enough = max(floors, default=FLOOR_DB) + constants.ABOVE_SUSPICION
+        targets = {goal.name: goal.decibels for goal in self.goals}
+        return FloatAnswers([feed for feed, _ in pairs], answers, enough, self.job.truth, targets)
 
     def on_htp(self, on_cpu: Accuracy, gates: GateResults) -> Accuracy:
         """The accuracy with the HTP's answers, for the goals that are of outputs."""

@@ -69,6 +69,10 @@ class FloatAnswers(NamedTuple):
     answers: Sequence[Feed]
     enough_db: float  # with this much against them, no fault is looked for
     model: ir.Model | None = None  # that gave them, if it is at hand
+    targets: Mapping[str, float] = {}  # by output, where one may need more than that
+
+    def is_enough(self, output: str, snr_db: float | None) -> bool:
+        return snr_db is None or snr_db >= max(self.enough_db, self.targets.get(output, 0))
 
 
 @dataclass
