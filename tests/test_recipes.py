@@ -100,12 +100,12 @@ def printed(*command):
     return subprocess.run(command, check=True, capture_output=True, encoding="utf-8")
 
 
-def assert_same_texts(python, model, example, seen, new, one):
+def assert_same_texts(python, model, example, seen, new, one, **options):
     """The float model's text for nine of ten new inputs on the CPU, and for one on the emulator."""
     printed(Path(python).with_name("optimum-cli"), "export", "onnx", "--model", model, "exported")
     program = [ROOT / "examples" / example, "exported"]
     assert qdqsel.record([python, *program, *seen], "calls") == 0
-    assert [bool(row["result"]) for row in qdqsel.optimize("calls", "fast").result.models] == [True, True]
+    assert [bool(row["result"]) for row in qdqsel.optimize("calls", "fast", **options).result.models] == [True, True]
     before, after = (
         printed(python, *starter, *program, *new).stdout.splitlines()
         for starter in ([], [ROOT / "tests" / "results_on_the_cpu.py", "calls", "fast"])
@@ -138,4 +138,4 @@ def test_whisper(optimum):
 def test_t5(optimum):
     for name, lines in {"seen": SENTENCES[:12], "new": SENTENCES[12:], "one": SENTENCES[12:13]}.items():
         Path(name).write_text("\n".join(lines), "utf-8")
-    assert_same_texts(optimum, "google-t5/t5-small", "translate.py", ["seen"], ["new"], "one")
+    assert_same_texts(optimum, "google-t5/t5-small", "translate.py", ["seen"], ["new"], "one", target_snr=42)

@@ -6,11 +6,9 @@ from typing import Unpack
 
 from qdqsel.commands.recorded import check_page, for_each_model
 from qdqsel.errors import public
-from qdqsel.exam.standard import Standard
 from qdqsel.files import StrPath
 from qdqsel.frontend.loading import ModelSource
 from qdqsel.options import QuantizeOptions
-from qdqsel.pipeline.job import Job
 from qdqsel.quantization.candidate_folder import check_candidate_folder, write_candidates
 from qdqsel.quantization.choosing import Chooser, choose_and_publish
 from qdqsel.quantization.recipe import plain_recipes
@@ -22,7 +20,6 @@ from qdqsel.runtime.backend import Backend
 from qdqsel.writing import check_output, write_text
 
 _TARGET_DB = 30.0
-_DECODERS_TARGET_DB = 40.0  # its best tokens are often close, and a wrong one changes all that follow
 
 
 @public
@@ -40,7 +37,7 @@ def optimize(
     Args:
         model: A path, bytes or a `ModelProto`, or a recording. It is never changed.
         output: The file to write, or the folder if there are buckets or several models.
-        target_snr: The decibels that the outputs must have, in tuning. The default is 30, or 40 for a decoder.
+        target_snr: The decibels that the outputs must have, in tuning. The default is 30, where no metric reads.
         html: Also write the report as a page, to this file.
         keep_candidates: Also write every candidate, unverified, to this folder. With buckets, the largest size of each.
         **options: Those of `QuantizeOptions`. `data` is required.
@@ -58,20 +55,12 @@ def optimize(
         return report
     job, path = open_with_samples(model, output, options)
     page = check_output(html, *job.sources, besides=path) if html else None
-    standard = _with_default_target(standard_for(job, options, None, target_snr), job)
+    standard = standard_for(job, options, None, target_snr)._replace(default_target=_TARGET_DB)
     folder = check_candidate_folder(keep_candidates, path, job.sources) if keep_candidates else None
     with Backend() as backend:
         report, chooser = choose_and_publish(job, path, Chooser(plain_recipes(job.settings.target), standard, backend))
     if folder:
         write_candidates(folder, job, report.result["candidates"], chooser.raced)
     if page:
-        write_text(page, optimize_page(report, target_snr or (None if standard.metric else standard.default_target)))
+        write_text(page, optimize_page(report, target_snr or (None if standard.metric else _TARGET_DB)))
     return report
-
-
-def _with_default_target(standard: Standard, job: Job) -> Standard:
-    """A decoder's is for the outputs that its caller reads, and not for the cache."""
-    if job.contract.cache is None or standard.target is not None:
-        return standard._replace(default_target=_TARGET_DB)
-    read = [port.name for port in job.contract.outputs if port.name not in job.contract.carried]
-    return standard._replace(default_target=_DECODERS_TARGET_DB, targeted=standard.targeted or read)

@@ -16,7 +16,6 @@ from support import ROOT, cli, in_plain_runtime, on_cpu, on_htp, parse, plain_se
 import qdqsel
 from qdqsel.adapters import stepping
 from qdqsel.adapters.merged import without_what_is_only_measured
-from qdqsel.commands.optimize import _with_default_target
 from qdqsel.exam.standard import Standard
 from qdqsel.pipeline.opening import load_model, open_job
 from qdqsel.quantization.evaluator import Evaluator
@@ -439,9 +438,3 @@ def test_a_range_that_the_first_token_sets_gets_no_extra_headroom(first_place, i
     plan = replace(Evaluator(job, Standard(), None).calibrated.plain, tails={})
     encoded, seen = plan.table()["q"].result.interval, plan.ranges["q"].interval
     assert round(encoded.reach / seen.reach / 1.5) == 1 + is_doubled
-
-
-@pytest.mark.parametrize(("given", "targets"), [(None, [40, None]), (25, [25, 25])])
-def test_optimize_asks_more_of_a_decoders_logits_unless_a_target_is_given(given, targets):
-    job = open_job(decoder(), {"data": recorded(decoder()), "cache_length": 6})
-    assert list(map(_with_default_target(Standard(target=given), job).target_for, ("logits", "a_next"))) == targets

@@ -31,7 +31,7 @@ from qdqsel.quantization.race import Race
 from qdqsel.quantization.ranking import noise_of_each, powers_of
 from qdqsel.quantization.recipe import Calibrated, Promoted, Recipe, plain_recipes
 from qdqsel.quantization.simulation import Simulation
-from qdqsel.quantization.tuning import Accuracy
+from qdqsel.quantization.tuning import Accuracy, Tuning
 from qdqsel.runtime.backend import Backend
 from qdqsel.runtime.cpu_time import exiting_after
 from qdqsel.runtime.htp_run import HtpRun
@@ -235,6 +235,15 @@ def test_fp16_is_judged_by_what_the_htp_gave(d):
 
 
 @needs_estimates
+def test_only_an_output_with_a_target_needs_it_to_be_spared_a_search_for_faults(d):
+    model, feeds = from_text("y = Add(x, x)  z = Mul(x, x)", {"x": d(4, 8)}, ["y", "z"])
+    tuning = Tuning(
+        job := open_job(model, {"data": feeds}), job.prepared, Standard(target=45, targeted=["y"]), "minmax"
+    )
+    floats = tuning.for_gates(tuning.measure(job.prepared, calibrated=False))
+    assert [floats.is_enough(*each) for each in (("y", 44), ("y", 46), ("z", 29), ("z", 31))] == [False, True] * 2
+
+
 def test_the_evaluators_answers_do_not_depend_on_the_order_of_the_questions():
     def answers(*recipes):
         with Backend() as backend:
