@@ -3,6 +3,7 @@
 Usage: programs.py MODEL.onnx, for a model with one input of fixed shape.
 """
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -51,10 +52,10 @@ def main(model, folder):
     many = [sys.executable, "-c", MANY, model, "500"]
     pairs = [
         (seconds(lambda: subprocess.run(many, check=True)), seconds(lambda n=n: qdqsel.record(many, folder / str(n))))
-        for n in range(3)
+        for n in range(9)
     ]
-    alone, recorded = map(min, zip(*pairs))
-    print(f"500 calls take {alone:.1f} s, and {recorded / alone:.2f} times that when they are recorded.")
+    ratio = statistics.median(recorded / alone for alone, recorded in pairs)
+    print(f"500 calls take {min(pairs)[0]:.1f} s, and {ratio:.2f} times that when they are recorded.")
     qdqsel.record([*many[:-1], "16"], folder / "calls")
     qdqsel.quantize(folder / "calls", folder / "fast", activations="u8", min_snr=10)
     subprocess.run([sys.executable, "-c", AROUND, model, "without qdqsel"], check=True)

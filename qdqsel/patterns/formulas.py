@@ -148,7 +148,7 @@ def is_non_negative(value: ir.Value | None) -> bool:
             low = scalar(input_at(node, 1))
             return low is not None and low >= 0
         if op == "Where":
-            return _wraps_around(node)
+            return _wraps_around(node) or all(map(is_non_negative, node.inputs[1:]))
         if op in ("Add", "Mul", "Concat"):
             return all(map(is_non_negative, node.inputs))
         if op not in MOVERS and op not in ("Cast", QUANTIZE, DEQUANTIZE):

@@ -26,7 +26,7 @@ import onnxruntime as ort
 from .qdqsel_watching import Source, as_array, bound, source_of, watch_bindings, wrap
 
 _SMALL_BYTES, _STRETCH, _MOST_SMALL = 1 << 16, 64, 512  # small calls may be a stream, and are kept in stretches
-_BUDGET_BYTES, _FEWEST, _MOST = 256 << 20, 32, 128  # of larger calls
+_BUDGET_BYTES, _FEWEST, _MOST = 256 << 20, 32, 64  # of larger calls
 _MOST_SHAPES = 64
 _FURTHER = 1.1  # times the last extreme, for a call to take its place
 _STATE_CALLS = 64  # in which inputs are compared with the outputs before them
