@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from support import assert_on_htp, codes, lowered, needs_estimates, on_cpu, on_htp, ops, parse, real, typed, worst_error
 
 import qdqsel
+from qdqsel.passes.interface import OFF
+from qdqsel.passes.rows import SIGNALS_IN_ROWS
 from qdqsel.pipeline.attempts import lowering
 from qdqsel.pipeline.opening import open_job
 from qdqsel.pipeline.recovery import recover
@@ -275,7 +277,8 @@ def test_a_speedup_that_the_compiler_cannot_place_is_undone_before_any_op_goes_t
     weights = {"first": (512, 1, 10), "ones": (512,), "zeros": (512,), "k": (512, 1), "b": (512, 1)}
     stored = {name: d.weight(*shape) for name, shape in (weights | {"second": (512, 512, 3)}).items()}
     feed = {"x": d(1, 1, 24000)}
-    job, attempt = open_job(from_text(text, feed | stored).model, {"data": [feed]}), Attempt()
+    job = open_job(from_text(text, feed | stored).model, {"data": [feed]})
+    attempt = Attempt().with_setting(SIGNALS_IN_ROWS.name, OFF)  # in rows, it loads either way
     with Backend() as backend:
         bench = job.bench(backend)
         for _ in range(2):  # by hand, since the emulator would take minutes once it loads

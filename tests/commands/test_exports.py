@@ -17,6 +17,12 @@ f32, rng = np.float32, np.random.default_rng(0)
 W = f32(rng.normal(size=(16, 16)) / 4)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's numbers must not depend on which tests its process ran before it."""
+    rng.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def normal(*shape):
     return f32(rng.normal(size=shape))
 
