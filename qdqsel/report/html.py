@@ -13,9 +13,9 @@ from qdqsel.report import overview, speed
 from qdqsel.report.findings import Finding, ReportData
 from qdqsel.report.wording import (
     count,
-    how_to_run,
     metric_figures,
     recording_verdict,
+    run_hint,
     sweep_verdict,
     tally,
     topics,
@@ -187,7 +187,7 @@ def recording_page(report: ReportData) -> str:
         recording_verdict(rows),
         [],
         title=f"{report.model} on {report.arch}",
-        subtitle=how_to_run(report.result.path or ""),
+        subtitle=run_hint(report.result.path or ""),
         sections=sections,
     )
 

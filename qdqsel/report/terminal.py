@@ -24,9 +24,9 @@ from qdqsel.report.wording import (
     Topic,
     count,
     figures,
-    how_to_run,
     move,
     recording_verdict,
+    run_hint,
     some,
     sweep_verdict,
     tally,
@@ -171,7 +171,7 @@ def _models(report: ReportData) -> Iterator[RenderableType]:
         yield Padding.indent(plain(stays + row["summary"]), 2)
         yield Text(printable(f"  {row['command']}"), "dim", no_wrap=True, overflow="ignore")  # so that it can be copied
     if path:
-        yield from (Text(), plain(how_to_run(path)))
+        yield from (Text(), plain(run_hint(path)))
 
 
 def render_recording(rows: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:

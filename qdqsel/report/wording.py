@@ -142,5 +142,5 @@ def topics(report: ReportData) -> list[Topic]:
     )
 
 
-def how_to_run(folder: str) -> str:
+def run_hint(folder: str) -> str:
     return f"To use them: qdqsel run {shlex.quote(folder)} -- YOUR COMMAND"

@@ -64,14 +64,18 @@ class Statistics:
             self.magnitudes = counts if self.magnitudes is None else self.magnitudes + counts
 
     @property
+    def _top_peaks(self) -> list[float]:
+        """The top quarter of the peaks, the largest first, and then the next one."""
+        return heapq.nlargest(min(self.samples // 4, _MOST_PEAKS) + 1, self.peaks) or [0]
+
+    @property
     def tail(self) -> float:
         """How many times its largest peak a new input may reach, going by how the samples' peaks spread.
 
         The top quarter of the peaks is taken to fall off as a power, whose exponent is Hill's estimate.
         """
-        count = min(self.samples // 4, _MOST_PEAKS)
-        *top, threshold = heapq.nlargest(count + 1, self.peaks) or [0]
-        if count < 2 or not threshold:
+        *top, threshold = self._top_peaks
+        if (count := len(top)) < 2 or not threshold:
             return 1
         estimate = float(np.log(np.array(top) / threshold).mean())
         exponent = max(estimate * count / (count + 2) - _LIGHT_TAIL, 0)  # few peaks spread widely by chance
@@ -81,8 +85,8 @@ class Statistics:
     @property
     def is_spiky(self) -> bool:
         """Whether a few samples reach far beyond the rest, as a decoder's first token does."""
-        top = heapq.nlargest(min(self.samples // 4, _MOST_PEAKS) + 1, self.peaks)
-        return bool(top) and top[0] > _SPIKE * top[-1]
+        peaks = self._top_peaks
+        return peaks[0] > _SPIKE * peaks[-1]
 
     def interval(self, clipped_share: float = 0.0) -> Interval:
         """The range, without up to `clipped_share` of the values at either end."""
